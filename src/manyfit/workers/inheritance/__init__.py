@@ -5,6 +5,7 @@
     settings     how a setting is read there and written here, once its module is imported
     standard     the settings of the standard library and of NumPy
     frameworks   those of TensorFlow, JAX and PyTorch; `keras_settings` has Keras's
+    sources      the text of the script and of the user's modules, which the next two search
     patches      assignments to a library's attributes, such as `Image.MAX_IMAGE_PIXELS = None`
     side_effects plug-ins, and calls that set something in a library that is not listed here
     seeds        the global random generators

@@ -16,9 +16,10 @@ from collections.abc import Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
+from manyfit.workers.inheritance import sources
 from manyfit.workers.inheritance.imports import when_imported
 from manyfit.workers.inheritance.values import Shipped, noting_failure
-from manyfit.workers.packing.origins import Origin, file_of, origin_of
+from manyfit.workers.packing.origins import Origin, origin_of
 from manyfit.workers.packing.pickler import ATOMS
 
 #: A library module's name, and a dotted path from there.
@@ -39,11 +40,10 @@ _received: dict[Target, Patch] = {}
 
 def capture(users_modules: Mapping[str, object]) -> dict[Target, Patch]:
     global _searched, _targets
-    script = vars(sys.modules["__main__"])
-    cells = script.get("_ih", ())  # IPython's inputs.
-    if _searched != (now := (len(sys.modules), len(script), len(cells), users_modules)):
-        found = {t: name for name, v in users_modules.items() for t in _targets_in(name, v)}
-        found.update((target, "__main__") for target in _targets_in("__main__", None, *cells))
+    if _searched != (now := sources.stamp(users_modules)):
+        texts = [(name, sources.of_module(name, v)) for name, v in users_modules.items()]
+        texts += [("__main__", text) for text in sources.of_script()]
+        found = {target: name for name, text in texts for target in _targets_in(name, text)}
         _searched, _targets = now, found
     values = dict(_received)
     for (module, path), author in _targets.items():
@@ -91,11 +91,9 @@ def _is_defined_in(module: str, value: object) -> bool:
     return isinstance(value, FunctionType) and value.__globals__.get("__name__") == module
 
 
-def _targets_in(module_name: str, version: object, *cells: str) -> Iterator[Target]:
+def _targets_in(module_name: str, source: str) -> Iterator[Target]:
     module = sys.modules.get(module_name)
-    file = file_of(module)
-    chains = [*(_chains_in_file(file, version) if file else ())]
-    for chain in chains + [chain for cell in cells for chain in _chains_in(cell)]:
+    for chain in _chains_in(source):
         first, *path = chain.split(".")
         found = vars(module).get(first, sys.modules.get(first))
         if isinstance(found, type) and "<locals>" not in found.__qualname__:
@@ -112,15 +110,6 @@ def _targets_in(module_name: str, version: object, *cells: str) -> Iterator[Targ
 
 def _is_module(value: object) -> bool:
     return isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value
-
-
-@functools.cache
-def _chains_in_file(file: str, version: object) -> frozenset[str]:
-    try:
-        with open(file, encoding="utf-8", errors="replace") as source:
-            return frozenset(_ASSIGNMENT.findall(source.read()))
-    except OSError:
-        return frozenset()
 
 
 @functools.lru_cache(maxsize=4096)

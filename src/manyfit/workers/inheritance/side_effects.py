@@ -16,10 +16,11 @@ from collections.abc import Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import NamedTuple
 
+from manyfit.workers.inheritance import sources
 from manyfit.workers.inheritance.imports import when_imported
 from manyfit.workers.inheritance.values import noting_failure
 from manyfit.workers.packing.notices import note_missing
-from manyfit.workers.packing.origins import Origin, file_of, origin_of
+from manyfit.workers.packing.origins import Origin, origin_of
 
 #: Plug-ins that scripts also use by name, each with the module that it extends.
 _HOSTS = {
@@ -60,21 +61,19 @@ _received = SideEffects()
 
 def capture(users_modules: Mapping[str, object]) -> SideEffects:
     global _searched, _found
-    script = sys.modules["__main__"]
-    cells = vars(script).get("_ih", ())  # IPython's inputs.
-    if _searched != (now := (len(sys.modules), len(vars(script)), len(cells), users_modules)):
-        own = (_read(file_of(script), None), *cells)
+    if _searched != (now := sources.stamp(users_modules)):
+        own = sources.of_script()
         whole = "\n".join(own)
         imported = set(_MODULE.findall(whole))
         others = [
-            _read(file_of(sys.modules.get(name)), version)
+            sources.of_module(name, version)
             for name, version in users_modules.items()
             if name.partition(".")[0] in imported
         ]
         unused = {name for text in (whole, *others) for name in _unused_imports(text)}
         hosts = {**dict.fromkeys(filter(_may_be_plug_in, unused), "sys"), **_HOSTS}
         plug_ins = {(name, host) for name, host in hosts.items() if sys.modules.get(name)}
-        calls = frozenset(_lost_calls(own, script))
+        calls = frozenset(_lost_calls(own, sys.modules["__main__"]))
         _searched, _found = now, SideEffects(_received.plug_ins | plug_ins, calls)
     return _found
 
@@ -98,15 +97,6 @@ def _warn(call: str, library: object) -> None:
     note_missing(f"call of `{call}()`", "what it sets cannot be read back", remedy)
 
 
-@functools.cache
-def _read(file: str | None, version: object) -> str:
-    try:
-        with open(file or "", encoding="utf-8", errors="replace") as source:
-            return source.read()
-    except OSError:
-        return ""
-
-
 @functools.lru_cache(maxsize=64)
 def _unused_imports(source: str) -> list[str]:
     """An import whose name is never used can only be there for its side effects."""
@@ -126,8 +116,8 @@ def _may_be_plug_in(name: str) -> bool:
     return (".enable_" in name or not is_ruled_out) and origin_of(name) is Origin.LIBRARY
 
 
-def _lost_calls(sources: tuple[str, ...], script: ModuleType) -> Iterator[tuple[str, str]]:
-    found = [_setters_called(source) for source in sources]
+def _lost_calls(texts: tuple[str, ...], script: ModuleType) -> Iterator[tuple[str, str]]:
+    found = [_setters_called(source) for source in texts]
     # One that is in a function too is probably in the initializer, or in the task.
     for call in {c for outer, _ in found for c in outer} - {c for _, inner in found for c in inner}:
         head = vars(script).get(call.partition(".")[0])
