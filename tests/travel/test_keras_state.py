@@ -150,3 +150,25 @@ def test_a_frameworks_settings_and_the_initializers_hold_for_every_task(run_scri
         lack = "Workers lack the caller's keras setting `distribution.set_distribution`"
         assert texts == [lack] * DISTRIBUTED, texts
         """)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "widest"), [("jax", "tensorflow", "int64"), ("tensorflow", "jax", "int32")]
+)
+def test_a_task_on_another_backend_keeps_that_backends_defaults(run_script, ours, theirs, widest):
+    run_script(
+        f"""
+        import os, warnings
+        warnings.simplefilter("error", RuntimeWarning)
+        import keras, manyfit
+
+        def widest_integer():
+            os.environ["KERAS_BACKEND"] = "{theirs}"
+            import keras
+            return keras.backend.backend(), keras.backend.result_type("int64", "int64")
+
+        with manyfit.Pool(1) as pool:
+            assert pool.apply(widest_integer) == ("{theirs}", "{widest}")
+        """,
+        backend=ours,
+    )

@@ -56,6 +56,16 @@ def _write_policy(keras: Any, name: str | None) -> None:
         keras.config.set_dtype_policy(name)
 
 
+def _read_x64_mode(keras: Any) -> str:
+    if keras.backend.backend() == "tensorflow":  # A task may choose another backend.
+        raise AttributeError("TensorFlow has one mode, which is nobody's choice")
+    return str(keras.config.x64_mode())
+
+
+def _write_x64_mode(keras: Any, mode: str) -> None:
+    keras.config.set_x64_mode(mode)
+
+
 def _custom_objects(keras: Any) -> dict[str, Any]:
     home = f"{keras.__name__}.src.saving.object_registration"
     module = sys.modules.get(home) or sys.modules.get(home.replace(".src", ""))
@@ -87,7 +97,7 @@ def _keras(name: str) -> Library:
         accessors("backend.image_data_format", "backend.set_image_data_format"),
         accessors("config.max_epochs", "config.set_max_epochs"),
         accessors("config.max_steps_per_epoch", "config.set_max_steps_per_epoch"),
-        accessors("config.x64_mode", "config.set_x64_mode"),
+        Setting("config.set_x64_mode", _read_x64_mode, _write_x64_mode),
         Setting("set_dtype_policy", _read_policy, _write_policy),
         *map(_per_thread, _PER_THREAD),
         Setting("distribution.set_distribution", _distribution, None),

@@ -20,6 +20,7 @@ Values = Mapping[str, object]
 class Setting:
     name: str
     #: Takes the module. The value must be plain data, and cheap to get: it is read for each task.
+    #: An `AttributeError` or `KeyError` says that the library has no such setting.
     read: Callable[[Any], object]
     #: Takes the module and a value. `None` if a worker can only warn that it lacks the setting.
     write: Callable[[Any, Any], object] | None
@@ -72,7 +73,7 @@ class Library:
         for name, setting in self._settings.items():
             try:  # noqa: SIM105  Faster than `suppress`, and this runs for each task.
                 values[name] = setting.read(module)
-            except (AttributeError, KeyError):  # This version of the library has no such thing.
+            except (AttributeError, KeyError):
                 pass
         return values
 
