@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import keras
 import pytest
@@ -38,6 +39,22 @@ def test_the_rest_finish_and_each_failure_has_its_cause(fit):
     assert [t.error for t in manyfit.open_run(results.directory)] == [t.error for t in results]
     with pytest.raises(RuntimeError, match=r"(?s)saved no model.*no such layer"):
         raised.load_model()
+
+
+def test_a_callback_that_raises_an_interrupt_fails_its_trial_once(fit):
+    def callbacks(interrupts):
+        def on_epoch_end(epoch, logs):
+            if interrupts:
+                with open("attempts", "a") as attempts:
+                    attempts.write("x")
+                raise KeyboardInterrupt
+
+        return [keras.callbacks.LambdaCallback(on_epoch_end=on_epoch_end)]
+
+    with pytest.warns(RuntimeWarning, match="KeyboardInterrupt"):
+        results = fit(mlp, X, Y, params=manyfit.grid(interrupts=[True, False]), callbacks=callbacks)
+    assert [trial.status for trial in results] == ["failed", "completed"]
+    assert Path("attempts").read_text() == "x"
 
 
 def test_a_trial_that_fails_late_keeps_its_history(fit):

@@ -246,7 +246,7 @@ class Trainer:
         except protocol.SkipTrial as skip:
             self._let_go(trial)
             self._line.send(protocol.Skipped(trial, attempt, str(skip)))
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
             if self._raises:
                 raise
             saved = None
