@@ -39,6 +39,18 @@ def test_the_quickstart_learns_the_digits():
 
 
 @pytest.mark.every_backend
+def test_ordinary_data_gives_no_warning():
+    script = """
+import warnings
+warnings.simplefilter("error", UserWarning)
+warnings.simplefilter("error", RuntimeWarning)
+x, y = X.astype("float64"), Y.astype("int64")
+print(manyfit.fit(mlp, x, y, epochs=2, validation_split=0.25, verbose=0)[0].status)
+"""
+    assert run(PREAMBLE + script) == ["completed"]
+
+
+@pytest.mark.every_backend
 def test_the_caller_needs_no_guard_and_no_framework_and_workers_import_only_theirs():
     lines = run(
         PREAMBLE

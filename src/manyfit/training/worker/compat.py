@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from manyfit.runs.framework import import_keras
+from manyfit.training import nest
 
 keras = import_keras()
 IS_KERAS_2 = not hasattr(keras, "ops")
@@ -66,6 +67,8 @@ def has_own_loop(model: Any) -> bool:
 
 def build_like_fit(model: Any, batch: Any) -> None:
     """Make the variables of the model, its metrics and its optimizer, as JAX's `fit` does."""
+    if BACKEND == "jax":  # There `fit` builds on the types that a device has made of the data.
+        batch = nest.map_leaves(sys.modules["jax"].device_put, batch)
     model._symbolic_build(data_batch=batch)
 
 
