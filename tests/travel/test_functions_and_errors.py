@@ -15,11 +15,13 @@ import warnings
 import xml.dom.minidom
 from multiprocessing.pool import MaybeEncodingError
 
+import numpy as np
 import pytest
 
 import manyfit
 from leaks import eventually
 from manyfit.workers.packing import Parcel, pack, pack_to_keep
+from manyfit.workers.packing.definitions import flatten_code
 
 
 def in_a_cell(source, name="<cell 1>"):
@@ -495,3 +497,17 @@ def test_an_exception_that_cannot_be_printed_still_arrives(pool):
             raise RuntimeError
 
     assert type(raised_by(pool, Mute)) is Mute
+
+
+def test_code_with_constant_slices_travels_and_packs_alike_each_time(pool):
+    def corners(x):
+        def inner():
+            return x[1:, 0].tolist(), x[::2, -1].tolist()
+
+        return inner
+
+    x = np.arange(9).reshape(3, 3)
+    before = flatten_code(corners.__code__)
+    held = corners(x)  # It holds a part of the code.
+    assert flatten_code(corners.__code__) == before
+    assert pool.apply(corners, (x,))() == held() == ([3, 6], [2, 8])

@@ -92,7 +92,15 @@ def flatten_code(code: CodeType) -> tuple[bytes, list[str] | None]:
     # A notebook's cells exist only in linecache, where they have no modification time.
     entry: Any = linecache.cache.get(code.co_filename, ())
     lines = entry[2] if len(entry) == 4 and entry[1] is None else None
-    return marshal.dumps(code, 2), lines
+    return _marshal(code), lines
+
+
+def _marshal(code: CodeType) -> bytes:
+    """The same bytes each time. In later formats than 2, they depend on reference counts."""
+    try:
+        return marshal.dumps(code, 2)
+    except ValueError:  # From Python 3.14, a constant may be a slice. A copy has no other owners.
+        return marshal.dumps(marshal.loads(marshal.dumps(code)))
 
 
 def make_code(data: bytes, lines: list[str] | None) -> CodeType:
