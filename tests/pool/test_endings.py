@@ -103,7 +103,7 @@ def test_the_way_for_macos_also_ends_workers_and_their_children(start_script, tm
     """There the worker calls exec, and the keeper has only the process group to go by."""
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text(
-        "import ctypes, psutil, subprocess, sys; sys.platform = 'darwin'"
+        "import ctypes.util, psutil, subprocess, sys; sys.platform = 'darwin'"
     )
     source = """
         import os, subprocess, manyfit

@@ -32,7 +32,11 @@ _IDLE_AFTER = 0.02
 
 def main(link: Link) -> NoReturn:
     _open_streams()
-    faulthandler.enable(all_threads=False)  # A crash then says where, in the worker's last words.
+    # A crash then says where, in the worker's last words. C's frames would crowd Python's out.
+    if sys.version_info >= (3, 14):
+        faulthandler.enable(all_threads=False, c_stack=False)
+    else:
+        faulthandler.enable(all_threads=False)
     channel = Channel(link)
     code = 0
     try:
