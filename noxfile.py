@@ -16,7 +16,7 @@ nox.options.reuse_venv = "yes"
 # First and pinned, so that pip takes a CPU build where it finds one. The package itself pins none.
 TORCH = "torch==2.13.0"
 TENSORFLOW = "tensorflow" if sys.platform == "darwin" else "tensorflow-cpu"
-FRAMEWORKS = ["keras", "jax", TENSORFLOW]
+FRAMEWORKS = ["keras", "jax", TENSORFLOW, "numpy<2.6"]  # As in the extra `tensorflow`.
 PYTEST = ["hypothesis", "multiprocess", "pandas", "pytest", "pytest-timeout", "pytest-xdist"]
 NOTEBOOK = ["ipykernel", "jupyter-client", "nbclient"]
 USERS_LIBRARIES = [
