@@ -27,6 +27,7 @@ CGROUPS = {
         "memory/memory.stat": f"total_inactive_file {88 * MIB}",
     },
 }
+WITHOUT_MEMFD = "from manyfit.system import memory; memory._memfd = lambda name: None"
 
 
 def run_after(mount, script):
@@ -77,10 +78,19 @@ def test_a_containers_limit_gives_an_error_with_the_figures(version, tmp_path):
     assert fitted == str(90 * MIB)
 
 
+def test_a_python_built_without_memfd_create_needs_no_disk(tmp_path):
+    script = f"""
+        vars(os).pop("memfd_create", None)  # As in conda's builds.
+        os.environ["TMPDIR"] = {str(tmp_path)!r}
+        print(manyfit.share(np.ones(2**22)).sum() == 2**22)
+        """
+    assert run_after(f"mount -t tmpfs -o size=8m tmpfs {tmp_path}", script) == ["True"]
+
+
 def test_without_memfd_a_file_serves_and_a_full_disk_is_no_bus_error(tmp_path):
     """This is the way that macOS takes."""
     script = f"""
-        del os.memfd_create
+        {WITHOUT_MEMFD}
         os.environ["TMPDIR"] = {str(tmp_path)!r}
         with manyfit.Pool(1) as pool:
             print(pool.map(np.sum, [np.ones(2**18), manyfit.share(np.ones(2**18))]) == [2**18] * 2)
@@ -142,7 +152,7 @@ def test_memory_that_the_system_refuses_is_no_bus_error_in_load_or_allocate(tmp_
         import warnings
         from manyfit.data import allocate
         warnings.simplefilter("ignore")
-        del os.memfd_create
+        {WITHOUT_MEMFD}
         os.environ["TMPDIR"] = {str(small)!r}
         for _ in range(2):
             x = allocate((2**22,), "float64")

@@ -6,6 +6,7 @@ it, however that process ends, and the size of ``/dev/shm`` does not matter.
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import mmap
 import os
@@ -26,6 +27,7 @@ _CGROUP_V1 = (
     "memory.usage_in_bytes",
     ("total_active_file", "total_inactive_file"),
 )
+_MFD_CLOEXEC = 1
 
 
 class _DescribedMemory:
@@ -136,15 +138,19 @@ else:
 
 
 def _nameless_file(name: str) -> int:
-    if hasattr(os, "memfd_create"):
-        try:
-            return int(os.memfd_create(name))
-        except OSError as error:  # A sandbox may forbid the call.
-            if error.errno == errno.EMFILE:
-                raise
+    if (descriptor := _memfd(name)) is not None:
+        return descriptor
     # On macOS `shm_open` refuses copy-on-write mappings.
     with tempfile.TemporaryFile(prefix=name) as file:
         return os.dup(file.fileno())
+
+
+def _memfd(name: str) -> int | None:
+    """From the C library, since conda's builds of Python lack `os.memfd_create`."""
+    if sys.platform != "linux" or not hasattr(libc := ctypes.CDLL(None), "memfd_create"):
+        return None
+    descriptor = int(libc.memfd_create(os.fsencode(name), _MFD_CLOEXEC))
+    return descriptor if descriptor >= 0 else None  # A sandbox may forbid the call.
 
 
 def _named_mapping(descriptor: int, size: int, name: str, access: int) -> mmap.mmap:
