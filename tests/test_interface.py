@@ -17,9 +17,10 @@ HANDED_OUT = manyfit.Results, manyfit.Trial, Context, Images, Member, Summary
 
 
 def signature_of(function):
+    """Without `*more`, which is only there to explain a mistake."""
     signature = inspect.signature(function)
     bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
-    return str(inspect.Signature([each for each in bare if each.name != "self"]))
+    return str(inspect.Signature([each for each in bare if each.name not in ("self", "more")]))
 
 
 def lines_of(kind):
@@ -37,9 +38,10 @@ def lines_of(kind):
 def interface():
     for each in dict.fromkeys([*(getattr(manyfit, name) for name in manyfit.__all__), *HANDED_OUT]):
         yield from lines_of(each) if inspect.isclass(each) else [each.__name__ + signature_of(each)]
-    for name, command in typer.main.get_command(cli._app).commands.items():
+    root = typer.main.get_command(cli._app)
+    for name, command in [("", root), *root.commands.items()]:
         for parameter in command.params:
-            yield " ".join(["manyfit", name, *parameter.opts, *parameter.secondary_opts])
+            yield " ".join(["manyfit", *name.split(), *parameter.opts, *parameter.secondary_opts])
 
 
 def test_the_names_arguments_defaults_and_flags_are_the_promised_ones():

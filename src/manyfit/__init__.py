@@ -75,6 +75,8 @@ _set_defaults()
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("manyfit")
     if name not in _HOMES:
         raise AttributeError(f"module 'manyfit' has no attribute {name!r}")
     return getattr(importlib.import_module(f"manyfit.{_HOMES[name]}"), name)

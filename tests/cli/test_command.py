@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import importlib.metadata
 import io
 import json
 import os
@@ -261,3 +262,8 @@ def test_a_framework_that_the_model_imports_starts_in_silence(command, tmp_path)
     own, trouble, *rest = errors.splitlines()
     assert (code, own, trouble) == (2, "my own words", said.splitlines()[-1])
     assert "model.py could not be run" in rest[0]
+
+
+def test_it_tells_its_version(command):
+    code, output, _ = command("--version")
+    assert (code, output) == (0, f"manyfit {importlib.metadata.version('manyfit')}\n")

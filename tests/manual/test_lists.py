@@ -26,4 +26,5 @@ def test_each_listed_message_is_one_that_the_code_has():
 
 
 def test_the_reference_has_every_public_name():
-    assert sorted(found_in("reference.md", r"^::: manyfit\.(\w+)")) == sorted(manyfit.__all__)
+    promised = set(found_in("../tests/interface.txt", r"^(?!manyfit )(\w+)"))
+    assert set(found_in("reference.md", r"^::: manyfit\.(?:\w+\.)*(\w+)")) == promised

@@ -1,7 +1,10 @@
 """The `manyfit` command. It imports no framework, unless the file of a user's model does."""
 
+from typing import Annotated
+
 import typer
 
+import manyfit
 from manyfit.cli.doctor import doctor
 from manyfit.cli.run import run
 from manyfit.cli.show import report, show
@@ -13,8 +16,18 @@ for _command in (run, show, report, doctor):
     _app.command()(_command)
 
 
+def _tell_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"manyfit {manyfit.__version__}")
+        raise typer.Exit
+
+
 @_app.callback()
-def _about() -> None:
+def _about(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_tell_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
     """Train many Keras models at once, on one copy of the data."""
 
 

@@ -12,7 +12,6 @@ from manyfit.runs.text import printable
 
 
 class Code(enum.IntEnum):
-    SUCCESS = 0
     SOME_FAILED = 1
     BAD_USAGE = 2
     #: The machine is the cause: a full disk, a directory in use, no GPU with room, no Keras.
