@@ -8,6 +8,7 @@ from pathlib import Path
 import keras
 import pytest
 
+import manyfit
 from manyfit.training.fingerprints import Fingerprinter
 from manyfit.training.fingerprints.steering import steers
 
@@ -241,3 +242,9 @@ def test_a_new_process_is_no_change(original):
     environment = {**os.environ, "PYTHONHASHSEED": "7"}
     printed = subprocess.check_output([sys.executable, "script.py"], env=environment, text=True)
     assert printed.strip() == original
+
+
+def test_a_move_inside_manyfit_is_no_change(monkeypatch):
+    before = Fingerprinter().of(manyfit.SkipTrial)
+    monkeypatch.setattr(manyfit.SkipTrial, "__module__", "manyfit.training.plan")
+    assert Fingerprinter().of(manyfit.SkipTrial) == before

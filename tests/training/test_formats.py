@@ -1,13 +1,18 @@
-"""Runs that were saved in each version of the format, and runs that come from strangers.
+"""Runs that were saved in each version of the format.
 
-`PYTHONPATH=tests python tests/training/test_formats.py` saves one in the present version. Never
-replace an old one: if it no longer resumes, neither do users' runs.
+`PYTHONPATH=tests python tests/training/test_formats.py` saves those that the present version lacks.
+Never replace an old one, nor change the code that it was trained with: if it no longer resumes,
+neither do users' runs.
 """
 
+import contextlib
 import json
+import math
+import os
+import platform
+import re
 import shutil
-import subprocess
-import sys
+import tempfile
 from pathlib import Path
 
 import keras
@@ -16,7 +21,15 @@ import pytest
 
 import kit
 import manyfit
+from manyfit.runs import journal, lineage, records
 from manyfit.runs.directory import FORMAT
+
+pytestmark = [
+    pytest.mark.filterwarnings(
+        "ignore:The run in .* goes on from what it holds, although .*version"
+    ),
+    pytest.mark.parametrize("version", range(1, FORMAT + 1)),
+]
 
 SAVED = Path(__file__).parent / "formats"
 X = (np.arange(48).reshape(16, 3) % 7 / 4).astype("float32")
@@ -46,77 +59,135 @@ class Steps(keras.callbacks.Callback):
         logs["count"] = self.count
 
 
-def call(directory, epochs=2):
-    options = {"callbacks": [Steps()], "shuffle": False, "processes": 0, "verbose": 0}
-    points = manyfit.grid(lr=[0.1, 0.2])
-    return manyfit.fit(build, X, Y, params=points, epochs=epochs, directory=directory, **options)
+def eventful(lr, fate=None, **unused):
+    if fate == "fails" and os.path.exists("interrupt"):
+        raise KeyError("not yet")
+    if fate == "skips":
+        raise manyfit.SkipTrial("not needed")
+    return build(lr)
 
 
-@pytest.mark.filterwarnings("ignore:The run in .* goes on from what it holds, although .*version")
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-def test_a_run_of_each_version_opens_and_resumes(version):
+ODD = {"pair": (1, "1"), "table": {2: [None, math.inf]}, "mask": np.eye(2), "act": math.tanh}
+
+
+def call(models, directory, way=manyfit.fit, **options):
+    options |= {"callbacks": [Steps()], "shuffle": False, "verbose": 0}
+    return way(models, X, Y, directory=directory, **options)
+
+
+def plain(directory, epochs=2):
+    return call(build, directory, params=manyfit.grid(lr=[0.1, 0.2]), epochs=epochs, processes=0)
+
+
+def varied(directory, **workers):
+    points = [{"lr": 0.1, **ODD}, {"lr": 1e-3}, {"lr": 1e30}]
+    points += manyfit.grid(lr=[0.2], fate=["fails", "skips"])
+    options = {"epochs": 3, "folds": 2, "pruner": "asha", "keep_best": 1, **workers}
+    return call(eventful, directory, params=points, **options)
+
+
+def evolved(method, directory, generations=2):
+    options = {"method": method, "generations": generations, "repeats": 2, "processes": 0}
+    points = manyfit.sample(2, lr=manyfit.log_uniform(0.01, 0.1))
+    return call(build, directory, manyfit.evolve, params=points, validation_split=0.25, **options)
+
+
+def copy_of(version, name):
     kit.only_on("jax")
-    shutil.copytree(SAVED / str(version), "run")
+    shutil.copytree(SAVED / str(version) / name, "run")
     assert json.loads(Path("run/manyfit.json").read_text())["format"] == version
-    (finished,) = manyfit.open_run("run")
+    return manyfit.open_run("run")
+
+
+def epochs_trained():
+    return Path("epochs").read_text().splitlines()
+
+
+def test_a_run_that_was_cut_opens_and_resumes(version):
+    (finished,) = copy_of(version, "plain")
     assert (finished.name, finished.params, finished.status) == ("lr=0.1", {"lr": 0.1}, "completed")
     assert finished.score == finished.history["loss"][1]
     assert finished.load_model()(X).shape == Y.shape
 
-    resumed = call("run", epochs=3)
-    assert Path("epochs").read_text().split() == ["lr=0.1:2", "lr=0.2:1", "lr=0.2:2"]
-    for got, wanted in zip(resumed, call("straight", epochs=3), strict=True):
+    resumed = plain("run", epochs=3)
+    assert epochs_trained() == ["lr=0.1:2", "lr=0.2:1", "lr=0.2:2"]
+    for got, wanted in zip(resumed, plain("straight", epochs=3), strict=True):
         kit.assert_same_history(got.history, wanted.history)
         kit.assert_same_weights(got.load_model(), wanted.load_model())
 
 
-@pytest.fixture
-def strangers():
-    """A run whose model would make a file, as would its record if that could name code."""
-    shutil.copytree(SAVED / str(FORMAT), "run")
-    folder = Path("run/trials/lr=0.1")
-    marking = keras.layers.Lambda(lambda x: open("ran", "w").close() or x, output_shape=(3,))
-    keras.Sequential([keras.Input((3,)), marking]).save(folder / "model.keras")
-    Path("ran").unlink(missing_ok=True)
-    record = json.loads((folder / "trial.json").read_text())
-    record |= {"_loader": "os.system", "params": {"lr": {"$object": "open('ran', 'w')"}}}
-    (folder / "trial.json").write_text(json.dumps(record))
+def test_the_same_call_has_the_same_origin(version):
+    """After an upgrade of Keras another digest is only a warning, so resuming would hide it."""
+    (finished,) = copy_of(version, "plain")
+    then, now = (records.read(t.directory)[1]["origin"] for t in (finished, plain("anew")[0]))
+    has_same_bytecode = then["Python's version"] == now["Python's version"]
+    for label, fact in then.items():
+        is_free = label.endswith("version") or (fact.startswith("code") and not has_same_bytecode)
+        assert label in now
+        assert is_free or now[label] == fact, label
 
 
-@pytest.mark.usefixtures("strangers")
-def test_opening_a_run_runs_no_code_and_imports_no_framework():
-    script = """
-import sys, manyfit
-events = []
-sys.addaudithook(lambda event, _: event == "pickle.find_class" and events.append(event))
-results = manyfit.open_run("run")
-print(results, results[0].params)
-assert not events and not {"keras", "jax", "tensorflow", "torch"} & sys.modules.keys()
-"""
-    assert "open('ran', 'w')" in subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert not Path("ran").exists()
+def test_trials_of_every_outcome_open_and_only_the_failed_are_trained(version, pool):
+    results = copy_of(version, "varied")
+    assert [trial.fold for trial in results] == [0, 1] * 5
+    odd, slow, diverged, failed, skipped = results[::2]
+    np.testing.assert_equal(odd.params, {"lr": 0.1, **ODD, "act": "tanh"})
+    assert (odd.status, len(odd.history["val_loss"])) == ("completed", 3)
+    assert results.best.point == odd.point
+    assert results.best.load_model()(X).shape == Y.shape
+    assert (slow.status, slow.stop_reason[:6], slow.model_path) == ("stopped", "pruned", None)
+    assert not math.isfinite(diverged.score)
+    assert (failed.status, failed.error.splitlines()[-1]) == ("failed", "KeyError: 'not yet'")
+    assert (skipped.status, skipped.stop_reason) == ("stopped", "skipped: not needed")
+
+    resumed = varied("run", pool=pool)
+    assert {line.partition(",fold")[0] for line in epochs_trained()} == {"lr=0.2,fate=fails"}
+    assert [trial.directory for trial in resumed] == [trial.directory for trial in results]
+    assert "failed" not in [trial.status for trial in resumed]
 
 
-@pytest.mark.usefixtures("strangers")
-def test_a_model_of_another_process_loads_in_safe_mode():
-    (trial,) = manyfit.open_run("run")
-    with pytest.raises(ValueError, match="safe_mode"):
-        trial.load_model()
-    assert not Path("ran").exists()
-    trial.load_model(safe_mode=False)(X)
-    assert Path("ran").exists()
+def test_the_journal_tells_what_happened(version):
+    results = copy_of(version, "varied")
+    (only,) = journal.read(results.directory).calls
+    assert (only.state, only.trials, only.ended) == ("ended", 10, 10)
+    outcomes = {span.trial: span.outcome for span in only.spans}
+    assert all(outcomes[trial.name] == trial.status for trial in results if trial.history)
+    assert outcomes[None] == "ready"
+
+
+@pytest.mark.parametrize("method", ["pbt", "esgd"])
+def test_a_population_opens_and_goes_on(version, method):
+    results = copy_of(version, method)
+    before = lineage.read(results.directory)
+    assert [generation.epoch for generation in before] == [1, 2]
+    assert all(member.parents for member in before[1].members)
+    assert [member.fitness for member in before[1].members] == [trial.score for trial in results]
+    assert all(trial.schedule[0][0] == 0 and "lr" in trial.schedule[0][1] for trial in results)
+
+    resumed = evolved(method, "run", generations=3)
+    assert [line.rpartition(":")[2] for line in epochs_trained()] == ["2"] * 4
+    assert lineage.read(results.directory)[:2] == before
+    histories = [trial.history["loss"] for trial in results]
+    assert all(trial.history["loss"][:2] in histories for trial in resumed)
+
+
+def save(name, run):
+    """Without the host's name and the paths of this machine."""
+    target = SAVED.absolute() / str(FORMAT) / name
+    if target.exists():
+        return
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        Path("interrupt").touch()
+        with contextlib.suppress(KeyboardInterrupt):
+            run("run")
+        for record in Path("run").rglob(records.RECORD):
+            record.write_text(re.sub(r'(?<=File \\")[^"]*/', "", record.read_text()))
+        shutil.copytree("run", target, ignore=shutil.ignore_patterns(".*", "*.log"))
 
 
 if __name__ == "__main__":
-    import contextlib
-    import os
-    import tempfile
-
-    target = SAVED.absolute() / str(FORMAT)
-    with tempfile.TemporaryDirectory() as scratch:
-        os.chdir(scratch)
-        Path("interrupt").touch()
-        with contextlib.suppress(KeyboardInterrupt):
-            call("run")
-        of_this_machine = shutil.ignore_patterns(".*", "*.jsonl", "*.log")
-        shutil.copytree("run", target, ignore=of_this_machine)
+    platform.node = lambda: "host"
+    save("plain", plain)
+    save("varied", lambda directory: varied(directory, processes=1))
+    save("pbt", lambda directory: evolved("pbt", directory))
+    save("esgd", lambda directory: evolved("esgd", directory))

@@ -251,4 +251,6 @@ def _is_library(module: str | None) -> bool:
 def _name_of(definition: Any) -> str:
     name = getattr(definition, "__qualname__", None) or definition.__name__
     module = getattr(definition, "__module__", None)
+    if str(module).startswith("manyfit."):  # A run has to outlast a move inside this package.
+        module = "manyfit"
     return f"{module}.{name}" if _is_library(module) else str(name)

@@ -17,6 +17,7 @@ import numpy as np
 from manyfit.runs.names import describe
 from manyfit.training import nest
 from manyfit.training.arguments import Arguments
+from manyfit.training.asha import ASHA
 from manyfit.training.fingerprints import Checksums, Fingerprinter
 from manyfit.training.fingerprints.arrays import digest, glance_at
 from manyfit.training.fingerprints.steering import sort_out
@@ -25,6 +26,7 @@ from manyfit.training.plan import Planned, is_model, named_models
 from manyfit.workers.inheritance import keras_backend
 
 #: Facts, by what an error calls them. One of code is a digest, then `name=digest` for variables.
+#: They are saved with the trials, so their labels and forms are part of the run format.
 Origin = dict[str, str]
 
 ACCEPTING = "MANYFIT_ACCEPT_CHANGES"
@@ -106,7 +108,7 @@ class Origins:
             for label, text in changes
             if not (label.startswith(_DOUBTS) or (is_upgraded and now[label].startswith(_CODE)))
         ]
-        if certain and not os.environ.get(ACCEPTING):
+        if certain and os.environ.get(ACCEPTING) != "1":
             raise ValueError(
                 f"{directory} holds trials that were trained otherwise: {'; '.join(certain)}. "
                 "Their results would not compare with new ones, so nothing was done. Undo the "
@@ -218,7 +220,7 @@ def _of_settings(given: Arguments, monitor: str, holds: bool) -> Origin:
         "`mode`": given.mode,
         "`restore_best_weights`": str(bool(given.restore_best_weights)),
         "`folds`": str(given.folds),
-        "`pruner`": describe(given.pruner),
+        "`pruner`": describe(ASHA() if given.pruner == "asha" else given.pruner),
         "the kind of run": "a population" if holds else "independent trials",
         "Keras's backend": keras_backend(),
         "Keras's dtype policy": _policy_of(mixed_precision) if mixed_precision else "float32",
