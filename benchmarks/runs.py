@@ -73,10 +73,10 @@ def _share_of_checkpoints(backend: str) -> float:
 
 def sweep() -> None:
     from manyfit.training.fingerprints import arrays
-    from manyfit.training.resuming.keeper import Keeper
+    from manyfit.training.resuming.archive import Archive
 
     # CPU time, since these threads wait for a core and for the disk while workers train.
-    _clock(Keeper, "_write", "writes", time.thread_time)
+    _clock(Archive, "_write", "writes", time.thread_time)
     _clock(arrays, "_crc", "checksums", time.thread_time)
     with_manyfit(replace(WORKLOADS["mlp"], build=clocked_mlp))
 

@@ -259,3 +259,21 @@ def test_a_mistake_is_refused_before_anything_starts(options, words):
     with pytest.raises((TypeError, ValueError), match=words):
         evolve(mlp, **{"params": manyfit.grid(lr=[0.1, 0.2]), **DATA, **options})
     assert not Path("manyfit-runs").exists()
+
+
+def test_a_population_with_a_long_axis_and_a_large_parameter_starts_and_resumes():
+    def build(lr, shop, table):
+        assert table.shape == (200, 100)
+        return mlp(lr)
+
+    axes = {"lr": [0.01, 0.02], "shop": range(100_000), "table": [np.zeros((200, 100))]}
+    options = {
+        "params": manyfit.sample(2, **axes),
+        "directory": "run",
+        "processes": 0,
+        "verbose": 0,
+    }
+    for generations in (1, 2):
+        results = evolve(build, X, Y, generations=generations, **options)
+    assert [len(trial.history["loss"]) for trial in results] == [2, 2]
+    assert max(path.stat().st_size for path in Path("run").rglob("*.json")) < 20_000

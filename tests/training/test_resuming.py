@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import shutil
 import signal
 import time
@@ -158,9 +159,38 @@ def test_each_change_is_named_and_leaves_the_run_as_it_was(fit, monkeypatch):
     assert before == {path: path.read_bytes() for path in before}
 
     fit(**call | {"x": np.asfortranarray(X), "callbacks": [keras.callbacks.CSVLogger("log")]})
+    monkeypatch.setenv("MANYFIT_ACCEPT_CHANGES", "0")
+    with pytest.raises(ValueError, match="`batch_size` has changed"):
+        inline(**call | {"batch_size": 16})
     monkeypatch.setenv("MANYFIT_ACCEPT_CHANGES", "1")
     with pytest.warns(RuntimeWarning, match="although `batch_size` has changed"):
         inline(**call | {"batch_size": 16})
+
+
+def test_a_pruner_is_the_same_by_its_name_and_with_its_defaults(fit):
+    fit(noted, X, Y, pruner="asha", epochs=2, directory="run")
+    fit(noted, X, Y, pruner=manyfit.ASHA(), epochs=2, directory="run")
+    assert notes() == ["0.01"]
+
+
+def test_large_parameters_are_known_by_their_values_and_kept_by_their_size(fit):
+    def build(table, words, path):
+        return noted(float(table[0, 0]))
+
+    others = {"words": [[f"word {n}" for n in range(20_000)]], "path": ["folder/" * 50 + "a.npy"]}
+    tables = [np.full((500, 100), rate) for rate in (0.25, 0.5)]
+    (first,) = fit(build, X, Y, params=manyfit.grid(table=tables[:1], **others), directory="run")
+    assert re.fullmatch(
+        r"table=ndarray\[500x100],words=list\[20000],path=folder/.{33}\.{3}.{35}a\.npy~\w{8}",
+        first.name,
+    )
+    assert (first.directory / "trial.json").stat().st_size < 5000
+    assert manyfit.open_run("run")[0].params["table"] == "ndarray[500x100]"
+
+    both = fit(build, X, Y, params=manyfit.grid(table=tables[::-1], **others), directory="run")
+    assert notes() == ["0.25", "0.5"]
+    assert both[1].history == first.history
+    assert both[1].params["table"] is tables[0]
 
 
 def test_a_mended_builder_may_follow_one_that_trained_nothing(fit):

@@ -121,6 +121,7 @@ def test_an_interrupt_leaves_no_trial_of_a_study_running():
         (["minimize"], {"mode": "max"}, "against the study's direction"),
         (["minimize"], {"params": [{"level": 1}]}, "function of Optuna's trial"),
         (["minimize"], {"params": lambda trial: None}, "must return a dict"),
+        (["minimize"], {"params": lambda trial: {"level": [0] * 10**7}}, "holds over 1,000,000"),
         (["minimize"], {"n_trials": 0}, "`n_trials`"),
     ],
 )

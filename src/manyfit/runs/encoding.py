@@ -6,14 +6,26 @@ What JSON lacks becomes an object with one key that begins with `$`.
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from manyfit.runs.names import describe
+from manyfit.runs.names import brief, describe, is_large
+
+
+class _Description(str):
+    """In place of a value."""
+
+
+def abridged(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the large values, which would be written again for each trial."""
+    return {k: _Description(brief(v)) if is_large(v) else v for k, v in params.items()}
 
 
 def encode(value: Any) -> Any:
+    if isinstance(value, _Description):
+        return {"$object": str(value)}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return {"$array": encode(value.tolist())}
     if isinstance(value, np.floating):

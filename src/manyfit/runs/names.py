@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import hashlib
+import itertools
 import re
 import warnings
 from collections import Counter
@@ -13,6 +14,8 @@ from typing import Any
 import numpy as np
 
 _LONGEST_FOLDER = 80  # Windows allows 260 characters for a whole path.
+_LONGEST_VALUE = 120
+_MOST_ITEMS = 10_000
 _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 
 
@@ -35,6 +38,30 @@ def describe(value: Any) -> str:
     return type(value).__name__ if text.startswith("<") or " at 0x" in text else text
 
 
+def brief(value: Any) -> str:
+    """As `describe`, but short. Two large values may read the same."""
+    if is_large(value):
+        shape = value.shape if isinstance(value, np.ndarray) else [len(value)]
+        return f"{type(value).__name__}[{'x'.join(map(str, shape))}]"
+    if len(text := describe(value)) <= _LONGEST_VALUE:
+        return text
+    end = _LONGEST_VALUE // 3
+    return f"{text[:end]}...{text[-end:]}~{_hash(text)}"
+
+
+def is_large(value: Any) -> bool:
+    """Whether it is data, such as an embedding or a vocabulary, and too long to spell out."""
+    pending, items = [value], 0
+    while pending and items <= _MOST_ITEMS:
+        if isinstance(item := pending.pop(), np.ndarray):
+            items += item.size
+        elif isinstance(item, list | tuple | set | frozenset | dict):
+            items += len(item)
+            inside = item.values() if isinstance(item, dict) else item
+            pending += itertools.islice(inside, _MOST_ITEMS)
+    return items > _MOST_ITEMS
+
+
 def folders(names: Sequence[str]) -> list[str]:
     """A folder for each distinct name, which every file system accepts and tells apart."""
     spellings = Counter(name.lower() for name in names)
@@ -47,12 +74,18 @@ def _folder(name: str, is_ambiguous: bool) -> str:
         safe = f"_{safe}"
     if safe == name and not is_ambiguous:
         return name
-    return f"{safe}~{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"
+    return f"{safe}~{_hash(name)}"
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
 
 
 def _reads_as_another_value(text: str) -> bool:
-    if text in ("", "nan", "inf") or text != text.strip():
+    if text in ("", "nan", "inf", "None", "True", "False") or text != text.strip():
         return True
+    if text.isidentifier():
+        return False
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

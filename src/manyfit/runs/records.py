@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from manyfit.runs import files
+from manyfit.runs.encoding import abridged
 from manyfit.runs.trial import Trial
 
 RECORD = "trial.json"
@@ -22,6 +23,8 @@ _FIELDS = [
 def write(trial: Trial, notes: Mapping[str, Any], model: bytes | None = None) -> None:
     """The record goes last, so that a trial which has one is whole."""
     record = {name: getattr(trial, name) for name in _FIELDS}
+    record["params"] = abridged(trial.params)
+    record["schedule"] = trial.schedule and [(n, abridged(then)) for n, then in trial.schedule]
     record |= {"model": trial.model_path and trial.model_path.name, "notes": dict(notes)}
     with files.explaining(trial.directory):
         trial.directory.mkdir(parents=True, exist_ok=True)

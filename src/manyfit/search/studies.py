@@ -14,6 +14,7 @@ from manyfit.runs import Results, Trial
 from manyfit.runs.ranking import can_rank, has_diverged
 from manyfit.training.asha import usual_mode
 from manyfit.training.call import arguments_of, warn_of_failures
+from manyfit.training.limits import check_points
 from manyfit.training.options import whole_number
 from manyfit.training.plan import Planned, is_model
 from manyfit.training.protocol import EpochLogged, SkipTrial
@@ -125,6 +126,7 @@ class _Talk(NoPruning):
                 continue
             if not isinstance(point, Mapping):
                 raise TypeError(f"`params` must return a dict, not {point!r}. {_EXAMPLE}")
+            check_points([point])
             return dict(point)
         return None
 

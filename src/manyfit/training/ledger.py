@@ -17,16 +17,16 @@ from manyfit.training.frozen import Frozen
 from manyfit.training.plan import Planned
 from manyfit.training.protocol import Failed, Finished, SavedModel, Skipped
 from manyfit.training.resuming import reviving
-from manyfit.training.resuming.keeper import Keeper, Logs
+from manyfit.training.resuming.archive import Archive, Logs
 
 _TIMED_OUT = "TimeoutError: The trial ran past its `timeout`."
 
 
 class Ledger:
     def __init__(
-        self, run: RunDirectory, keeper: Keeper, arrays: Mapping[str, Any], keep_best: int | None
+        self, run: RunDirectory, archive: Archive, arrays: Mapping[str, Any], keep_best: int | None
     ) -> None:
-        self._run, self._keeper, self._arrays, self._keep_best = run, keeper, arrays, keep_best
+        self._run, self._archive, self._arrays, self._keep_best = run, archive, arrays, keep_best
         self.plan: list[Planned] = []
         #: Those that have ended.
         self.trials: dict[int, Trial] = {}
@@ -48,15 +48,15 @@ class Ledger:
 
     def add(self, plan: Sequence[Planned]) -> range:
         """Their numbers. Any that an earlier call has finished are in `trials` at once."""
-        self._keeper.add(plan)
+        self._archive.add(plan)
         self.plan += plan
         numbers = range(len(self.plan) - len(plan), len(self.plan))
         for index in numbers:
             self._points[self.plan[index].point].append(index)
-            if self._keeper.entries[index].is_kept:
+            if self._archive.entries[index].is_kept:
                 self._adopt(index)
             else:
-                self._logs[index] = list(self._keeper.entries[index].logs)
+                self._logs[index] = list(self._archive.entries[index].logs)
         self._keep_only_the_best(numbers)
         return numbers
 
@@ -86,10 +86,10 @@ class Ledger:
     def checkpoint(self, index: int, snapshot: Frozen | None) -> None:
         if snapshot is not None:
             self._checkpoints[index] = snapshot, list(self._logs[index])
-            self._keeper.save(index, *self._checkpoints[index])
+            self._archive.save(index, *self._checkpoints[index])
 
     def snapshot(self, index: int) -> Frozen | None:
-        entry = self._keeper.entries[index]
+        entry = self._archive.entries[index]
         if index not in self._checkpoints and (stored := entry.load()):
             self._checkpoints[index] = stored, entry.logs
         return self._checkpoints[index][0] if index in self._checkpoints else None
@@ -98,12 +98,12 @@ class Ledger:
         """Commit the latest snapshots of all held trials and a note, all or nothing."""
         unfinished = (index for index in range(len(self.plan)) if index not in self.trials)
         snapshots = {n: self._checkpoints[n] for n in unfinished if self.snapshot(n)}
-        self._keeper.mark(note, snapshots, ended=self.trials)
+        self._archive.mark(note, snapshots, ended=self.trials)
 
     @property
     def marked(self) -> dict[str, Any] | None:
         """The note of the last `mark`, whose snapshots the trials of a later call start from."""
-        return self._keeper.last_mark.note
+        return self._archive.last_mark.note
 
     def replan(self, index: int, planned: Planned, *, afresh: bool) -> None:
         """A held trial gets other parameters. With `afresh`, it forgets its training and its end.
@@ -112,7 +112,7 @@ class Ledger:
         """
         self.plan[index] = planned
         if afresh:
-            self._keeper.entries[index].checkpoint, self._logs[index] = None, []
+            self._archive.entries[index].checkpoint, self._logs[index] = None, []
             for table in self._checkpoints, self.trials, self._errors, self._stop_reasons:
                 table.pop(index, None)
         elif index in self.trials:  # An earlier call ended it, with these parameters.
@@ -134,7 +134,7 @@ class Ledger:
         self.checkpoint(report.trial, report.snapshot)
         reason = self._stop_reasons.get(report.trial) if report.was_stopped else None
         if reason == "pruned":
-            self._keeper.forget(report.trial)
+            self._archive.forget(report.trial)
         return self._commit(
             report.trial,
             report.model,
@@ -198,7 +198,7 @@ class Ledger:
             directory=folder,
             **outcome,
         )
-        if not self._keeper.commit(index, trial, saved):  # The file is the earlier call's.
+        if not self._archive.commit(index, trial, saved):  # The file is the earlier call's.
             trial = dataclasses.replace(trial, model_path=None, _loader=None)
         self.trials[index] = trial
         self._keep_only_the_best([index])
@@ -206,8 +206,8 @@ class Ledger:
 
     def _adopt(self, index: int) -> None:
         planned = self.plan[index]
-        trial = dataclasses.replace(self._keeper.adopt(index), params=planned.params)
-        if trial.model_path and self._keeper.entries[index].notes["needs_code"]:
+        trial = self._archive.adopt(index)
+        if trial.model_path and self._archive.entries[index].notes["needs_code"]:
             loader = reviving.loader_for(planned, trial.directory, self._arrays)
             trial = dataclasses.replace(trial, _loader=loader)
         if trial.model_path and planned.spec.is_in_place:
@@ -220,7 +220,7 @@ class Ledger:
 
     def _hand_back(self, hand_back: Callable[[Any], None], model: Any) -> None:
         hand_back(model)
-        self._keeper.origins.note_change_of(model)
+        self._archive.origins.note_change_of(model)
 
     def _keep_only_the_best(self, ended: Sequence[int]) -> None:
         """A trial's rank depends on its point's other repeats and folds, so it waits for them."""
@@ -248,4 +248,4 @@ class Ledger:
         self._run.commit(self.trials[index])
         files.remove(trial.model_path)
         if trial.status == "completed":  # Others may yet go on.
-            self._keeper.forget(index)
+            self._archive.forget(index)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 MOST_TRIALS = 100_000
@@ -22,8 +22,9 @@ def check_count(count: int, what: str) -> None:
         )
 
 
-def check_point(point: Mapping[str, Any]) -> None:
-    for name, value in point.items():
+def check_points(points: Iterable[Mapping[str, Any]]) -> None:
+    distinct = {id(value): (name, value) for point in points for name, value in point.items()}
+    for name, value in distinct.values():
         level, values = [value], 0
         for _ in range(MOST_NESTING + 1):
             containers = [item for item in level if isinstance(item, _CONTAINERS)]

@@ -75,8 +75,7 @@ def points_of(params: Iterable[Mapping[str, Any]] | None) -> list[dict[str, Any]
     if not points:
         raise ValueError("`params` is empty, so there is nothing to train. Give it a dict or more.")
     limits.check_count(len(points), "`params`")
-    for point in points:
-        limits.check_point(point)
+    limits.check_points(points)
     return [dict(point) for point in points]
 
 
@@ -114,7 +113,8 @@ class Planner:
             for name, model in models
         ]
         self._recipes = [pack(Recipe(model, arguments)) for _, model in models]
-        self._titles: set[str] = set()
+        #: For each that is taken, the highest number that has been put after it.
+        self._titles: dict[str, int] = {}
 
     def plan(self, points: Sequence[dict[str, Any]]) -> list[Planned]:
         everyone = [taker for takers in self._takers for taker in takers.values()]
@@ -152,9 +152,11 @@ class Planner:
 
     def _distinct(self, title: str) -> str:
         """With `#2`, `#3` and so on after one that is taken."""
-        candidates = itertools.chain([title], (f"{title}#{n}" for n in itertools.count(2)))
-        free = next(candidate for candidate in candidates if candidate not in self._titles)
-        self._titles.add(free)
+        free = title
+        while free in self._titles:
+            self._titles[title] += 1
+            free = f"{title}#{self._titles[title]}"
+        self._titles[free] = 1
         return free
 
 
@@ -206,7 +208,7 @@ def _seed_of(seed: int, repeat: int) -> int:
 
 def _title(model: str, names_model: bool, point: Mapping[str, Any]) -> str:
     parts = [model] if names_model or not point else []
-    parts += [f"{name}={names.describe(value)}" for name, value in point.items()]
+    parts += [f"{name}={names.brief(value)}" for name, value in point.items()]
     return ",".join(parts)
 
 

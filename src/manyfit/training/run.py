@@ -30,7 +30,7 @@ from manyfit.training.pipeline import pipelines_for
 from manyfit.training.plan import Planned, Planner, named_models
 from manyfit.training.protocol import Job
 from manyfit.training.pruning import Referee, referee_for
-from manyfit.training.resuming.keeper import Keeper
+from manyfit.training.resuming.archive import Archive
 from manyfit.workers.packing import one_submission
 
 
@@ -142,7 +142,7 @@ class Run:
                 holds_trials=self._holds > 0,
             )
         self.directory = stack.enter_context(RunDirectory.claim(given.directory, monitor))
-        keeping = Keeper.of(self.directory, given, arrays, holds=self._holds > 0)
+        keeping = Archive.of(self.directory, given, arrays, holds=self._holds > 0)
         self.ledger = Ledger(self.directory, stack.enter_context(keeping), arrays, given.keep_best)
         job = dataclasses.replace(job, logs=self._watch_from_now(stack))
         self.scheduler = scheduler_for(crew, given, self._part_of(self._holds))

@@ -2,7 +2,7 @@
 
 evolution   `evolve`, which runs a method: `pbt` or `esgd`
 interface   `Population`, which is a list of `member`s
-keeper      their generations
+breeder     their generations
     notes       what the directory keeps of those
 rounds      the members' states, and the rounds that bring their trials in line with them
     state       what a member is, as a value

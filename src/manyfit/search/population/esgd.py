@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from manyfit.search.population.breeder import Breeder
 from manyfit.search.population.interface import Population
-from manyfit.search.population.keeper import Keeper
 from manyfit.search.population.state import State, first_difference, fitness_in
 from manyfit.search.spaces import Range, Space, log_uniform
 from manyfit.training.grafts import Errand
@@ -77,18 +77,18 @@ class ESGD:
     def _run_generation(
         self, population: Population, epochs: int, space: Space, luck: np.random.Generator
     ) -> None:
-        keeper, number = population._keeper, population.generation + 1
-        keeper.fitnesses()  # What the first epoch has to beat.
-        first = _weights_of(keeper) if number == 1 else {}
-        for member in (population[n] for n in keeper.active):
+        breeder, number = population._breeder, population.generation + 1
+        breeder.fitnesses()  # What the first epoch has to beat.
+        first = _weights_of(breeder) if number == 1 else {}
+        for member in (population[n] for n in breeder.active):
             drawn = self._draw(number, luck)
-            if drawn or keeper.states[member._number].optimizer:
+            if drawn or breeder.states[member._number].optimizer:
                 member.set_optimizer(drawn.pop("name", None), **drawn)
         for _ in range(epochs):
-            _train_or_back_off(keeper, first)
-        if not keeper.run.scheduler.is_out_of_time:
-            self._breed_and_select(keeper, self.mutation / number, luck)
-        keeper.end_generation()
+            _train_or_back_off(breeder, first)
+        if not breeder.run.scheduler.is_out_of_time:
+            self._breed_and_select(breeder, self.mutation / number, luck)
+        breeder.end_generation()
 
     def _draw(self, generation: int, luck: np.random.Generator) -> dict[str, Any]:
         choice = self.optimizers[int(luck.integers(len(self.optimizers)))] or {}
@@ -97,12 +97,12 @@ class ESGD:
             drawn["learning_rate"] = float(f"{rate * self.decay ** (generation - 1):.6g}")
         return drawn
 
-    def _breed_and_select(self, keeper: Keeper, noise: float, luck: np.random.Generator) -> None:
-        weights, fitnesses, size = _weights_of(keeper), keeper.fitnesses(), len(keeper.states)
+    def _breed_and_select(self, breeder: Breeder, noise: float, luck: np.random.Generator) -> None:
+        weights, fitnesses, size = _weights_of(breeder), breeder.fitnesses(), len(breeder.states)
         fit = {n: f for n, f in enumerate(fitnesses) if f is not None and n in weights}
         if not fit:
             return
-        states, chances = list(keeper.states), roulette(list(fit.values()), keeper.mode)
+        states, chances = list(breeder.states), roulette(list(fit.values()), breeder.mode)
 
         def weights_of(child: _Candidate) -> Weights:
             layout = states[child.parents[0]].layout
@@ -119,14 +119,14 @@ class ESGD:
         ]
         rivals = [_Candidate((n,), None, fitness) for n, fitness in fit.items()]
         for start in range(0, len(brood), size):  # Only so many are in memory at a time.
-            rivals += _measured(keeper, brood[start : start + size], weights_of)
-        chosen = select(rivals, size, self.elite, keeper.mode, luck)
+            rivals += _measured(breeder, brood[start : start + size], weights_of)
+        chosen = select(rivals, size, self.elite, breeder.mode, luck)
 
         kept = {survivor.parents[0] for survivor in chosen if survivor.seed is None}
         newcomers = [survivor for survivor in chosen if survivor.seed is not None]
         for place, child in zip(sorted(set(range(size)) - kept), newcomers, strict=False):
             lead = states[child.parents[0]]
-            keeper.states[place] = replace(
+            breeder.states[place] = replace(
                 _with_optimizer_of(states[place], lead),
                 weights=weights_of(child),
                 metrics={**(lead.metrics or {}), **child.metrics},
@@ -177,54 +177,54 @@ def select(
     return [*ranked[:sure], *(ranked[sure + lot] for lot in lots)]
 
 
-def _train_or_back_off(keeper: Keeper, first: dict[int, Weights]) -> None:
+def _train_or_back_off(breeder: Breeder, first: dict[int, Weights]) -> None:
     """One epoch. A member that it leaves worse, diverged or ended goes back to what it was."""
-    monitor = keeper.run.directory.monitor
-    fitnesses, before = keeper.fitnesses(), list(keeper.states)
-    keeper.train(1)
-    if keeper.run.scheduler.is_out_of_time:
+    monitor = breeder.run.directory.monitor
+    fitnesses, before = breeder.fitnesses(), list(breeder.states)
+    breeder.train(1)
+    if breeder.run.scheduler.is_out_of_time:
         return
     if not monitor.startswith("val_"):  # The epoch's own is a mean over changing weights.
-        keeper.measure(keeper.active)
-        _amend_histories(keeper, keeper.active)
-    sign = -1 if keeper.mode == "max" else 1
-    pairs = enumerate(zip(fitnesses, keeper.fitnesses(), strict=True))
+        breeder.measure(breeder.active)
+        _amend_histories(breeder, breeder.active)
+    sign = -1 if breeder.mode == "max" else 1
+    pairs = enumerate(zip(fitnesses, breeder.fitnesses(), strict=True))
     worse = [n for n, (a, b) in pairs if a is not None and (b is None or sign * b > sign * a)]
     for n in worse:
         is_new = before[n].trained is None and before[n].weights is None
-        keeper.states[n] = replace(before[n], weights=first[n]) if is_new else before[n]
-    _amend_histories(keeper, worse)
+        breeder.states[n] = replace(before[n], weights=first[n]) if is_new else before[n]
+    _amend_histories(breeder, worse)
     untrained = [n for n in worse if before[n].trained is None]
-    keeper.measure(untrained, on_training_data=True)  # No epoch has given them a `loss`.
-    _amend_histories(keeper, untrained)
+    breeder.measure(untrained, on_training_data=True)  # No epoch has given them a `loss`.
+    _amend_histories(breeder, untrained)
 
 
-def _amend_histories(keeper: Keeper, members: list[int]) -> None:
+def _amend_histories(breeder: Breeder, members: list[int]) -> None:
     for n in members:
-        keeper.states[n] = replace(keeper.states[n], amends_history=True)
+        breeder.states[n] = replace(breeder.states[n], amends_history=True)
 
 
 def _measured(
-    keeper: Keeper, brood: list[_Candidate], weights_of: Callable[[_Candidate], Weights]
+    breeder: Breeder, brood: list[_Candidate], weights_of: Callable[[_Candidate], Weights]
 ) -> list[_Candidate]:
     """Those that have a fitness. Each is measured in the model of its first parent."""
-    brood = [child for child in brood if child.parents[0] in keeper.active]
+    brood = [child for child in brood if child.parents[0] in breeder.active]
     errands = [(c.parents[0], Errand("measure", weights_of(c), False)) for c in brood]
     found = []
-    for child, metrics in zip(brood, keeper.ask_many(errands), strict=True):
-        if metrics and (fitness := fitness_in(metrics, keeper.run.directory.monitor)) is not None:
+    for child, metrics in zip(brood, breeder.ask_many(errands), strict=True):
+        if metrics and (fitness := fitness_in(metrics, breeder.run.directory.monitor)) is not None:
             found.append(replace(child, fitness=fitness, metrics=metrics))
     return found
 
 
-def _weights_of(keeper: Keeper) -> dict[int, Weights]:
-    weights = keeper.ask(dict.fromkeys(keeper.active, Errand("weights")))
+def _weights_of(breeder: Breeder) -> dict[int, Weights]:
+    weights = breeder.ask(dict.fromkeys(breeder.active, Errand("weights")))
     shapes = {n: [weight.shape for weight in own] for n, own in weights.items()}
     for n, own in shapes.items():
         if own != shapes[first := min(shapes)]:
             raise ValueError(
-                f"Evolutionary SGD takes the mean of its members' weights, but {keeper.name(n)} "
-                f"has another architecture than {keeper.name(first)}: "
+                f"Evolutionary SGD takes the mean of its members' weights, but {breeder.name(n)} "
+                f"has another architecture than {breeder.name(first)}: "
                 f'{first_difference(own, shapes[first])}. Give all one, or pass method="pbt".'
             )
     return weights

@@ -65,12 +65,12 @@ def evolve(
             return {"method": repr(method), "epochs": str(epochs)}
 
     with Evolving(models, x, y, params=Points(points, space), **arguments) as population:
-        keeper = population._keeper
-        while population.generation < generations and keeper.active:
+        breeder = population._breeder
+        while population.generation < generations and breeder.active:
             # Not carried along, so that a run which is resumed draws the same.
             luck = np.random.default_rng([arguments.get("seed", 0), population.generation])
             method._run_generation(population, epochs, space, luck)
-            if not keeper.has_time_for_a_generation:
+            if not breeder.has_time_for_a_generation:
                 break
         return population.finish()
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
 from manyfit.runs import Results
-from manyfit.runs.names import describe
+from manyfit.runs.names import brief, describe
 from manyfit.runs.progress import ENDLESS
+from manyfit.search.population.breeder import Breeder
 from manyfit.search.population.changes import check_in_step
-from manyfit.search.population.keeper import Keeper
 from manyfit.search.population.member import Member
 from manyfit.search.population.residence import Residence
 from manyfit.search.population.state import is_same
@@ -65,8 +66,8 @@ class Population(Sequence[Member]):
         given = arguments_of(models, x, y, params=points, **{**arguments, "epochs": ENDLESS})
         settings = {"params": describe(points), "repeats": str(given.repeats), **self._settings()}
         known = values_in(points, getattr(params, "space", None))
-        self._keeper = Keeper(Residence(given, points), settings, known, per_worker)
-        self._members = [Member(self._keeper, n) for n in range(len(self._keeper.states))]
+        self._breeder = Breeder(Residence(given, points), settings, known, per_worker)
+        self._members = [Member(self._breeder, n) for n in range(len(self._breeder.states))]
         self._results: Results | None = None
 
     @overload
@@ -84,8 +85,8 @@ class Population(Sequence[Member]):
 
     def __exit__(self, error: object, *rest: Any) -> None:
         if error is not None:
-            self._keeper.close(error, *rest)
-        elif self._keeper.is_open:
+            self._breeder.close(error, *rest)
+        elif self._breeder.is_open:
             self.finish()
 
     def __repr__(self) -> str:
@@ -94,29 +95,29 @@ class Population(Sequence[Member]):
     @property
     def generation(self) -> int:
         """How often it has trained, earlier calls on its directory included."""
-        return len(self._keeper.generations)
+        return len(self._breeder.generations)
 
     @property
     def directory(self) -> Path:
-        return self._keeper.run.directory.path
+        return self._breeder.run.directory.path
 
     def train(self, epochs: int = 1) -> list[float | None]:
         """Train all members for one generation of so many epochs, and return their fitnesses."""
-        self._keeper.train(whole_number("epochs", epochs, 1))
-        self._keeper.end_generation()
-        return self._keeper.fitnesses()
+        self._breeder.train(whole_number("epochs", epochs, 1))
+        self._breeder.end_generation()
+        return self._breeder.fitnesses()
 
     def ranked(self) -> list[Member]:
         """All members, the fittest first, and last those that have no fitness."""
-        fitnesses = self._keeper.fitnesses()
-        sign = -1 if any(fitnesses) and self._keeper.mode == "max" else 1
+        fitnesses = self._breeder.fitnesses()
+        sign = -1 if any(fitnesses) and self._breeder.mode == "max" else 1
         keys = [(fitness is None, sign * (fitness or 0.0)) for fitness in fitnesses]
         return sorted(self, key=lambda member: keys[member._number])
 
     def finish(self) -> Results:
         """Score and save each member as it is, and let the workers go. Leaving `with` does this."""
         if self._results is None:
-            self._results = self._keeper.finish()
+            self._results = self._breeder.finish()
         return self._results
 
     def _settings(self) -> dict[str, str]:
@@ -129,8 +130,11 @@ def values_in(
 ) -> dict[str, list[Any]]:
     """The distinct values that each parameter has among the points, or among its choices."""
     choices = [(k, v) for k, axis in (space or {}).items() if isinstance(axis, list) for v in axis]
-    values: dict[str, list[Any]] = {}
+    values: dict[str, list[Any]] = defaultdict(list)
+    alike: dict[tuple[str, str], list[Any]] = defaultdict(list)
     for name, value in [*choices, *(item for point in points for item in point.items())]:
-        if not any(is_same(value, seen) for seen in values.setdefault(name, [])):
+        seen = alike[name, brief(value)]
+        if not any(is_same(value, other) for other in seen):
+            seen.append(value)
             values[name].append(value)
-    return values
+    return dict(values)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from manyfit.search.population.keeper import Keeper
+from manyfit.search.population.breeder import Breeder
 from manyfit.search.population.state import State, differing, first_difference
 from manyfit.training.grafts import Errand, Optimizer
 
@@ -16,8 +16,8 @@ from manyfit.training.grafts import Errand, Optimizer
 class Member:
     """One place in a population. A change that is not possible raises at once, and does nothing."""
 
-    def __init__(self, keeper: Keeper, number: int) -> None:
-        self._keeper, self._number = keeper, number
+    def __init__(self, breeder: Breeder, number: int) -> None:
+        self._breeder, self._number = breeder, number
 
     def __repr__(self) -> str:
         return f"Member({self.name!r}, params={self.params!r})"
@@ -25,7 +25,7 @@ class Member:
     @property
     def name(self) -> str:
         """That of its trial."""
-        return self._keeper.name(self._number)
+        return self._breeder.name(self._number)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -34,24 +34,24 @@ class Member:
     @property
     def fitness(self) -> float | None:
         """The monitored metric of its present weights. None if it has diverged or ended."""
-        return self._keeper.fitnesses()[self._number]
+        return self._breeder.fitnesses()[self._number]
 
     @property
     def metrics(self) -> dict[str, Any]:
         """All that were measured with its fitness."""
-        self._keeper.fitnesses()
+        self._breeder.fitnesses()
         return {} if self.has_ended else dict(self._state.metrics or {})
 
     @property
     def has_ended(self) -> bool:
         """Whether it has failed or was stopped. Copying another over it brings it back."""
-        return self._number not in self._keeper.active
+        return self._number not in self._breeder.active
 
     def copy_from(self, other: Member) -> None:
         """Take over another member's weights, optimizer, parameters and history."""
-        if not isinstance(other, Member) or other._keeper is not self._keeper:
+        if not isinstance(other, Member) or other._breeder is not self._breeder:
             raise TypeError(f"`copy_from` takes a member of the same population, not {other!r}.")
-        plan, state = self._keeper.run.ledger.plan, other._living_state()
+        plan, state = self._breeder.run.ledger.plan, other._living_state()
         if plan[self._number].model is not plan[other._number].model:
             raise ValueError(
                 f"{other.name} and {self.name} come from different builders, so one cannot become "
@@ -63,7 +63,7 @@ class Member:
 
     def set(self, **params: Any) -> None:
         """Go on with these parameters, which must leave the weights their shapes."""
-        state, changes = self._living_state(), self._keeper.changes
+        state, changes = self._living_state(), self._breeder.changes
         params = state.params | params
         if differing(state.params, params):
             changes.check_params(self._number, state, params)
@@ -88,13 +88,13 @@ class Member:
             )
         new = None if optimizer is None else Optimizer(optimizer, settings)
         if new is not None:
-            self._keeper.changes.check_optimizer(self._number, state, new)
+            self._breeder.changes.check_optimizer(self._number, state, new)
         self._become(state, optimizer=new, restarts_optimizer=True)
 
     def get_weights(self) -> list[Any]:
         """As `Model.get_weights`."""
         self._living_state()
-        answers = self._keeper.ask({self._number: Errand("weights")})
+        answers = self._breeder.ask({self._number: Errand("weights")})
         self._living_state()
         return list(answers[self._number])
 
@@ -116,12 +116,12 @@ class Member:
 
     @property
     def _state(self) -> State:
-        return self._keeper.states[self._number]
+        return self._breeder.states[self._number]
 
     def _living_state(self) -> State:
-        self._keeper.check_is_open()
+        self._breeder.check_is_open()
         if self.has_ended:
-            trial = self._keeper.run.ledger.trials[self._number]
+            trial = self._breeder.run.ledger.trials[self._number]
             raise RuntimeError(
                 f"{self.name} has ended. Bring it back with `copy_from(another)`. "
                 f"It is {trial.status}: {trial.error or trial.stop_reason or 'a callback said so'}"
@@ -129,4 +129,4 @@ class Member:
         return self._state
 
     def _become(self, state: State, **changes: Any) -> None:
-        self._keeper.states[self._number] = replace(state, **changes)
+        self._breeder.states[self._number] = replace(state, **changes)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from manyfit.runs.encoding import encode
+from manyfit.runs.encoding import abridged, encode
 from manyfit.runs.names import describe
 from manyfit.search.population.state import State, Trained
 from manyfit.training.frozen import Frozen
@@ -53,7 +53,10 @@ def check_is_resumable(then: Mapping[str, Any], now: Mapping[str, Any], director
 
 def _flagged(params: Mapping[str, Any]) -> dict[str, tuple[Any, str, bool]]:
     """Each value, its description, and whether JSON gives it back."""
-    return {k: (v, describe(v), "'$object'" not in repr(encode(v))) for k, v in params.items()}
+    return {
+        name: (kept, describe(params[name]), "'$object'" not in repr(encode(kept)))
+        for name, kept in abridged(params).items()
+    }
 
 
 def _recognized(flagged: Mapping[str, Any], known: Mapping[str, Sequence[Any]]) -> dict[str, Any]:

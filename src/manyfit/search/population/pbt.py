@@ -97,7 +97,7 @@ class PBT:
         self, population: Population, luck: np.random.Generator
     ) -> list[tuple[Member, Member]]:
         """Truncation selection. All that have failed or diverged are replaced, however many."""
-        ended = population._keeper.run.ledger.trials
+        ended = population._breeder.run.ledger.trials
         ranked = population.ranked()
         fit = [member for member in ranked if member.fitness is not None]
         # One that a callback has stopped is a result, and may be the best.
@@ -150,7 +150,7 @@ def _set_what_fits(member: Member, changes: dict[str, Any]) -> None:
         try:
             member.set(**part)
         except Exception:
-            if not member._keeper.is_open:
+            if not member._breeder.is_open:
                 raise
         else:
             if part is changes:

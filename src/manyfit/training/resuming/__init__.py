@@ -2,7 +2,7 @@
 
 The modules:
 
-    keeper      `Keeper`, through which the ledger uses the others
+    archive     `Archive`, through which the ledger uses the others
     origins     what a trial's result depends on, and the error that names a change in it
     shelf       matches trials with what the directory holds: keep, go on, or begin
     scribe      writes checkpoints in the background

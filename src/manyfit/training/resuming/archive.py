@@ -26,7 +26,7 @@ Logs = list[dict[str, Any]]
 _MARKING = -1
 
 
-class Keeper:
+class Archive:
     """It knows trials by the ledger's numbers. Get it from `of`."""
 
     def __init__(
@@ -50,7 +50,7 @@ class Keeper:
     @contextlib.contextmanager
     def of(
         cls, run: RunDirectory, given: Arguments, arrays: Mapping[str, Any], *, holds: bool
-    ) -> Iterator[Keeper]:
+    ) -> Iterator[Archive]:
         """For the length of a run. However that ends, the checkpoints are on disk by then."""
         with (
             Interrupts() as interrupts,

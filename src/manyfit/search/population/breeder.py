@@ -14,7 +14,7 @@ from manyfit.search.population.state import differing, fitness_in
 from manyfit.training.grafts import Errand
 
 
-class Keeper(Rounds):
+class Breeder(Rounds):
     """It resumes what the directory holds.
 
     Args:
