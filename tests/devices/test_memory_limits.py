@@ -117,6 +117,9 @@ def test_torch_gets_the_limit_when_it_starts_cuda(machine):
         torch.cuda.device_count = lambda: len(sizes)
         torch.cuda.get_device_properties = lambda n: SimpleNamespace(total_memory=sizes[n])
         torch.cuda._lazy_seed_tracker.get_calls = list
+        # A build for CUDA has queued checks of the hardware.
+        queued = torch.cuda._queued_calls
+        queued[:] = [call for call in queued if not call[0].__module__.startswith("torch")]
         assert not torch.cuda.is_initialized()
         torch.cuda.init()
         torch.cuda.set_per_process_memory_fraction(0.1, 0)

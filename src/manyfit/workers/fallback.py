@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from manyfit.devices.frameworks import TITLES, diagnose, gpus_seen, has_cuda_build
@@ -87,20 +88,14 @@ def _watch_jax(jax: Any) -> None:
         backends = start()
         bridge.backends = start  # The check asks for them too.
         try:
-            _check("jax")
+            # Past JAX's caches: this runs inside them, and the next task has to be stopped too.
+            _check("jax", lambda _: bridge._get_backend_uncached().platform != "cpu")
         except GpuNotSeen:
             bridge.backends = checked_start
-            _forget_jax_devices(bridge)
             raise
         return backends
 
     bridge.backends = checked_start
-
-
-def _forget_jax_devices(bridge: Any) -> None:
-    """So that the next task is stopped as well, though the check has filled JAX's caches."""
-    for name in ("get_backend", "local_devices"):
-        getattr(getattr(bridge, name), "cache_clear", lambda: None)()
 
 
 def _watch_torch(torch: Any) -> None:
@@ -117,10 +112,10 @@ def _watch_torch(torch: Any) -> None:
     torch.nn.Parameter.__new__ = staticmethod(checked_make)
 
 
-def _check(name: str) -> None:
+def _check(name: str, sees_a_gpu: Callable[[str], object] = gpus_seen) -> None:
     if name in _cleared:
         return
-    if gpus_seen(name):
+    if sees_a_gpu(name):
         _cleared.add(name)
     elif name == _backend_in_use() or not any(_has_gpu(other) for other in TITLES if other != name):
         raise _error(name)
