@@ -143,3 +143,20 @@ print(sum("Pager" in str(warning.message) for warning in caught))
 """
     )
     assert lines == ["1", "1"]
+
+
+@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=pytest.mark.soak)])
+def test_a_data_set_with_processes_of_its_own_needs_no_guard(method):
+    script = f"""
+import keras, multiprocessing
+print("top")
+multiprocessing.set_start_method({method!r})
+class Batches(keras.utils.PyDataset):
+    def __len__(self):
+        return 2
+    def __getitem__(self, index):
+        assert multiprocessing.get_start_method() == {method!r}
+        return X[index::2], Y[index::2]
+print(manyfit.fit(mlp, Batches(workers=1, use_multiprocessing=True), verbose=0)[0].status)
+"""
+    assert run(PREAMBLE + script) == ["top", "completed"]

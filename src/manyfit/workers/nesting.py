@@ -8,6 +8,7 @@ from types import FunctionType
 from typing import Any
 
 from manyfit.workers.inheritance import when_imported
+from manyfit.workers.packing.origins import Origin, origin_of
 
 _SPAWNERS = [f"multiprocessing.popen_{way}" for way in ("spawn_posix", "spawn_win32", "forkserver")]
 
@@ -29,7 +30,9 @@ def _send_the_scripts_code_by_value(reduction: Any) -> None:
     """A spawned child would find the script's definitions by running it, and has no script."""
 
     def reducer_override(pickler: Any, obj: Any) -> Any:
-        if not (isinstance(obj, FunctionType | type) and obj.__module__ == "__main__"):
+        if not (
+            isinstance(obj, FunctionType | type) and origin_of(obj.__module__) is Origin.SCRIPT
+        ):
             return NotImplemented
         is_named = getattr(sys.modules["__main__"], obj.__qualname__, None) is obj
         if is_named and sys.modules.keys().isdisjoint(_SPAWNERS):

@@ -49,10 +49,13 @@ def pipelines_for(
             source = _SOURCES[kind](dataset)
             source.alone = alone
             _check(name, source, options)
-            if source.has_processes and _would_fork(dataset):
+            # Forks of the caller would hold the workers' channels open; other children would run
+            # its script again.
+            if source.has_processes:
                 helper = Pool(1, devices="cpu")
                 stack.callback(helper.terminate)
-                taps[name] = helper.submit(_run_here, dataset, trials).result()
+                method = multiprocessing.get_start_method(allow_none=True)
+                taps[name] = helper.submit(_run_here, dataset, trials, method).result()
             else:
                 pipeline = Pipeline(source, trials=trials)
                 stack.callback(pipeline.close)
@@ -76,15 +79,9 @@ def _check(name: str, source: sources.Source, options: Sequence[Mapping[str, Any
         )
 
 
-def _would_fork(dataset: Any) -> bool:
-    """The user's process is never forked: its children would hold the workers' channels open."""
-    context = getattr(dataset, "multiprocessing_context", None) or multiprocessing
-    default = multiprocessing.get_all_start_methods()[0]
-    return (context.get_start_method(allow_none=True) or default) == "fork"
-
-
-def _run_here(dataset: Any, trials: int) -> Tap:
+def _run_here(dataset: Any, trials: int, start_method: str | None) -> Tap:
     """In a process of its own, whose end is the pipeline's."""
+    multiprocessing.set_start_method(start_method, force=True)
     return Pipeline(_SOURCES[kinds.kind_of(dataset)](dataset), trials=trials).tap
 
 
