@@ -199,6 +199,19 @@ def test_a_mended_builder_may_follow_one_that_trained_nothing(fit):
     assert fit(lambda: mlp(), X, Y, directory="run")[0].status == "completed"
 
 
+def test_a_mended_after_costs_no_training(fit):
+    def call(after, directory="run"):
+        return fit(mlp, X, Y, epochs=3, callbacks=[Epochs()], after=after, directory=directory)[0]
+
+    with pytest.raises(ValueError, match=r"\.weights\.h5"):
+        call(lambda model: model.save_weights("misnamed.h5"))
+    assert notes() == ["0", "1", "2"]
+    mended = call(lambda model: {"layers": len(model.layers)})
+    assert (notes(), mended.status) == ([], "completed")
+    assert mended.metrics["layers"] > 1
+    assert_same(mended, call(None, "straight"))
+
+
 def test_a_builder_of_another_name_is_no_silent_neighbour(fit):
     fit(mlp, X, Y, params=[{"lr": 0.1}], directory="run")
     with pytest.warns(RuntimeWarning, match="another trial named lr=0.1: the builder has changed"):

@@ -31,6 +31,7 @@ Origin = dict[str, str]
 
 ACCEPTING = "MANYFIT_ACCEPT_CHANGES"
 _PYTHON, _KERAS = "Python's version", "Keras's version"
+_AFTER = "`after`"
 _CODE = "code "
 _WATCHERS = "the `callbacks` that seem only to watch"
 #: A change in these is often harmless, so it is a warning.
@@ -161,10 +162,15 @@ class Origins:
         for label, value in (
             ("`callbacks`", steering),
             (_WATCHERS, watching),
-            ("`after`", given.after),
+            (_AFTER, given.after),
         ):
             facts |= _of_code(label, value, known=_with_parts(trained_in_place))
         return facts
+
+
+def of_training(origin: Origin) -> Origin:
+    """What a checkpoint depends on, so that `after` may change until it has given a result."""
+    return {label: fact for label, fact in origin.items() if label != _AFTER}
 
 
 def _labelled(models: Any) -> list[tuple[str, Any]]:

@@ -16,7 +16,7 @@ from manyfit.training.fingerprints.arrays import digest
 from manyfit.training.frozen import Frozen
 from manyfit.training.plan import Planned
 from manyfit.training.resuming.marks import Mark
-from manyfit.training.resuming.origins import Origin, Origins
+from manyfit.training.resuming.origins import Origin, Origins, of_training
 
 #: The fields of `Frozen` that a checkpoint has among its notes.
 FROZEN_NOTES = ("epoch", "mode", "lacks")
@@ -128,7 +128,9 @@ class Shelf:
         except files.Damaged as error:
             _warn(f"{error} That trial goes on from its last checkpoint.")
         about = self._about(folder)
-        return Entry(about["key"], folder, None, {"origin": about["origin"]}) if about else None
+        if about is None:
+            return None
+        return Entry(about["key"], folder, None, {"origin": of_training(about["origin"])})
 
     def _about(self, folder: Path) -> dict[str, Any] | None:
         try:
@@ -149,9 +151,11 @@ class Shelf:
         if about and entry.folder and about["key"] == entry.key:
             self._refuse_fewer_epochs(planned, entry, about["epoch"])
             is_within = self._holds or about["epoch"] <= planned.spec.options["epochs"]
-            if is_within and self._is_valid(planned, entry, about["origin"]):
+            has_scores = entry.trial is not None and entry.has_results
+            origin = about["origin"] if has_scores else of_training(about["origin"])
+            if is_within and self._is_valid(planned, entry, origin):
                 if not entry.has_results:  # A failed trial's doubtful changes have not been named.
-                    self._origins.check(planned, about["origin"], self._run.path)
+                    self._origins.check(planned, origin, self._run.path)
                 entry.checkpoint, entry.logs = entry.folder / self._checkpoint, about["logs"]
                 return
         if self._stored:

@@ -52,7 +52,9 @@ class Resident:
         #: The epochs done.
         self.epoch: int = self.options["initial_epoch"]
         self.was_stopped = order.is_pruned
+        #: What there is to keep if `after` fails.
         self.saved: SavedModel | None = None
+        self.last_snapshot: Frozen | None = None
         self._directory, self._report, self._look_for_stop = order.directory, report, look_for_stop
         self._snapshot: Snapshot | None = order.snapshot.open() if order.snapshot else None
         self._rungs = order.rungs
@@ -157,7 +159,8 @@ class Resident:
 
         # Before `after`, which is free to change the model or to fail.
         with self.spread.lifted():
-            saved = self.saved = saving.save(model, self._directory)
+            saved = saving.save(model, self._directory)
+        self.saved, self.last_snapshot = saved, snapshot
         hand_back = None
         if self.spec.is_in_place:
             sample = self.train.sample(1)[0] if isinstance(self.train, Feed) else None

@@ -252,6 +252,8 @@ class Trainer:
             saved = None
             if engine := self._let_go(trial):
                 saved = engine.trial.saved
+                if snapshot := engine.trial.last_snapshot:
+                    self._line.send(protocol.Checkpoint(trial, attempt, snapshot))
             failure, is_setup = Failure.capture(error), isinstance(error, protocol.SetupError)
             self._line.send(protocol.Failed(trial, attempt, failure, is_setup, saved))
 
