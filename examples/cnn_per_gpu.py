@@ -117,5 +117,5 @@ def main() -> None:
             print(f"{filters} filters: accuracy {accuracy:.3f}")
 
 
-if __name__ == "__main__":  # For the manager's sake, on Windows and macOS. The pool needs no guard.
+if __name__ == "__main__":  # For the manager, which may run this script again. The pool does not.
     main()
