@@ -19,6 +19,7 @@ Parse = Callable[[Any], Any]
 
 _BATCH_BYTES = 8 * 2**20
 _LONGEST_BATCH = 1024
+_BUFFER_BYTES = 256 * 2**10  # TensorFlow's default, which it announces unless it is given.
 _RANDOM_OPERATIONS = ("Random", "Multinomial", "SampleDistortedBoundingBox", "TruncatedNormal")
 
 
@@ -138,7 +139,7 @@ def _records(files: Sequence[RecordFile]) -> Any:
 
     names = [file.path for file in files], [file.compression for file in files]
     read = tf.autograph.experimental.do_not_convert(
-        lambda path, compression: tf.data.TFRecordDataset(path, compression)
+        lambda path, compression: tf.data.TFRecordDataset(path, compression, _BUFFER_BYTES)
     )
     return tf.data.Dataset.from_tensor_slices(names).flat_map(read)
 

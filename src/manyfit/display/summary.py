@@ -12,7 +12,7 @@ from manyfit.runs.text import printable
 
 _ORDER = ("start-up", "building", "compiling", "input", "training", "saving", "idle")
 # Advice is for what takes this share of the time, and so many seconds of the run.
-_WORTH_SHARE, _WORTH_SECONDS = 0.2, 2.0
+_WORTH_SHARE, _WORTH_SECONDS = 0.2, 10.0
 _MOST_ADVICE = 2
 _ADVICE = {
     "start-up": "Each new worker imports Keras. Train more in one call, or keep the workers by "

@@ -104,7 +104,8 @@ def _status(board: Board, now: float) -> list[str]:
         parts.append(f"{len(board.running)} running")
     elif not board.has_workers and board.ended_count < board.total:
         parts.append("starting workers")
-    return [*parts, f"{timedelta(seconds=round(now - board.began))} so far"]
+    took = str(timedelta(seconds=round(now - board.began)))
+    return [*parts, took + " so far" * (board.ended_count < board.total)]
 
 
 def _columns(logs: Sequence[Mapping[str, Any]], monitor: str) -> list[str]:
