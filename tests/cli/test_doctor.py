@@ -71,6 +71,8 @@ def test_a_framework_that_fails_crashes_or_hangs_is_reported(machine, frameworks
         r"JAX was killed by SIGILL",
         r"PyTorch: not installed",
     )
+    frameworks(tensorflow="len._tf_api_names = ()")  # As TensorFlow 2.22 does to NumPy 2.6.
+    assert_says(doctor(), r'TensorFlow failed .*\n.*pip install "numpy<2.6"')
     frameworks(torch="import time; time.sleep(600)")
     assert_says(doctor("--timeout=0.5"), r"PyTorch did not answer within 0.5 seconds")
 

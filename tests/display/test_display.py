@@ -28,6 +28,7 @@ from manyfit.runs.progress import (
     TrialStarted,
     WorkerStarted,
 )
+from manyfit.runs.text import headline
 
 NAME = "style=[/bold]\x07"
 ERASE = "\x1b[J"
@@ -236,3 +237,13 @@ def test_the_summary_names_what_kept_trials_on_the_slow_loop_and_else_says_no_mo
     assert reason in summary_of({"training": 100}, engine="keras", engine_reason=reason)[1]
     assert len(summary_of({"training": 100}, engine="compiled", engine_reason="many steps")) == 1
     assert Summary(0).lines(1) == []
+
+
+def test_a_graph_error_is_told_by_its_cause():
+    error = (
+        'Traceback (most recent call last):\n  File "execute.py", line 53, in quick_execute\n'
+        "tf.InvalidArgumentError: Graph execution error:\n\n"
+        'Detected at node loss defined at (most recent call last):\n  File "losses.py", line 2\n\n'
+        "Received a label value of 4\n\t [[{{node loss}}]]\n"
+    )
+    assert headline(error) == "tf.InvalidArgumentError: Received a label value of 4"

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import subprocess
+import sys
 from pathlib import Path
 
 import keras
@@ -10,7 +12,8 @@ import pandas
 import pytest
 
 import manyfit
-from kit import VALIDATION, X, Y, classifier
+from kit import VALIDATION, X, Y, classifier, mlp
+from manyfit.runs.text import headline
 
 
 def build(units=1):
@@ -78,6 +81,8 @@ MISTAKES = [
     ({"params": [{"batch_size": 0}]}, ValueError, "`batch_size` must be a whole number from 1"),
     ({"rows": lambda shop: [0]}, TypeError, "`rows` needs `shop`"),
     ({"units": 3}, TypeError, r"params=manyfit.grid\(units="),
+    ({"epoch": 3}, TypeError, "Did you mean 'epochs'"),
+    ({"batch_size": [16, 32]}, ValueError, r"grid\(batch_size=\[16, 32]"),
     ({"monitor": "val_loss"}, ValueError, "needs validation"),
     ({"mode": "highest"}, ValueError, "`mode` must be one of"),
     ({"engine": "fast"}, ValueError, "`engine` must be one of"),
@@ -100,6 +105,46 @@ def test_it_is_named_and_leaves_no_run_behind(mistake, kind, message):
     with pytest.raises(kind, match=message):
         manyfit.fit(**{"models": build, "x": X, "y": Y, **mistake})
     assert not Path("manyfit-runs").exists()
+
+
+def test_a_builder_that_was_called_is_named():
+    with pytest.raises(TypeError, match=r"as `build` and not `build\(\)`"):
+        manyfit.fit(classifier(), X, Y, params=manyfit.grid(lr=[0.1]))
+
+
+def test_a_traceback_has_the_users_frames_and_ours_only_for_a_fault_of_ours(monkeypatch):
+    def functions_in(kind, **arguments):
+        with pytest.raises(kind) as raised:
+            manyfit.fit(build, X, Y, **arguments)
+        return [entry.name for entry in raised.traceback]
+
+    def points():
+        yield from manyfit.grid(units=3)
+
+    assert functions_in(ValueError, devices=[99]) == ["functions_in", "fit"]
+    assert "points" in functions_in(TypeError, params=points())
+    monkeypatch.setattr("manyfit.training.limits.MOST_TRIALS", None)
+    assert "points_of" in functions_in(TypeError, params=[{}])
+
+
+@pytest.mark.every_backend
+def test_the_line_of_a_failed_trial_has_the_cause_that_keras_puts_further_down(fit):
+    points = manyfit.grid(width=[6, 5])
+    with pytest.warns(RuntimeWarning, match="1 of 2 trials failed"):
+        results = fit(mlp, lambda width: X[:, :width], Y, params=points)
+    assert "is incompatible with the layer" in headline(results[1].error)
+    assert headline(results[1].error).isprintable()
+    with pytest.raises(AttributeError, match=r"load_model\(\)"):
+        results.best.predict(X)
+
+
+def test_a_missing_backend_is_named_with_its_remedy(monkeypatch):
+    Path("jax.py").write_text("raise ModuleNotFoundError(\"No module named 'jax'\", name='jax')")
+    script = "import manyfit; manyfit.fit(lambda: None, [[0.0]], [0.0], verbose=0)"
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    lines = subprocess.run([sys.executable, "-c", script], capture_output=True).stderr.splitlines()
+    assert b"Keras cannot be imported: No module named 'jax'. Install it" in lines[-1]
+    assert len(lines) < 40
 
 
 def test_an_uncompiled_model_is_named():

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from manyfit.devices.frameworks import diagnose, gpus_seen
+from manyfit.devices.frameworks import advice_on_import, diagnose, gpus_seen
 from manyfit.system.process.exit import Exit
 
 _PROGRAM = """
@@ -96,5 +96,6 @@ def _failure(name: str, exit: Exit, output: str) -> ProbeFailed:
     words = f": {textwrap.shorten(last[0], 300)}" if last else "."
     return ProbeFailed(
         f"{how} when it was imported and tried{words}",
-        f"Reinstall {name} in a new environment; `pip check` shows the versions that conflict.",
+        advice_on_import("".join(last))
+        or f"Reinstall {name} in a new environment; `pip check` shows the versions that conflict.",
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,6 +35,18 @@ def has_cuda_build(name: str) -> bool:
     spec = importlib.util.find_spec(package)
     folders = spec.submodule_search_locations if spec else None
     return any(any(Path(folder).glob(files)) for folder in folders or ())
+
+
+def advice_on_import(error: str) -> str | None:
+    """For the line of an error from importing Keras or a framework, where its cause is known."""
+    if re.search(r"No module named '(keras|tensorflow|jax|torch)'", error):
+        return (
+            "Install it and a backend, as by `pip install keras jax`. Of several backends, the "
+            "environment variable KERAS_BACKEND chooses one."
+        )
+    if "_tf_api_names" in error:
+        return 'This TensorFlow does not work with this NumPy. Run `pip install "numpy<2.6"`.'
+    return None
 
 
 def diagnose(name: str) -> Diagnosis:

@@ -123,7 +123,7 @@ def _group(gpus: dict[str, Gpu], size: int) -> list[_Group]:
     if size > 1 and len(gpus) < size:
         raise ValueError(
             f"gpus_per_task={size} needs {size} GPUs, and this pool has {len(gpus)}. "
-            "Lower it, or name more in `devices`."
+            + ("Lower it, or name more in `devices`." if gpus else "Without GPUs, leave it out.")
         )
     if size > 1 and any(gpu.uuid.startswith("MIG-") for gpu in gpus.values()):
         raise ValueError(

@@ -7,6 +7,7 @@ import os
 import sys
 from typing import Any
 
+from manyfit.devices.frameworks import advice_on_import
 from manyfit.workers.inheritance import keras_backend
 
 
@@ -14,7 +15,12 @@ def import_keras() -> Any:
     """Keras, on the backend that workers use; `tf.keras` where that is the older Keras 2."""
     if "keras" not in sys.modules:
         os.environ["KERAS_BACKEND"] = keras_backend()
-    keras = importlib.import_module("keras")
+    try:
+        keras = importlib.import_module("keras")
+    except (ModuleNotFoundError, AttributeError) as error:
+        if advice := advice_on_import(f"{type(error).__name__}: {error}"):
+            raise ImportError(f"Keras cannot be imported: {error}. {advice}") from None
+        raise
     wants_legacy = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
     if wants_legacy or keras.__version__.startswith("2."):
         return importlib.import_module("tensorflow").keras

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,6 +11,15 @@ from manyfit.runs.names import describe
 from manyfit.runs.ranking import can_rank
 from manyfit.runs.summary import Summary, numbers_in
 from manyfit.runs.trial import Trial
+
+_STYLE = re.compile(r"\x1b\[[01]m")
+#: What Keras and TensorFlow say before the cause.
+_PREFACES = (
+    "Exception encountered when",
+    "Graph execution error",
+    "Detected at node",
+    "in user code",
+)
 
 
 def status_of(trial: Trial) -> str:
@@ -60,9 +70,12 @@ def format_duration(seconds: float) -> str:
 
 
 def headline(error: str) -> str:
-    """The line of a traceback that names the last exception."""
-    lines = error.rsplit("Traceback (most recent call last):\n", 1)[-1].splitlines()
-    return next((line for line in lines if line and not line[0].isspace()), "")
+    """The line of a traceback that names the last exception, and its cause."""
+    text = _STYLE.sub("", error.rsplit("Traceback (most recent call last):\n", 1)[-1])
+    first, *rest = [line for line in text.splitlines() if line and not line[0].isspace()] or [""]
+    name, _, message = first.partition(": ")
+    causes = [line for line in rest if not line.startswith(_PREFACES)]
+    return f"{name}: {causes[0]}" if message.startswith(_PREFACES) and causes else first
 
 
 def printable(text: str) -> str:

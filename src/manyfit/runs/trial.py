@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from manyfit.runs.framework import import_keras
 
@@ -73,6 +73,13 @@ class Trial:
         if self.error is None:
             return f"Trial {self.name} saved no model. It was stopped: {self.stop_reason}."
         return f"Trial {self.name} saved no model. Its error was:\n{self.error}"
+
+    if not TYPE_CHECKING:  # Which would then allow any attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            is_of_a_model = name in ("model", "predict", "evaluate", "save", "summary")
+            advice = " Get its model with `load_model()`." * is_of_a_model
+            raise AttributeError(f"A trial has no attribute {name!r}.{advice}", name=name, obj=self)
 
     def __repr__(self) -> str:
         return f"Trial({self.name!r}, status={self.status!r}, score={self.score!r})"

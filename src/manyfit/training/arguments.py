@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any, Literal
 
@@ -120,10 +121,12 @@ def check_pool(pool: object) -> None:
 def _ignore_keras_2(arguments: Mapping[str, Any]) -> None:
     for name in arguments:
         if name not in _KERAS_2_ARGUMENTS:
-            raise TypeError(
-                f"fit() got an unexpected keyword argument {name!r}. If it is for the builder, "
-                f"pass `params=manyfit.grid({name}=[...])`."
-            )
+            advice = f"If it is for the builder, pass `params=manyfit.grid({name}=[...])`."
+            for guess in difflib.get_close_matches(
+                name, [each.name for each in fields(Arguments)], 1, 0.8
+            ):
+                advice = f"Did you mean {guess!r}?"
+            raise TypeError(f"fit() got an unexpected keyword argument {name!r}. {advice}")
     if arguments:
         warnings.warn(
             f"manyfit ignores Keras 2's {' and '.join(f'`{name}`' for name in arguments)}. "

@@ -14,6 +14,7 @@ from manyfit.runs import Results
 from manyfit.training.arguments import Arguments
 from manyfit.training.plan import points_of
 from manyfit.training.run import Run
+from manyfit.workers.packing.failure import without_our_frames
 
 
 def fit(
@@ -101,10 +102,13 @@ def fit(
     Returns:
         The trials in the order given, failed ones included. If all fail, the first error is raised.
     """
-    arguments = Arguments(**locals())
-    with Run(arguments, points_of(params)) as run:
-        run.wait()
-    results = run.results()
+    try:
+        arguments = Arguments(**locals())
+        with Run(arguments, points_of(params)) as run:
+            run.wait()
+        results = run.results()
+    except Exception as error:
+        raise without_our_frames(error)  # noqa: B904  It is the same error.
     warn_of_failures(results)
     return results
 

@@ -23,6 +23,11 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """One trial's options, with NumPy's integers turned into Python's, which Keras insists on."""
     checked = dict(options)
     for name, (lowest, may_be_none) in _WHOLE_NUMBERS.items():
+        if isinstance(values := options[name], list):
+            raise ValueError(
+                f"`{name}` takes one number. To try each, pass "
+                f"`params=manyfit.grid({name}={values})`."
+            )
         if not (may_be_none and options[name] is None):
             checked[name] = whole_number(name, options[name], lowest)
     if checked["seed"] >= 2**32:

@@ -18,6 +18,7 @@ from manyfit.training.options import options_at
 from manyfit.training.protocol import Packed, Recipe, Spec
 
 _KEYWORDS = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_ALREADY_BUILT = "The model is built already: pass its function, as `build` and not `build()`. "
 
 
 @dataclass(frozen=True)
@@ -118,8 +119,9 @@ class Planner:
 
     def plan(self, points: Sequence[dict[str, Any]]) -> list[Planned]:
         everyone = [taker for takers in self._takers for taker in takers.values()]
+        has_builder = any("model" in takers for takers in self._takers)
         for name in dict.fromkeys(name for point in points for name in point):
-            _check_is_taken(name, everyone, self._options)
+            _check_is_taken(name, everyone, self._options, has_builder)
         packed = [self._pack(point) for point in points]
         return [
             trial
@@ -186,7 +188,9 @@ class _Taker:
         return tuple(filter(self.accepts, point))
 
 
-def _check_is_taken(name: str, takers: Sequence[_Taker], options: Iterable[str]) -> None:
+def _check_is_taken(
+    name: str, takers: Sequence[_Taker], options: Iterable[str], has_builder: bool
+) -> None:
     if name in options or any(taker.accepts(name) for taker in takers):
         return
     known = list(dict.fromkeys(name for taker in takers for name in taker.names))
@@ -194,6 +198,7 @@ def _check_is_taken(name: str, takers: Sequence[_Taker], options: Iterable[str])
     raise TypeError(
         f"Nobody takes the parameter {name!r}. "
         + (f"Did you mean {guess[0]!r}? " if guess else "")
+        + ("" if has_builder else _ALREADY_BUILT)
         + f"Your functions name: {', '.join(known) or 'nothing'}. "
         f"A parameter can also set these arguments of `fit`: {', '.join(options)}."
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import opcode
 import os
 import sys
 import traceback
@@ -167,3 +168,17 @@ def _from_users_code(error: BaseException) -> TracebackType | None:
     while entry is not None and entry.tb_frame.f_code.co_filename.startswith(_PACKAGE):
         entry = entry.tb_next
     return entry or error.__traceback__
+
+
+def without_our_frames(error: Exception) -> Exception:
+    """Where manyfit has raised it on purpose, its message says all. A fault keeps its traceback."""
+    entry = error.__traceback__
+    while entry is not None and entry.tb_next is not None:
+        if not entry.tb_frame.f_code.co_filename.startswith((_PACKAGE, contextlib.__file__)):
+            return error
+        entry = entry.tb_next
+    if entry is None or not (code := entry.tb_frame.f_code).co_filename.startswith(_PACKAGE):
+        return error
+    was_raised = code.co_code[entry.tb_lasti] == opcode.opmap["RAISE_VARARGS"]
+    is_on_purpose = was_raised and not isinstance(error, AssertionError)
+    return error.with_traceback(None) if is_on_purpose else error
