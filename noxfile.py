@@ -13,6 +13,8 @@ nox.options.sessions = ["tests"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
+#: The newest is the last that all three backends support.
+OLDEST_PYTHON, NEWEST_PYTHON = "3.10", "3.14"
 # First and pinned, so that pip takes a CPU build where it finds one. The package itself pins none.
 TORCH = "torch==2.13.0"
 TENSORFLOW = "tensorflow" if sys.platform == "darwin" else "tensorflow-cpu"
@@ -24,6 +26,7 @@ USERS_LIBRARIES = [
     "tensorboard",
 ]
 MLFLOW = ["alembic", "mlflow-skinny", "sqlalchemy"]
+FOR_THE_TESTS = [*PYTEST, *NOTEBOOK, *USERS_LIBRARIES, *MLFLOW]
 CLUSTERS = ["mpi4py", "mpich", "ray[tune]"]
 PEERS = ["joblib", "keras-tuner", "loky", "optuna"]
 #: The markers of the tests that have targets of their own.
@@ -61,11 +64,7 @@ def run_marked(session: nox.Session, marker: str, backend: str = "jax") -> None:
     session.run(*command, env={"KERAS_BACKEND": backend})
 
 
-@nox.session
-def tests(session: nox.Session) -> None:
-    """All tests on JAX, and those that depend on the backend on TensorFlow and PyTorch too."""
-    session.install(TORCH)
-    install_manyfit(session, *FRAMEWORKS, *PYTEST, *NOTEBOOK, *USERS_LIBRARIES, *MLFLOW)
+def run_on_each_backend(session: nox.Session) -> None:
     if session.posargs:
         session.run("pytest", *session.posargs)
         return
@@ -76,6 +75,43 @@ def tests(session: nox.Session) -> None:
     for backend in ("tensorflow", "torch"):
         marked = f"every_backend and {others}"
         session.run("pytest", *IN_PARALLEL, "-m", marked, env={"KERAS_BACKEND": backend})
+
+
+def run_on_clusters(session: nox.Session, *arguments: str) -> None:
+    """In a network namespace, which Ray's look for a cloud cannot leave."""
+    install_program(session, "ip", "iproute2")
+    pytest = ["python", "-m", "pytest", *(arguments or ["-m", "cluster and not soak"])]
+    session.run("python", "-m", "benchmarks.offline", *pytest)
+
+
+def run_with(session: nox.Session, *versions: str) -> None:
+    """What `tests` and `clusters` run."""
+    install_manyfit(session, *versions, *FRAMEWORKS, *FOR_THE_TESTS, *CLUSTERS)
+    run_on_each_backend(session)
+    if not session.posargs:
+        run_on_clusters(session)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """All tests on JAX, and those that depend on the backend on TensorFlow and PyTorch too."""
+    session.install(TORCH)
+    install_manyfit(session, *FRAMEWORKS, *FOR_THE_TESTS)
+    run_on_each_backend(session)
+
+
+@nox.session(python=OLDEST_PYTHON)
+def oldest(session: nox.Session) -> None:
+    """The tests and the clusters, with the oldest versions that the extras declare."""
+    versions = lowest("tensorflow", "jax", "torch", "ray", "mpi", "optuna", "demo")
+    versions = [each.replace("tensorflow", TENSORFLOW) for each in versions if "==" in each]
+    run_with(session, *versions, "numpy<2")
+
+
+@nox.session(python=NEWEST_PYTHON, reuse_venv=False)
+def newest(session: nox.Session) -> None:
+    """The tests and the clusters, with the newest version of everything."""
+    run_with(session, "torch")
 
 
 @nox.session(python=False)
@@ -102,10 +138,8 @@ def soak(session: nox.Session) -> None:
 @nox.session
 def clusters(session: nox.Session) -> None:
     """Ray and MPI, on hosts that are network namespaces."""
-    install_program(session, "ip", "iproute2")
     install_manyfit(session, *FRAMEWORKS, *PYTEST, *CLUSTERS)
-    arguments = session.posargs or ["-m", "cluster and not soak"]
-    session.run("python", "-m", "benchmarks.offline", "python", "-m", "pytest", *arguments)
+    run_on_clusters(session, *session.posargs)
 
 
 @nox.session
@@ -125,19 +159,20 @@ def docs(session: nox.Session) -> None:
     session.run("mkdocs", "build")
 
 
-@nox.session(python="3.10")
+@nox.session(python=[OLDEST_PYTHON, NEWEST_PYTHON])
 def quickstart(session: nox.Session) -> None:
-    """The README's first command, on the oldest Python and so on an older Keras 3.
+    """The README's first command, on the oldest and the newest Python, without a warning.
 
     JAX is the only backend there, and nobody has chosen it.
     """
     install_manyfit(session, ".[demo]")
     script = os.path.abspath("examples/quickstart.py")
     with session.chdir(session.create_tmp()):
-        session.run("python", script, env={"KERAS_BACKEND": None})
+        strict = ["-W", "error::UserWarning", "-W", "error::RuntimeWarning"]
+        session.run("python", *strict, script, env={"KERAS_BACKEND": None})
 
 
-@nox.session(python="3.10")
+@nox.session(python=OLDEST_PYTHON)
 def packages(session: nox.Session) -> None:
     """The wheel, the sdist and the last commit, each outside the checkout; on the oldest JAX."""
     root, folder = Path.cwd(), Path(session.create_tmp()).resolve()
@@ -150,7 +185,7 @@ def packages(session: nox.Session) -> None:
             session.run("python", root / "examples/quickstart.py", env={"KERAS_BACKEND": None})
 
 
-@nox.session(python="3.10")
+@nox.session(python=OLDEST_PYTHON)
 def old_stack(session: nox.Session) -> None:
     """The pool's jobs and `fit` on Python 3.10 with TensorFlow 2.12 and the oldest dependencies."""
     install_manyfit(session, f"{TENSORFLOW}==2.12.*", *lowest("", "images"), *PYTEST)
