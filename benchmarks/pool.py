@@ -25,6 +25,8 @@ EXECUTORS = {
     "loky": "import loky; pool = loky.get_reusable_executor(2)",
 }
 
+IMPORTS = {name: f"import time; began = time.perf_counter(); import {name}\n" for name in EXECUTORS}
+
 START_UP = """
 import os, time
 def pid(): time.sleep(0.001); return os.getpid()
@@ -79,6 +81,7 @@ def after_start_up(program: str) -> dict[str, str]:
 
 
 RACES = [
+    Race("The import alone", IMPORTS, lambda s: f"{s:.3f} s"),
     Race("Import, until both workers have answered", after_start_up(""), lambda s: f"{s:.3f} s"),
     Race(
         "An empty task, 10,000 at once", after_start_up(MANY_AT_ONCE), lambda s: f"{s * 100:.0f} us"
