@@ -20,6 +20,7 @@ import pytest
 
 import manyfit
 from leaks import eventually
+from manyfit.training.fingerprints import Fingerprinter
 from manyfit.workers.packing import Parcel, pack, pack_to_keep
 from manyfit.workers.packing.definitions import flatten_code
 
@@ -511,3 +512,19 @@ def test_code_with_constant_slices_travels_and_packs_alike_each_time(pool):
     held = corners(x)  # It holds a part of the code.
     assert flatten_code(corners.__code__) == before
     assert pool.apply(corners, (x,))() == held() == ([3, 6], [2, 8])
+
+
+def test_an_object_whose_type_has_no_text_for_its_module_travels(pool):
+    """Such are the functions of NumPy 2.2's generators, and of all that Cython 3.1.0 has built."""
+
+    class Compiled:
+        __module__ = property(lambda self: "math")
+
+        def __reduce__(self):
+            return int, ("7",)
+
+    compiled = Compiled()
+    assert pool.apply(lambda: compiled + 1) == 8
+    walk = Fingerprinter()
+    walk.of(lambda: compiled)
+    assert not walk.is_blind

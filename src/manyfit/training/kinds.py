@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from manyfit.workers.packing.origins import package_of
+
 
 class Kind(enum.Enum):
     """The data sets, which bring their own targets."""
@@ -45,13 +47,13 @@ def kind_of(value: object) -> Kind | None:
 
 def is_a(value: object, package: str, *names: str) -> bool:
     return any(
-        base.__name__ in names and base.__module__.partition(".")[0].removeprefix("tf_") == package
+        base.__name__ in names and package_of(base).removeprefix("tf_") == package
         for base in type(value).__mro__
     )
 
 
 def is_sparse_or_ragged(value: object) -> bool:
-    is_sparse = type(value).__module__.startswith(("scipy.sparse", "jax.experimental.sparse"))
+    is_sparse = str(type(value).__module__).startswith(("scipy.sparse", "jax.experimental.sparse"))
     return is_sparse or is_a(value, "tensorflow", "RaggedTensor", "SparseTensor")
 
 

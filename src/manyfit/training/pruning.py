@@ -9,6 +9,7 @@ from manyfit.runs import Trial
 from manyfit.training.asha import ASHA, Halving
 from manyfit.training.plan import Planned
 from manyfit.training.protocol import EpochLogged
+from manyfit.workers.packing.origins import package_of
 
 
 class Referee(Protocol):
@@ -57,7 +58,7 @@ def referee_for(pruner: object) -> Referee:
         return NoPruning()
     if isinstance(pruner, ASHA) or pruner == "asha":
         return Halving(pruner if isinstance(pruner, ASHA) else ASHA())
-    is_optunas = type(pruner).__module__.startswith("optuna")
+    is_optunas = package_of(type(pruner)) == "optuna"
     raise ValueError(
         f'`pruner` must be "asha", a `manyfit.ASHA(...)` or None, not {pruner!r}.'
         + " Give Optuna's pruner to a study, and that to `manyfit.optimize`." * is_optunas

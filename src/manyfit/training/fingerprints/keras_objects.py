@@ -10,6 +10,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from manyfit.training.kinds import is_a
+from manyfit.workers.packing.origins import package_of
 
 _CONFIGURED = (
     *("Layer", "Loss", "Metric", "Initializer", "Regularizer", "Constraint", "DTypePolicy"),
@@ -91,7 +92,7 @@ def _renamed(config: Any, names: Mapping[Any, str], is_link: bool = False) -> An
 
 def _attributes_of(obj: Any) -> dict[str, Any]:
     """A config names a function but lacks its code, and that of a user's class may lack more."""
-    is_keras_own = type(obj).__module__.partition(".")[0] in ("keras", "tf_keras")
+    is_keras_own = package_of(type(obj)) in ("keras", "tf_keras")
     return {
         f".{name}": value
         for name, value in vars(obj).items()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from manyfit.training.kinds import as_array, is_a
+from manyfit.workers.packing.origins import package_of
 
 #: In place of an object that shows nothing of its state.
 UNSEEN = object()
@@ -24,12 +25,12 @@ _ATTACHMENTS = ("model", "_model", "params", "verbose")
 
 
 def is_outside(value: object) -> bool:
-    return _package_of(value) in _OUTSIDE or is_a(value, "manyfit", "Pool")
+    return package_of(type(value)) in _OUTSIDE or is_a(value, "manyfit", "Pool")
 
 
 def stand_in_for(value: Any) -> Any:
     """What to follow in its place, or the value itself."""
-    package = _package_of(value)
+    package = package_of(type(value))
     if is_a(value, "keras", "Callback"):
         return {name: item for name, item in vars(value).items() if name not in _ATTACHMENTS}
     if is_a(value, "torch", "Tensor") or (package in ("jax", "jaxlib") and hasattr(value, "shape")):
@@ -58,7 +59,3 @@ def _of_tensorflow(value: Any) -> Any:
     if is_a(value, "tensorflow", "DType", "TensorShape", "TypeSpec"):
         return repr(value)
     return np.asarray(value.numpy()) if hasattr(value, "numpy") else UNSEEN
-
-
-def _package_of(value: object) -> str:
-    return type(value).__module__.partition(".")[0]

@@ -21,6 +21,8 @@ import threading
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from manyfit.workers.packing.origins import package_of
+
 if TYPE_CHECKING:
     from manyfit.workers.packing.pickler import Pickler, Reducer
 
@@ -36,7 +38,7 @@ _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock, threa
 
 def reducer_for(kind: type) -> Reducer | None:
     for base in kind.__mro__:
-        if base.__module__.partition(".")[0] in _PACKAGES and base.__name__ in _REDUCERS:
+        if package_of(base) in _PACKAGES and base.__name__ in _REDUCERS:
             return _REDUCERS[base.__name__]
     return None
 

@@ -25,7 +25,14 @@ class Origin(enum.Enum):
     SCRIPT = enum.auto()
 
 
+def package_of(kind: type) -> str:
+    """The `__module__` of an extension's type may be no text: see `origin_of`."""
+    return str(kind.__module__).partition(".")[0]
+
+
 def origin_of(name: str | None) -> Origin:
+    if not isinstance(name, str | None):  # That of Cython's type for functions is a descriptor.
+        return Origin.LIBRARY
     module = sys.modules.get(name or "")
     if module is None or name is None or name in ("__main__", "__mp_main__"):
         return Origin.SCRIPT

@@ -17,7 +17,7 @@ from manyfit.workers.packing.definitions import (
 )
 from manyfit.workers.packing.hazards import Hazard, hazards_in
 from manyfit.workers.packing.module_state import Place, State, Value
-from manyfit.workers.packing.origins import GENERATION, Origin, origin_of
+from manyfit.workers.packing.origins import GENERATION, Origin, origin_of, package_of
 from manyfit.workers.packing.pickler import ATOMS, Pickler, Trip, dumps_atom
 
 #: Code that names one of these may reach any attribute of a module.
@@ -152,7 +152,7 @@ class Reach:
                     self.touch(function)
             is_data = (
                 is_plain
-                or type(value).__module__.partition(".")[0] in _CLASS_DATA
+                or package_of(type(value)) in _CLASS_DATA
                 or (origin_of(type(value).__module__) is not Origin.LIBRARY)
             )
             is_code = hasattr(type(value), "__get__") and not isinstance(value, FunctionType)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from manyfit.workers.packing.definitions import is_found_by_name
-from manyfit.workers.packing.origins import Origin, origin_of
+from manyfit.workers.packing.origins import Origin, origin_of, package_of
 
 if TYPE_CHECKING:
     from manyfit.workers.packing.pickler import Pickler, Reducer
@@ -22,7 +22,7 @@ _strategies: dict[tuple[Any, ...], Any] = {}
 
 def reducer_for(kind: type) -> Reducer | None:
     for base in kind.__mro__:
-        reducer = _REDUCERS.get((base.__module__.partition(".")[0], base.__name__))
+        reducer = _REDUCERS.get((package_of(base), base.__name__))
         if reducer is not None:
             return reducer
     return None

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from manyfit.workers.packing import initializer
 from manyfit.workers.packing.notices import note
-from manyfit.workers.packing.origins import Origin, origin_of
+from manyfit.workers.packing.origins import Origin, origin_of, package_of
 
 if TYPE_CHECKING:
     from manyfit.workers.packing.parcel import Parcel
@@ -100,7 +100,7 @@ class _Summary:
                 continue
             seen.add(id(obj))
             kind: Any = type(obj)
-            if (str(kind.__module__).partition(".")[0], kind.__name__) in _GENERATORS:
+            if (package_of(kind), kind.__name__) in _GENERATORS:
                 self.draws.append(pickle.dumps(obj))
             elif (parts := _parts(obj)) is not None:
                 self.lengths.append(len(parts))
