@@ -97,14 +97,18 @@ def compute_threads():
     for thread in os.listdir("/proc/self/task"):
         with open(f"/proc/self/task/{thread}/comm") as name:
             names.append(name.read().strip())
-    return names.count("tf_XLAEigen" if backend == "jax" else "tf_Compute")
+    has_names = len(set(names)) > 1
+    return names.count("tf_XLAEigen" if backend == "jax" else "tf_Compute") if has_names else None
 
 
 @pytest.mark.every_backend
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_framework_keeps_to_the_thread_budget():
     with manyfit.Pool._on([Placement(("cpu",), threads=1)]) as pool:
-        assert pool.apply(compute_threads) == 1
+        threads = pool.apply(compute_threads)
+    if threads is None:
+        pytest.skip("This version gives its threads no names.")
+    assert threads == 1
 
 
 def test_importing_manyfit_stops_frameworks_from_taking_a_whole_gpu_unless_told_otherwise():

@@ -18,6 +18,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+from packaging.version import Version
 
 import kit
 import manyfit
@@ -99,6 +100,13 @@ def copy_of(version, name):
     return manyfit.open_run("run")
 
 
+def assert_loads(trial):
+    """Keras does not read the models of its later versions."""
+    saved_by = records.read(trial.directory)[1]["origin"]["Keras's version"]
+    if Version(keras.__version__) >= Version(saved_by):
+        assert trial.load_model()(X).shape == Y.shape
+
+
 def epochs_trained():
     return Path("epochs").read_text().splitlines()
 
@@ -107,7 +115,7 @@ def test_a_run_that_was_cut_opens_and_resumes(version):
     (finished,) = copy_of(version, "plain")
     assert (finished.name, finished.params, finished.status) == ("lr=0.1", {"lr": 0.1}, "completed")
     assert finished.score == finished.history["loss"][1]
-    assert finished.load_model()(X).shape == Y.shape
+    assert_loads(finished)
 
     resumed = plain("run", epochs=3)
     assert epochs_trained() == ["lr=0.1:2", "lr=0.2:1", "lr=0.2:2"]
@@ -134,7 +142,7 @@ def test_trials_of_every_outcome_open_and_only_the_failed_are_trained(version, p
     np.testing.assert_equal(odd.params, {"lr": 0.1, **ODD, "act": "tanh"})
     assert (odd.status, len(odd.history["val_loss"])) == ("completed", 3)
     assert results.best.point == odd.point
-    assert results.best.load_model()(X).shape == Y.shape
+    assert_loads(results.best)
     assert (slow.status, slow.stop_reason[:6], slow.model_path) == ("stopped", "pruned", None)
     assert not math.isfinite(diverged.score)
     assert (failed.status, failed.error.splitlines()[-1]) == ("failed", "KeyError: 'not yet'")

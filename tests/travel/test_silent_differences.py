@@ -161,6 +161,8 @@ def test_a_task_may_choose_its_own_number_of_jax_devices(run_script):
             jax.config.update("jax_num_cpu_devices", 2)
             return jax.device_count("cpu")
         with manyfit.Pool(1) as pool:
-            assert warned(pool, count) == warned(pool, count) == (2, "")
+            assert warned(pool, count) == (2, "")
+            if pool.apply(lambda: __import__("jax").__version_info__) >= (0, 10):
+                assert warned(pool, count) == (2, "")  # Older ones refuse the same value again.
         """
     )

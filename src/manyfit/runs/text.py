@@ -15,10 +15,8 @@ from manyfit.runs.trial import Trial
 _STYLE = re.compile(r"\x1b\[[01]m")
 #: What Keras and TensorFlow say before the cause.
 _PREFACES = (
-    "Exception encountered when",
-    "Graph execution error",
-    "Detected at node",
-    "in user code",
+    *("Exception encountered", "'Exception encountered", "Unable to automatically build"),
+    *("Graph execution error", "Detected at node", "in user code"),
 )
 
 
