@@ -52,6 +52,29 @@ def test_a_stateful_recurrent_layer_keeps_its_state_when_rebuilt(rebuilt):
     kit.assert_matches(moved, kit.stock(moved, stateful_lstm, epochs=4, batch_size=35))
 
 
+class ByItsSize(keras.layers.Layer):
+    def call(self, x):
+        return x / x.shape[0]
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+@pytest.mark.every_backend
+def test_a_graph_knows_the_size_of_batches_that_divide_the_data_evenly(fit):
+    kit.only_on("tensorflow")
+
+    def build():
+        inputs = keras.Input((6,), batch_size=35)
+        model = keras.Model(inputs, keras.layers.Dense(3, "softmax")(ByItsSize()(inputs)))
+        model.compile("adam", kit.LOSS, steps_per_execution=2)
+        return model
+
+    options = {"batch_size": 35, "epochs": 2, "validation_data": (X, Y)}
+    results = fit(build, X, Y, engine="keras", shuffle=False, **options)
+    kit.assert_matches(results[0], kit.stock(results[0], build, **options))
+
+
 class ListedOptimizers(keras.Sequential):
     def train_step(self, data):
         import tensorflow as tf

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from manyfit.training.worker.clock import spending
+from manyfit.training.engines.batches import batches_for
 from manyfit.training.worker.compat import IS_KERAS_2, keras, overrides
 from manyfit.training.worker.feed import Feed
 from manyfit.training.worker.resident import Resident
@@ -35,7 +35,7 @@ def advance(trial: Resident, to_epoch: int) -> None:
 def fit_rows(trial: Resident, feed: Feed, rows: Any) -> None:
     """Once through these rows, which no callback and no history hears of."""
     model, history = trial.model, trial.model.history
-    batches = Batches(replace(feed, part=replace(feed.part, rows=rows), shuffle=False))
+    batches = batches_for(model, replace(feed, part=replace(feed.part, rows=rows), shuffle=False))
     try:
         with _deferring_the_average(model.optimizer):
             model.fit(batches, shuffle=False, verbose=0)
@@ -47,7 +47,7 @@ def evaluate(trial: Resident, data: Any, callbacks: Any = None) -> dict[str, Any
     steps = trial.options["validation_steps" if data is trial.validation else "steps_per_epoch"]
     with contextlib.ExitStack() as stack:
         if isinstance(data, Feed):
-            arguments = {"x": Batches(data)}
+            arguments = {"x": batches_for(trial.model, data)}
         elif isinstance(data.x, Stream):
             arguments = {"x": stack.enter_context(data.x.for_keras())}
         else:
@@ -64,31 +64,6 @@ def evaluate_afresh(trial: Resident, validation: bool) -> dict[str, Any]:
         return evaluate(trial, trial.train)
     logs = {} if trial.validation is None else evaluate(trial, trial.validation)
     return {f"val_{name}": value for name, value in logs.items()}
-
-
-class Batches(keras.utils.Sequence):
-    """A lap through the data, from the batch `first` on. `lap()` tells which lap is running.
-
-    Given arrays, Keras would copy them whole, and shuffle them regardless of the seed.
-    """
-
-    def __init__(self, feed: Feed, lap: Callable[[], int] = lambda: 0, first: int = 0) -> None:
-        super().__init__()
-        self._feed, self._lap, self._first = feed, lap, first
-        self._order: tuple[int, Any] | None = None
-
-    def __len__(self) -> int:
-        return self._feed.batches_in_a_lap - self._first
-
-    def __getitem__(self, index: int) -> tuple[Any, ...]:
-        if index >= len(self):
-            raise IndexError(index)
-        lap, order = self._lap(), self._order
-        if order is None or order[0] != lap:
-            order = self._order = lap, self._feed.rows_of_lap(lap)
-        start = (self._first + index) * self._feed.batch_size
-        with spending("input"):
-            return self._feed.gather(order[1][start : start + self._feed.batch_size])
 
 
 def _end_of_stretch(trial: Resident, to_epoch: int) -> int:
@@ -114,7 +89,7 @@ def _training(trial: Resident, stack: contextlib.ExitStack) -> dict[str, Any]:
     if isinstance(data, Feed):
         lap, first = data.place_of(trial.epoch)
         running_lap = (lambda: lap) if IS_KERAS_2 else (lambda: data.place_of(trial.epoch)[0])
-        batches = Batches(data, running_lap, first)
+        batches = batches_for(trial.model, data, running_lap, first)
         steps = min(data.steps, len(batches)) if IS_KERAS_2 and data.steps else data.steps
         return {"x": batches, "steps_per_epoch": steps, "shuffle": False}
     if isinstance(data.x, Stream):
@@ -135,7 +110,7 @@ def _validation(trial: Resident, stack: contextlib.ExitStack) -> dict[str, Any]:
         return {}
     options = {name: trial.options[name] for name in ("validation_freq", "validation_steps")}
     if isinstance(data, Feed):
-        return {"validation_data": Batches(data), **options}
+        return {"validation_data": batches_for(trial.model, data), **options}
     if isinstance(data.x, Stream):
         stack.callback(data.x.leave)
         return {"validation_data": stack.enter_context(data.x.for_keras()), **options}

@@ -46,9 +46,11 @@ def apply(request: Request, trial: Trial) -> Any:
     if request.method == "predict":
         # Then a loss or metric of the user's own need not be found.
         model = _load(trial, compile=False, **request.load_options)
-        return model.predict(**_arguments(request), steps=request.steps, verbose=0)
+        return model.predict(**_arguments(model, request), steps=request.steps, verbose=0)
     model = _load(trial, **request.load_options)
-    logs = model.evaluate(**_arguments(request), steps=request.steps, verbose=0, return_dict=True)
+    logs = model.evaluate(
+        **_arguments(model, request), steps=request.steps, verbose=0, return_dict=True
+    )
     return plain(logs)
 
 
@@ -62,9 +64,9 @@ def _load(trial: Trial, **options: Any) -> Any:
     return trial.load_model(**options)
 
 
-def _arguments(request: Request) -> dict[str, Any]:
+def _arguments(model: Any, request: Request) -> dict[str, Any]:
     """Arrays go in batch by batch, since Keras would copy them whole."""
-    from manyfit.training.engines.stock import Batches
+    from manyfit.training.engines.batches import batches_for
     from manyfit.training.worker.compat import BACKEND, keras
 
     part = request.part
@@ -73,4 +75,4 @@ def _arguments(request: Request) -> dict[str, Any]:
         return {"x": part.x, **{name: value for name, value in given.items() if value is not None}}
     lists_as = tuple if BACKEND == "tensorflow" else list
     feed = Feed(part, request.batch_size or 32, None, keras.backend.floatx(), lists_as)
-    return {"x": Batches(feed)}
+    return {"x": batches_for(model, feed)}

@@ -1,0 +1,58 @@
+"""Arrays as Keras's own loops get them. Given the arrays themselves, Keras would copy them whole,
+and shuffle them regardless of the seed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from manyfit.training import nest
+from manyfit.training.worker.clock import spending
+from manyfit.training.worker.compat import BACKEND, IS_KERAS_2, keras, overrides
+from manyfit.training.worker.feed import Feed
+
+
+def batches_for(model: Any, feed: Feed, lap: Callable[[], int] = lambda: 0, first: int = 0) -> Any:
+    """A lap through the data, from the batch `first` on. `lap()` tells which lap is running."""
+    batches = _Batches(feed, lap, first)
+    is_one_graph = BACKEND == "tensorflow" and not IS_KERAS_2 and len(feed.batch_sizes) == 1
+    if is_one_graph and not overrides(model, "fit", "evaluate", "predict"):
+        return _with_known_size(batches, feed)
+    return batches
+
+
+def _with_known_size(batches: _Batches, feed: Feed) -> Any:
+    """Of arrays that divide evenly, a model's graph knows the batch size, and may rely on that."""
+    import tensorflow as tf
+    from keras.src.trainers.data_adapters import data_adapter_utils, get_data_adapter
+
+    def sized(spec: Any) -> Any:
+        is_tensor = isinstance(spec, tf.TensorSpec)
+        return (
+            tf.TensorSpec([*feed.batch_sizes, *spec.shape[1:]], spec.dtype) if is_tensor else spec
+        )
+
+    adapter = get_data_adapter(batches)
+    specs = data_adapter_utils.get_tensor_spec([feed.sample()])
+    adapter._output_signature = nest.map_leaves(sized, specs)
+    return adapter
+
+
+class _Batches(keras.utils.Sequence):
+    def __init__(self, feed: Feed, lap: Callable[[], int], first: int) -> None:
+        super().__init__()
+        self._feed, self._lap, self._first = feed, lap, first
+        self._order: tuple[int, Any] | None = None
+
+    def __len__(self) -> int:
+        return self._feed.batches_in_a_lap - self._first
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        if index >= len(self):
+            raise IndexError(index)
+        lap, order = self._lap(), self._order
+        if order is None or order[0] != lap:
+            order = self._order = lap, self._feed.rows_of_lap(lap)
+        start = (self._first + index) * self._feed.batch_size
+        with spending("input"):
+            return self._feed.gather(order[1][start : start + self._feed.batch_size])
