@@ -64,17 +64,22 @@ def run_marked(session: nox.Session, marker: str, backend: str = "jax") -> None:
     session.run(*command, env={"KERAS_BACKEND": backend})
 
 
+def run_on(session: nox.Session, backend: str) -> None:
+    marked, env = f"not ({' or '.join(FURTHER)})", {"KERAS_BACKEND": backend}
+    if backend == "jax":
+        # The tests' models are tiny, and optimizing their code would take a third of the time.
+        env["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+    else:
+        marked += " and every_backend"
+    session.run("pytest", *IN_PARALLEL, "-m", marked, env=env)
+
+
 def run_on_each_backend(session: nox.Session) -> None:
     if session.posargs:
         session.run("pytest", *session.posargs)
         return
-    others = f"not ({' or '.join(FURTHER)})"
-    # The tests' models are tiny, so optimizing their machine code would take a third of the time.
-    on_jax = {"KERAS_BACKEND": "jax", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
-    session.run("pytest", *IN_PARALLEL, "-m", others, env=on_jax)
-    for backend in ("tensorflow", "torch"):
-        marked = f"every_backend and {others}"
-        session.run("pytest", *IN_PARALLEL, "-m", marked, env={"KERAS_BACKEND": backend})
+    for backend in ("jax", "tensorflow", "torch"):
+        run_on(session, backend)
 
 
 def run_on_clusters(session: nox.Session, *arguments: str) -> None:
@@ -100,12 +105,15 @@ def tests(session: nox.Session) -> None:
     run_on_each_backend(session)
 
 
-@nox.session(python=OLDEST_PYTHON)
+@nox.session(python="3.11")
 def oldest(session: nox.Session) -> None:
     """The tests and the clusters, with the oldest versions that the extras declare."""
     versions = lowest("tensorflow", "jax", "torch", "ray", "mpi", "optuna", "demo")
     versions = [each.replace("tensorflow", TENSORFLOW) for each in versions if "==" in each]
     run_with(session, *versions, "numpy<2")
+    if not session.posargs:
+        session.install("keras==3.14.0")  # The first whose steps are recorded on PyTorch.
+        run_on(session, "torch")
 
 
 @nox.session(python=NEWEST_PYTHON, reuse_venv=False)

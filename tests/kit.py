@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from packaging.version import Version
 
 _generator = np.random.default_rng(0)
 #: 70 rows: in batches of 32 or 16, the last one is partial.
@@ -63,7 +64,8 @@ def fast_engine():
     """The engine that `engine="auto"` gives a plain model."""
     import keras
 
-    return "compiled" if hasattr(keras, "ops") else "keras"
+    first = "3.14" if backend() == "torch" else "3"
+    return "compiled" if Version(keras.__version__) >= Version(first) else "keras"
 
 
 def only_on(*backends):

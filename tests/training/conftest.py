@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import manyfit
-from kit import X, Y
+from kit import X, Y, fast_engine
 from manyfit.training import run
 from manyfit.training.call import arguments_of
 
@@ -33,6 +33,12 @@ def _runs_go_to_a_temporary_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def fit(pool):
     return functools.partial(manyfit.fit, pool=pool, verbose=0)
+
+
+@pytest.fixture
+def compiles():
+    if fast_engine() != "compiled":
+        pytest.skip("This Keras has only its own loop.")
 
 
 @pytest.fixture

@@ -81,6 +81,7 @@ ODDITIES = [None, "train_step", "mixed precision", "per batch"]
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(n, marks=pytest.mark.soak) for n in range(1, 8))]
 )
+@pytest.mark.usefixtures("compiles")
 def test_every_engine_matches_the_oracle_or_says_why_it_is_keras(seed, monkeypatch):
     if kit.backend() == "tensorflow":
         monkeypatch.setattr("manyfit.training.engines.tensorflow._LEAST_STEPS_TO_REPLAY", 2)

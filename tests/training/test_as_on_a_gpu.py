@@ -24,6 +24,7 @@ def read_only(array):
     return view
 
 
+@pytest.mark.usefixtures("compiles")
 def test_data_that_fits_is_sent_once_and_other_data_is_sent_ahead(monkeypatch):
     from manyfit.training.engines import supply
     from manyfit.training.worker.feed import Feed
@@ -97,6 +98,7 @@ def graphs(monkeypatch):
 
 
 @pytest.mark.parametrize("engine", ["auto", "fused"])
+@pytest.mark.usefixtures("compiles")
 def test_steps_run_as_graphs(graphs, engine):
     options = {"epochs": 2, "batch_size": 16, "validation_data": (X[:32], Y[:32])}
     points = manyfit.grid(lr=[0.1, 0.01])
@@ -108,6 +110,7 @@ def test_steps_run_as_graphs(graphs, engine):
 
 
 @pytest.mark.parametrize("fault", ["it does nothing", "it reads a seed"])
+@pytest.mark.usefixtures("compiles")
 def test_a_graph_that_differs_or_cannot_be_captured_is_not_used(graphs, monkeypatch, fault):
     import keras
 
@@ -122,6 +125,7 @@ def test_a_graph_that_differs_or_cannot_be_captured_is_not_used(graphs, monkeypa
     kit.assert_matches(trial, kit.stock(trial, build, epochs=2))
 
 
+@pytest.mark.usefixtures("compiles")
 def test_a_stack_draws_each_members_masks_for_the_dropout_kernel_of_a_gpu(monkeypatch):
     kit.only_on("torch")
     import torch

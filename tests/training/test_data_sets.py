@@ -61,6 +61,11 @@ def test_a_py_dataset_goes_through_its_own_epochs_for_a_trial_that_starts_late(f
 
 def test_with_steps_per_epoch_its_hooks_run_in_the_middle_of_a_pass(fit):
     kit.only_on("jax", "torch")  # On TensorFlow, stock Keras reads ahead of them by chance.
+    if kit.backend() == "jax":
+        from keras.src.backend.jax.trainer import JAXEpochIterator
+
+        if hasattr(JAXEpochIterator, "_prefetch_numpy_iterator"):
+            pytest.skip("This Keras reads one batch ahead of them.")
     options = {"epochs": 4, "steps_per_epoch": 3}
     (trial,) = fit(mlp, Reshuffled(), shuffle=False, **options)
     assert_matches(trial, stock(trial, mlp, Reshuffled(), None, **options))

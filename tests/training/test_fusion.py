@@ -50,6 +50,7 @@ class Fate(keras.callbacks.LearningRateScheduler):
 
 
 @pytest.mark.every_backend
+@pytest.mark.usefixtures("compiles")
 def test_members_that_stop_diverge_or_fail_leave_the_others_untouched():
     def build(fate, lr):
         return mlp(lr)
@@ -73,6 +74,7 @@ def test_members_that_stop_diverge_or_fail_leave_the_others_untouched():
 
 
 @pytest.mark.every_backend
+@pytest.mark.usefixtures("compiles")
 def test_a_stack_that_fails_half_way_is_dropped_and_its_members_take_turns(monkeypatch):
     from manyfit.training.engines import steps
 
@@ -92,6 +94,7 @@ def test_a_stack_that_fails_half_way_is_dropped_and_its_members_take_turns(monke
 
 
 @pytest.mark.every_backend
+@pytest.mark.usefixtures("compiles")
 def test_a_stack_validates_too_and_a_wrong_label_raises_keras_own_error():
     options = {"epochs": 2, "validation_data": WHOLE}
     sweep = {"params": manyfit.grid(lr=[0.1, 0.03, 0.01]), "engine": "fused", "shuffle": False}
@@ -273,7 +276,7 @@ def test_only_programs_that_are_equal_but_for_scalars_have_one_form():
     def lifted(function):
         return Lifted(jax.make_jaxpr(function)(X[0], X[1]))
 
-    if len({jax.make_jaxpr(lambda a: a + 1)(X[0]).eqns[0].ctx for _ in range(2)}) > 1:
+    if len({jax.make_jaxpr(lambda a: a.astype(int))(X[0]).eqns[0].ctx for _ in range(2)}) > 1:
         pytest.skip("This JAX has no two equal forms, so each trace is lowered.")
     families = [
         lambda c: lambda a, b: a * np.arange(c, c + 6, dtype="float32"),

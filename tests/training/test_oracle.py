@@ -84,6 +84,7 @@ def test_the_fast_engine_matches_keras(fit, build):
     assert_matches(trial, stock(trial, build, **options))
 
 
+@pytest.mark.usefixtures("compiles")
 def test_a_model_that_is_not_built_yet_matches_keras(fit):
     (trial,) = fit(unbuilt, *WHOLE, shuffle=False, epochs=2)
     assert trial.engine == kit.fast_engine(), trial.engine_reason
@@ -151,6 +152,7 @@ def test_builders_that_differ_only_in_a_closures_constant_share_no_program(make)
         kit.assert_same_history(trial.history, wanted.history.history)
 
 
+@pytest.mark.usefixtures("compiles")
 def test_trials_that_differ_only_in_variables_are_compiled_once():
     from manyfit.training.engines.steps import programs
 
@@ -247,6 +249,7 @@ def torch_module(name, *arguments):
     ],
     ids=["Python state", "foreign state", "branch", "torch module", "seeded"],
 )
+@pytest.mark.usefixtures("compiles")
 def test_pytorch_replays_only_what_is_proven_and_a_refusal_leaves_no_trace(make, optimizer, reason):
     kit.only_on("torch")
 
@@ -263,6 +266,7 @@ def test_pytorch_replays_only_what_is_proven_and_a_refusal_leaves_no_trace(make,
 
 @pytest.mark.filterwarnings("ignore:Your input ran out of data")
 @pytest.mark.parametrize("steps", [(2, 1), (3, 2), (4, 5)])
+@pytest.mark.usefixtures("compiles")
 def test_dropout_on_pytorch_keeps_its_masks_however_the_epochs_divide_the_data(steps):
     kit.only_on("torch")
     options = {"epochs": 5, "batch_size": 32, "validation_data": VALIDATION, "initial_epoch": 1}
@@ -278,6 +282,7 @@ def test_a_last_batch_of_one_row_is_compiled_too():
     kit.assert_matches(trial, kit.stock(trial, mlp, X[:33], Y[:33]))
 
 
+@pytest.mark.usefixtures("compiles")
 def test_a_recording_given_up_after_it_has_changed_the_weights_is_undone(monkeypatch):
     kit.only_on("torch")
     from manyfit.training.engines.torch.tape import Tape
@@ -299,6 +304,7 @@ def test_a_large_step_on_pytorch_gets_the_stock_loop(monkeypatch):
     assert_matches(trial, stock(trial, mlp))
 
 
+@pytest.mark.usefixtures("compiles")
 def test_a_callback_on_pytorch_finds_the_last_gradients():
     kit.only_on("torch")
 

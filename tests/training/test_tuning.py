@@ -41,6 +41,7 @@ def rig(monkeypatch, name, **outcome):
 
 
 @pytest.mark.every_backend
+@pytest.mark.usefixtures("compiles")
 def test_a_stack_is_taken_only_if_it_was_faster_and_exact_and_is_measured_once(monkeypatch):
     from manyfit.training.engines import company, tuning
 

@@ -40,6 +40,8 @@ _UNBUILT = "a part of the model is not built before its first step"
 def obstacle(model: Any) -> str | None:
     if (device := keras.ops.zeros(()).device.type) not in ("cpu", "cuda"):
         return f"on PyTorch there is no compiled loop for {device}"
+    if [int(part) for part in keras.__version__.split(".")[:2]] < [3, 14]:
+        return "before version 3.14, Keras waits for each step's logs on PyTorch"
     if model.jit_compile:
         return "the model uses `torch.compile`"
     if torch.distributed.is_available() and torch.distributed.is_initialized():
