@@ -231,3 +231,13 @@ def test_a_tensor_goes_both_ways(pool, dtype):
     np.testing.assert_array_equal(
         keras.ops.convert_to_numpy(keras.ops.cast(back, "int32")), expected
     )
+
+
+@pytest.mark.skipif(BACKEND != "torch", reason="The others place their variables themselves.")
+def test_on_pytorch_a_copy_moves_to_the_device_that_keras_has_where_it_arrives(monkeypatch):
+    import torch
+
+    parcel = pack(keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]))
+    backend = keras.Variable._initialize.__globals__
+    monkeypatch.setitem(backend, "get_device", lambda: torch.float64)  # `to` takes either.
+    assert [weight._value.dtype for weight in parcel.open().weights] == [torch.float64] * 2

@@ -179,9 +179,9 @@ def _reduce_variable(pickler: Pickler, variable: Any) -> Any:
 
 def _fill_variable(variable: Any, state: dict[str, Any]) -> None:
     vars(variable).update(state)
-    if ".torch." in type(variable).__module__ and variable._value is not None:
-        device = sys.modules[type(variable).__module__].get_device()
-        variable._value.data = variable._value.data.to(device, copy=True)
+    backend = type(variable)._initialize.__module__  # The class itself goes by another.
+    if ".torch." in backend and variable._value is not None:  # The sender's device may differ.
+        variable._value.data = variable._value.data.to(sys.modules[backend].get_device())
 
 
 # The graph of a functional model
