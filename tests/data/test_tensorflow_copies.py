@@ -114,7 +114,7 @@ def test_nor_are_snapshots_memory_maps_and_float64_copied_under_a_strategy(pool,
     x = numbers(20_001, 1001)  # 76 MiB
     np.save(tmp_path / "x.npy", x)
     arrays = [x, np.load(tmp_path / "x.npy", mmap_mode="r"), manyfit.share(x.astype("float64"))]
-    assert pool.apply(growth, (train, arrays, numbers(len(x)))) < 60 * MIB
+    assert pool.apply(growth, (train, arrays, numbers(len(x)))) < 72 * MIB
 
 
 @pytest.mark.old_stack

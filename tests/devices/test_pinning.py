@@ -97,7 +97,7 @@ def compute_threads():
     for thread in os.listdir("/proc/self/task"):
         with open(f"/proc/self/task/{thread}/comm") as name:
             names.append(name.read().strip())
-    has_names = len(set(names)) > 1
+    has_names = any(name.startswith("tf_") for name in names)
     return names.count("tf_XLAEigen" if backend == "jax" else "tf_Compute") if has_names else None
 
 

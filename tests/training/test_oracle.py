@@ -296,6 +296,7 @@ def test_a_recording_given_up_after_it_has_changed_the_weights_is_undone(monkeyp
     assert_matches(trial, stock(trial, mlp, epochs=2))
 
 
+@pytest.mark.usefixtures("compiles")
 def test_a_large_step_on_pytorch_gets_the_stock_loop(monkeypatch):
     kit.only_on("torch")
     monkeypatch.setattr("manyfit.training.engines.torch.tape._MOST_BYTES", 8000)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import sys
 import time
 import types
 import warnings
@@ -142,7 +141,7 @@ def products_by_device(model):
         state = model._get_jax_state(True, True, True, True)
         text = jax.jit(model.train_step).lower(state, batch).compile().as_text()
         return {f"of_{n}": f"f32[{n},12]" in text for n in (4, 11)}
-    get_device = sys.modules[type(model.weights[0]).__module__].get_device
+    get_device = keras.Variable._initialize.__globals__["get_device"]
     seen, layer = {}, model.layers[1]
     call = layer.call
     vars(layer)["call"] = lambda x, **_: seen.update({f"on_{get_device()[-1]}": len(x)}) or call(x)
