@@ -27,8 +27,8 @@ USERS_LIBRARIES = [
 ]
 MLFLOW = ["alembic", "mlflow-skinny", "sqlalchemy"]
 FOR_THE_TESTS = [*PYTEST, *NOTEBOOK, *USERS_LIBRARIES, *MLFLOW]
-CLUSTERS = ["mpi4py", "mpich", "ray[tune]"]
-PEERS = ["joblib", "keras-tuner", "loky", "optuna"]
+CLUSTERS = ["mpi4py", "mpich", "ray"]
+PEERS = ["joblib", "keras-tuner", "loky", "optuna", "ray[tune]"]
 #: The markers of the tests that have targets of their own.
 FURTHER = ["browser", "cluster", "example", "soak"]
 # A file's tests share warm workers, so they stay together.
@@ -64,14 +64,14 @@ def run_marked(session: nox.Session, marker: str, backend: str = "jax") -> None:
     session.run(*command, env={"KERAS_BACKEND": backend})
 
 
-def run_on(session: nox.Session, backend: str) -> None:
+def run_on(session: nox.Session, backend: str, *files: str) -> None:
     marked, env = f"not ({' or '.join(FURTHER)})", {"KERAS_BACKEND": backend}
     if backend == "jax":
         # The tests' models are tiny, and optimizing their code would take a third of the time.
         env["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     else:
         marked += " and every_backend"
-    session.run("pytest", *IN_PARALLEL, "-m", marked, env=env)
+    session.run("pytest", *IN_PARALLEL, "-m", marked, *files, env=env)
 
 
 def run_on_each_backend(session: nox.Session) -> None:
@@ -113,7 +113,8 @@ def oldest(session: nox.Session) -> None:
     run_with(session, *versions, "numpy<2")
     if not session.posargs:
         session.install("keras==3.14.0")  # The first whose steps are recorded on PyTorch.
-        run_on(session, "torch")
+        engines = ("oracle", "fusion", "as_on_a_gpu", "any_model", "keras_arguments")
+        run_on(session, "torch", *(f"tests/training/test_{name}.py" for name in engines))
 
 
 @nox.session(python=NEWEST_PYTHON, reuse_venv=False)

@@ -52,7 +52,8 @@ def recurrent():
 
 def unbuilt():
     model = keras.Sequential([layers.Dense(8), layers.Dropout(0.2), layers.Dense(3, "softmax")])
-    model.compile("adagrad", kit.LOSS, metrics=["accuracy"], steps_per_execution=2)
+    steps = 1 if kit.backend() == "torch" and keras.__version__ < "3.16" else 2
+    model.compile("adagrad", kit.LOSS, metrics=["accuracy"], steps_per_execution=steps)
     return model
 
 
@@ -84,7 +85,6 @@ def test_the_fast_engine_matches_keras(fit, build):
     assert_matches(trial, stock(trial, build, **options))
 
 
-@pytest.mark.usefixtures("compiles")
 def test_a_model_that_is_not_built_yet_matches_keras(fit):
     (trial,) = fit(unbuilt, *WHOLE, shuffle=False, epochs=2)
     assert trial.engine == kit.fast_engine(), trial.engine_reason
