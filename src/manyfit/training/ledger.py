@@ -206,7 +206,8 @@ class Ledger:
 
     def _adopt(self, index: int) -> None:
         planned = self.plan[index]
-        trial = self._archive.adopt(index)
+        # `replan` may have changed the parameters that the archive knows.
+        trial = dataclasses.replace(self._archive.adopt(index), params=planned.params)
         if trial.model_path and self._archive.entries[index].notes["needs_code"]:
             loader = reviving.loader_for(planned, trial.directory, self._arrays)
             trial = dataclasses.replace(trial, _loader=loader)
