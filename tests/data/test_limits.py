@@ -87,6 +87,19 @@ def test_a_python_built_without_memfd_create_needs_no_disk(tmp_path):
     assert run_after(f"mount -t tmpfs -o size=8m tmpfs {tmp_path}", script) == ["True"]
 
 
+def test_running_out_of_descriptors_is_named():
+    script = """
+        import resource
+        arrays = [manyfit.share(np.ones(2**18))]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        try:
+            arrays += (manyfit.share(np.ones(2**18)) for _ in range(64))
+        except OSError as error:
+            print(error)
+        """
+    assert "Too many open files. This process holds" in run_after("true", script)[0]
+
+
 def test_without_memfd_a_file_serves_and_a_full_disk_is_no_bus_error(tmp_path):
     """This is the way that macOS takes."""
     script = f"""

@@ -147,9 +147,12 @@ def _nameless_file(name: str) -> int:
 
 def _memfd(name: str) -> int | None:
     """From the C library, since conda's builds of Python lack `os.memfd_create`."""
-    if sys.platform != "linux" or not hasattr(libc := ctypes.CDLL(None), "memfd_create"):
+    libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
+    if libc is None or not hasattr(libc, "memfd_create"):
         return None
     descriptor = int(libc.memfd_create(os.fsencode(name), _MFD_CLOEXEC))
+    if descriptor < 0 and ctypes.get_errno() == errno.EMFILE:
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
     return descriptor if descriptor >= 0 else None  # A sandbox may forbid the call.
 
 
