@@ -247,3 +247,13 @@ def test_a_graph_error_is_told_by_its_cause():
         "Received a label value of 4\n\t [[{{node loss}}]]\n"
     )
     assert headline(error) == "tf.InvalidArgumentError: Received a label value of 4"
+
+
+@pytest.mark.parametrize("opening", ["", "Exception encountered when calling layer 'd'.\n\n"])
+def test_an_error_in_user_code_is_told_by_its_cause(opening):
+    error = (
+        f"ValueError: {opening}in user code:\n\n"
+        '    File "model.py", line 3, in call  *\n\n    ValueError: Shapes differ\n\n'
+        "Call arguments received by layer 'd':\n  • inputs=None\n"
+    )
+    assert headline(error) == "ValueError: Shapes differ"

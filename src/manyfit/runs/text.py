@@ -13,10 +13,12 @@ from manyfit.runs.summary import Summary, numbers_in
 from manyfit.runs.trial import Trial
 
 _STYLE = re.compile(r"\x1b\[[01]m")
-#: What Keras and TensorFlow say before the cause.
+_IN_USER_CODE = re.compile(r"^ +\w+(?:Error|Exception): (.+)", re.MULTILINE)
+#: What Keras and TensorFlow say beside the cause.
 _PREFACES = (
     *("Exception encountered", "'Exception encountered", "Unable to automatically build"),
     *("Graph execution error", "Detected at node", "in user code"),
+    *("Arguments received", "Call arguments received"),
 )
 
 
@@ -72,7 +74,8 @@ def headline(error: str) -> str:
     text = _STYLE.sub("", error.rsplit("Traceback (most recent call last):\n", 1)[-1])
     first, *rest = [line for line in text.splitlines() if line and not line[0].isspace()] or [""]
     name, _, message = first.partition(": ")
-    causes = [line for line in rest if not line.startswith(_PREFACES)]
+    causes = _IN_USER_CODE.findall(text)[-1:] if "in user code" in text else []
+    causes += [line for line in rest if not line.startswith(_PREFACES)]
     return f"{name}: {causes[0]}" if message.startswith(_PREFACES) and causes else first
 
 
