@@ -11,8 +11,9 @@ import kit
 import manyfit
 from kit import VALIDATION, X, Y, mlp
 from manyfit import ESGD, PBT, evolve
-from manyfit.runs import lineage
-from manyfit.search.population import esgd
+from manyfit.runs import files, lineage
+from manyfit.search.population import esgd, notes
+from manyfit.search.population.state import State
 
 DATA = {"x": X, "y": Y, "validation_data": VALIDATION, "verbose": 0}
 
@@ -262,11 +263,12 @@ def test_a_mistake_is_refused_before_anything_starts(options, words):
 
 
 def test_a_population_with_a_long_axis_and_a_large_parameter_starts_and_resumes():
-    def build(lr, shop, table):
+    def build(lr, shop, table, words):
         assert table.shape == (200, 100)
         return mlp(lr)
 
-    axes = {"lr": [0.01, 0.02], "shop": range(100_000), "table": [np.zeros((200, 100))]}
+    axes = {"lr": [0.01, 0.02], "shop": range(30_000), "table": [np.zeros((200, 100))]}
+    axes["words"] = [[f"word {n}" for n in range(20_000)]]
     options = {
         "params": manyfit.sample(2, **axes),
         "directory": "run",
@@ -277,3 +279,17 @@ def test_a_population_with_a_long_axis_and_a_large_parameter_starts_and_resumes(
         results = evolve(build, X, Y, generations=generations, **options)
     assert [len(trial.history["loss"]) for trial in results] == [2, 2]
     assert max(path.stat().st_size for path in Path("run").rglob("*.json")) < 20_000
+
+
+def test_large_parameters_that_differ_only_inside_are_resumed_as_themselves():
+    given = [np.ones(20_000), np.ones(20_000)]
+    given[1][100:200] = 0
+    later = np.ones(20_000)
+    later[200:400] = 0
+    known = {"mask": given}
+    for mask in (*given, later):
+        saved = files.to_json(notes.note_of(State({"mask": mask}), known))
+        assert (len(saved) > 20_000) == (mask is later)
+        known_then = {"mask": [each.copy() for each in given]}
+        state = notes.state_from(files.from_json(saved, Path("mark")), None, known_then)
+        np.testing.assert_array_equal(state.params["mask"], mask)

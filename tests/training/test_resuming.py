@@ -181,15 +181,17 @@ def test_large_parameters_are_known_by_their_values_and_kept_by_their_size(fit):
     tables = [np.full((500, 100), rate) for rate in (0.25, 0.5)]
     (first,) = fit(build, X, Y, params=manyfit.grid(table=tables[:1], **others), directory="run")
     assert re.fullmatch(
-        r"table=ndarray\[500x100],words=list\[20000],path=folder/.{33}\.{3}.{35}a\.npy~\w{8}",
+        r"table=ndarray\[500x100]~\w{8},words=list\[20000]~\w{8},"
+        r"path=folder/.{33}\.{3}.{35}a\.npy~\w{8}",
         first.name,
     )
     assert (first.directory / "trial.json").stat().st_size < 5000
-    assert manyfit.open_run("run")[0].params["table"] == "ndarray[500x100]"
+    assert manyfit.open_run("run")[0].params["table"] == first.name[6:31]
 
     both = fit(build, X, Y, params=manyfit.grid(table=tables[::-1], **others), directory="run")
     assert notes() == ["0.25", "0.5"]
-    assert both[1].history == first.history
+    assert (both[1].name, both[1].history) == (first.name, first.history)
+    assert both[0].name.partition(",")[0] != first.name.partition(",")[0]
     assert both[1].params["table"] is tables[0]
 
 

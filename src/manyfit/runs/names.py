@@ -39,10 +39,10 @@ def describe(value: Any) -> str:
 
 
 def brief(value: Any) -> str:
-    """As `describe`, but short. Two large values may read the same."""
+    """As `describe`, but short: a hash stands for what is left out."""
     if is_large(value):
         shape = value.shape if isinstance(value, np.ndarray) else [len(value)]
-        return f"{type(value).__name__}[{'x'.join(map(str, shape))}]"
+        return f"{type(value).__name__}[{'x'.join(map(str, shape))}]~{_hash(_contents(value))}"
     if len(text := describe(value)) <= _LONGEST_VALUE:
         return text
     end = _LONGEST_VALUE // 3
@@ -60,6 +60,23 @@ def is_large(value: Any) -> bool:
             inside = item.values() if isinstance(item, dict) else item
             pending += itertools.islice(inside, _MOST_ITEMS)
     return items > _MOST_ITEMS
+
+
+def _contents(value: Any) -> str:
+    """Unlike `repr`, it depends on all of an array, and on no address or order in a set."""
+    if isinstance(value, np.ndarray):
+        if value.dtype.hasobject:
+            return _contents(value.tolist())
+        data = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+        return f"{value.dtype}{value.shape}{hashlib.sha256(data.data).hexdigest()}"
+    if isinstance(value, dict):
+        return _contents([list(value), list(value.values())])
+    if isinstance(value, set | frozenset):
+        return repr(sorted(map(_contents, value)))
+    if not isinstance(value, list | tuple):
+        return describe(value)
+    is_flat = set(map(type, value)) <= {bool, int, float, str, type(None)}
+    return repr(value if is_flat else list(map(_contents, value)))
 
 
 def folders(names: Sequence[str]) -> list[str]:

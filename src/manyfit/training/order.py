@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Hashable, Mapping
 
-from manyfit.runs.names import brief
+from manyfit.runs.names import describe, is_large
 from manyfit.training import nest
 from manyfit.training.plan import Planned
 
@@ -19,7 +19,7 @@ def kind_of(trial: Planned) -> Hashable:
     Where one does change the model, its kind is planned with the highest peak of its members.
     """
     shaping = (
-        (name, brief(value))
+        (name, id(value) if is_large(value) else describe(value))
         for name, value in trial.params.items()
         if name not in ("seed", "epochs") and not _is_fraction(value)
     )

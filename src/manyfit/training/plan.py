@@ -123,16 +123,23 @@ class Planner:
         for name in dict.fromkeys(name for point in points for name in point):
             _check_is_taken(name, everyone, self._options, has_builder)
         packed = [self._pack(point) for point in points]
+        values = {id(value): value for point in points for value in point.values()}
+        texts = {key: names.brief(value) for key, value in values.items()}
         return [
             trial
             for m in range(len(self._models))
             for point, params in zip(points, packed, strict=True)
-            for trial in self._trials_at(m, point, params)
+            for trial in self._trials_at(m, point, params, texts)
         ]
 
-    def _trials_at(self, m: int, point: dict[str, Any], params: Packed) -> Iterator[Planned]:
+    def _trials_at(
+        self, m: int, point: dict[str, Any], params: Packed, texts: Mapping[int, str]
+    ) -> Iterator[Planned]:
+        """`texts` has each value in words, by its `id`."""
         name, model = self._models[m]
-        title = self._distinct(_title(name, self._names_model, point))
+        parts = [name] if self._names_model or not point else []
+        parts += [f"{key}={texts[id(value)]}" for key, value in point.items()]
+        title = self._distinct(",".join(parts))
         options = options_at(point, self._options)
         seed = options.pop("seed")
         folds = [(n, self._folds) for n in range(self._folds)] if self._folds else [None]
@@ -209,12 +216,6 @@ def _seed_of(seed: int, repeat: int) -> int:
     if repeat == 0:
         return seed
     return int(np.random.SeedSequence([seed, repeat]).generate_state(1)[0] >> 1)
-
-
-def _title(model: str, names_model: bool, point: Mapping[str, Any]) -> str:
-    parts = [model] if names_model or not point else []
-    parts += [f"{name}={names.brief(value)}" for name, value in point.items()]
-    return ",".join(parts)
 
 
 def _name_of(model: Any) -> str:

@@ -30,12 +30,12 @@ class Breeder(Rounds):
         per_worker: int | None,
     ) -> None:
         super().__init__(run)
-        self._settings = settings
+        self._settings, self._known = settings, known
         self.generations: list[lineage.Generation] = []
         self._began, self._training_seconds = time.perf_counter(), 0.0
         with self._closing_on_error():
             if run.ledger.marked is not None:
-                self._resume(run.ledger.marked, known)
+                self._resume(run.ledger.marked)
             self._generations_before = len(self.generations)
             if not self.generations:  # The first few show their size, and any mistake.
                 self._settle(self.active[: len(run.crew.placements)])
@@ -128,18 +128,18 @@ class Breeder(Rounds):
             {
                 "settings": dict(self._settings),
                 "epoch": self.epoch,
-                "members": [notes.note_of(state) for state in self.states],
+                "members": [notes.note_of(state, self._known) for state in self.states],
                 "lineage": lineage.to_plain(self.generations),
             }
         )
         lineage.write(self.run.directory.path, self.generations)
 
-    def _resume(self, note: Mapping[str, Any], known: Mapping[str, Sequence[Any]]) -> None:
+    def _resume(self, note: Mapping[str, Any]) -> None:
         run = self.run
         notes.check_is_resumable(note["settings"], self._settings, run.directory.path)
         self.epoch, self.generations = note["epoch"], lineage.from_plain(note["lineage"])
         for n, member in enumerate(note["members"]):
-            state = notes.state_from(member, run.ledger.snapshot(n), known)
+            state = notes.state_from(member, run.ledger.snapshot(n), self._known)
             self.states[n] = self._settled[n] = state
             run.ledger.replan(n, run.plan_at(n, state.params, state.optimizer), afresh=False)
             if n not in run.ledger.trials:

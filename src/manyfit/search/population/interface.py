@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, overload
 
 from manyfit.runs import Results
+from manyfit.runs.encoding import abridged
 from manyfit.runs.names import brief, describe
 from manyfit.runs.progress import ENDLESS
 from manyfit.search.population.breeder import Breeder
@@ -64,7 +65,8 @@ class Population(Sequence[Member]):
         for point in points:
             check_in_step(point)
         given = arguments_of(models, x, y, params=points, **{**arguments, "epochs": ENDLESS})
-        settings = {"params": describe(points), "repeats": str(given.repeats), **self._settings()}
+        listed = describe([abridged(point) for point in points])
+        settings = {"params": listed, "repeats": str(given.repeats), **self._settings()}
         known = values_in(points, getattr(params, "space", None))
         self._breeder = Breeder(Residence(given, points), settings, known, per_worker)
         self._members = [Member(self._breeder, n) for n in range(len(self._breeder.states))]

@@ -6,22 +6,22 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from manyfit.runs.encoding import abridged, encode
-from manyfit.runs.names import describe
+from manyfit.runs.encoding import encode
+from manyfit.runs.names import brief, is_large
 from manyfit.search.population.state import State, Trained
 from manyfit.training.frozen import Frozen
 from manyfit.training.grafts import Layout, Optimizer
 
 
-def note_of(state: State) -> dict[str, Any]:
+def note_of(state: State, known: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
     """For a state that its trial has, so that the snapshot holds the rest."""
     return {
-        "params": _flagged(state.params),
+        "params": _flagged(state.params, known),
         "optimizer": state.optimizer and vars(state.optimizer),
         "layout": state.layout and vars(state.layout),
         "metrics": state.metrics,
         "parents": state.parents,
-        "schedule": [(epoch, _flagged(params)) for epoch, params in state.schedule],
+        "schedule": [(epoch, _flagged(params, known)) for epoch, params in state.schedule],
     }
 
 
@@ -51,18 +51,24 @@ def check_is_resumable(then: Mapping[str, Any], now: Mapping[str, Any], director
             )
 
 
-def _flagged(params: Mapping[str, Any]) -> dict[str, tuple[Any, str, bool]]:
+def _flagged(
+    params: Mapping[str, Any], known: Mapping[str, Sequence[Any]]
+) -> dict[str, tuple[Any, str, bool]]:
     """Each value, its description, and whether JSON gives it back."""
-    return {
-        name: (kept, describe(params[name]), "'$object'" not in repr(encode(kept)))
-        for name, kept in abridged(params).items()
-    }
+    flagged = {}
+    for name, value in params.items():
+        if is_large(value) and any(value is given for given in known.get(name, ())):
+            flagged[name] = None, brief(value), False  # A later call has it too.
+        else:
+            flagged[name] = value, brief(value), "'$object'" not in repr(encode(value))
+    return flagged
 
 
 def _recognized(flagged: Mapping[str, Any], known: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
     params = {}
     for name, (value, text, is_whole) in flagged.items():
-        matches = {id(v): v for v in known.get(name, ()) if describe(v) == text}
+        alike = () if is_whole else (v for v in known.get(name, ()) if brief(v) == text)
+        matches = {text if is_large(v) else id(v): v for v in alike}  # A large one has a hash.
         if not is_whole and len(matches) != 1:
             raise ValueError(
                 f"A member had {name}={text}, which the directory could keep only by that name, "
