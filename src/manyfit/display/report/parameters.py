@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from manyfit.runs import Trial
-from manyfit.runs.names import brief
+from manyfit.runs.names import brief, describe, is_large
 from manyfit.runs.summary import Summary
 from manyfit.runs.text import printable, rounded, rounded_name
 
@@ -19,7 +19,7 @@ class Parameters:
     def __init__(self, trials: Sequence[Trial]) -> None:
         points = {trial: {_MODEL: _model_of(trial), **trial.params} for trial in trials}
         self._texts = {
-            trial: {name: brief(value) for name, value in point.items()}
+            trial: {name: _words(value) for name, value in point.items()}
             for trial, point in points.items()
         }
         values: dict[object, dict[str, Any]] = {}
@@ -53,7 +53,7 @@ def label_of(named: Trial | Summary) -> str:
 
 
 def text_of(value: Any) -> str:
-    return printable(rounded(value) if isinstance(value, float) else brief(value))
+    return printable(rounded(value) if isinstance(value, float) else _words(value))
 
 
 def json_number(value: Any) -> float | str | None:
@@ -94,3 +94,7 @@ def _order(item: tuple[str, Any]) -> tuple[Any, ...]:
     if _is_number(value):
         return 0, value
     return 1, re.sub(r"\d+", lambda digits: digits[0].zfill(12), text)
+
+
+def _words(value: Any) -> str:
+    return brief(value) if is_large(value) else describe(value)
