@@ -208,7 +208,9 @@ def test_workers_that_die_idle_cost_no_task(pool, tmp_path):
     held.result()
     assert eventually(lambda: workers.update(pool.map(tasks.pid, range(8))) or len(workers) == 2)
     for worker in workers:
-        psutil.Process(worker).kill()
+        (process := psutil.Process(worker)).kill()
+        if sys.platform == "win32":  # There it has an exit code before it has ended.
+            process.wait(10)
     assert eventually(lambda: not any(map(is_running, workers)))
     assert pool.map(tasks.square, range(4)) == [0, 1, 4, 9]
 
