@@ -37,7 +37,7 @@ if sys.platform == "linux":
             self._unmap: Any = None
             room = size + _HUGE_PAGE
             start = _map(None, room, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
-            self._unmap = functools.partial(_libc().munmap, start, room)
+            self._unmap = functools.partial(libc().munmap, start, room)
             protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
             aligned, flags = start + -start % _HUGE_PAGE, mmap.MAP_SHARED | _MAP_FIXED
             self.address = _map(aligned, size, protection, flags, descriptor, offset)
@@ -59,11 +59,11 @@ if sys.platform == "linux":
             for page in range(offset, offset + size, _HUGE_PAGE):
                 os.pwrite(descriptor, b"\0", page)  # The kernel passes over what is wholly empty.
             mapping = AlignedMapping(descriptor, offset, size, writable=True)
-            _libc().madvise(mapping.address, size, _MADV_COLLAPSE)
+            libc().madvise(mapping.address, size, _MADV_COLLAPSE)
 
 
 def _map(*arguments: int | None) -> int:
-    address = int(_libc().mmap(*arguments))
+    address = int(libc().mmap(*arguments))
     if address == -1:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
@@ -71,11 +71,11 @@ def _map(*arguments: int | None) -> int:
 
 
 @functools.cache
-def _libc() -> Any:
-    libc: Any = ctypes.CDLL(None, use_errno=True)
+def libc() -> Any:
+    library: Any = ctypes.CDLL(None, use_errno=True)
     stretch, number = [ctypes.c_void_p, ctypes.c_size_t], ctypes.c_int
-    libc.mmap.argtypes = [*stretch, number, number, number, ctypes.c_int64]
-    libc.mmap.restype = ctypes.c_ssize_t
-    libc.munmap.argtypes = stretch
-    libc.madvise.argtypes = [*stretch, number]
-    return libc
+    library.mmap.argtypes = [*stretch, number, number, number, ctypes.c_int64]
+    library.mmap.restype = ctypes.c_ssize_t
+    library.munmap.argtypes = stretch
+    library.madvise.argtypes = [*stretch, number]
+    return library

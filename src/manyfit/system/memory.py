@@ -147,8 +147,7 @@ def _nameless_file(name: str) -> int:
 
 def _memfd(name: str) -> int | None:
     """From the C library, since conda's builds of Python lack `os.memfd_create`."""
-    libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
-    if libc is None or not hasattr(libc, "memfd_create"):
+    if sys.platform != "linux" or not hasattr(libc := huge_pages.libc(), "memfd_create"):
         return None
     descriptor = int(libc.memfd_create(os.fsencode(name), _MFD_CLOEXEC))
     if descriptor < 0 and ctypes.get_errno() == errno.EMFILE:
