@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from manyfit.runs import files
-from manyfit.runs.encoding import abridged, decode_object, encode
+from manyfit.runs.encoding import decode_object, encode
 
 FILE = "manyfit-lineage.json"
 
@@ -61,10 +61,7 @@ def write(directory: Path, generations: Sequence[Generation]) -> None:
 
 
 def to_plain(generations: Sequence[Generation]) -> list[dict[str, Any]]:
-    return [
-        vars(g) | {"members": [vars(m) | {"params": abridged(m.params)} for m in g.members]}
-        for g in generations
-    ]
+    return [{**vars(g), "members": [dict(vars(m)) for m in g.members]} for g in generations]
 
 
 def from_plain(records: Sequence[dict[str, Any]]) -> list[Generation]:

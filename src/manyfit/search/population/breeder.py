@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from manyfit.runs import Results, lineage
+from manyfit.runs.encoding import abridged
 from manyfit.search.population import notes
 from manyfit.search.population.residence import Residence
 from manyfit.search.population.rounds import Rounds
@@ -96,7 +97,10 @@ class Breeder(Rounds):
             return
         members = [
             lineage.Individual(
-                self.name(n), fitness, s.schedule[-1][1] if s.schedule else s.settings, s.parents
+                self.name(n),
+                fitness,
+                abridged(s.schedule[-1][1] if s.schedule else s.settings),
+                s.parents,
             )
             for n, (fitness, s) in enumerate(zip(fitnesses, self.states, strict=True))
         ]
