@@ -121,11 +121,11 @@ def check_pool(pool: object) -> None:
 def _ignore_keras_2(arguments: Mapping[str, Any]) -> None:
     for name in arguments:
         if name not in _KERAS_2_ARGUMENTS:
-            advice = f"If it is for the builder, pass `params=manyfit.grid({name}=[...])`."
-            for guess in difflib.get_close_matches(
-                name, [each.name for each in fields(Arguments)], 1, 0.8
-            ):
-                advice = f"Did you mean {guess!r}?"
+            known = [each.name for each in fields(Arguments)]
+            if guess := difflib.get_close_matches(name, known, n=1, cutoff=0.8):
+                advice = f"Did you mean {guess[0]!r}?"
+            else:
+                advice = f"If it is for the builder, pass `params=manyfit.grid({name}=[...])`."
             raise TypeError(f"fit() got an unexpected keyword argument {name!r}. {advice}")
     if arguments:
         warnings.warn(

@@ -58,6 +58,11 @@ class ASHA:
             )
 
 
+def spelt_out(pruner: object) -> object:
+    """The name "asha" stands for the defaults."""
+    return ASHA() if pruner == "asha" else pruner
+
+
 class Halving:
     """The `Referee` of an `ASHA`. The folds and repeats of a point share one verdict."""
 

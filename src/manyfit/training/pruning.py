@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from typing import Any, Protocol
 
 from manyfit.runs import Trial
-from manyfit.training.asha import ASHA, Halving
+from manyfit.training.asha import ASHA, Halving, spelt_out
 from manyfit.training.plan import Planned
 from manyfit.training.protocol import EpochLogged
 from manyfit.workers.packing.origins import package_of
@@ -56,8 +56,8 @@ def referee_for(pruner: object) -> Referee:
     """From the argument of `fit`."""
     if pruner is None:
         return NoPruning()
-    if isinstance(pruner, ASHA) or pruner == "asha":
-        return Halving(pruner if isinstance(pruner, ASHA) else ASHA())
+    if isinstance(settings := spelt_out(pruner), ASHA):
+        return Halving(settings)
     is_optunas = package_of(type(pruner)) == "optuna"
     raise ValueError(
         f'`pruner` must be "asha", a `manyfit.ASHA(...)` or None, not {pruner!r}.'

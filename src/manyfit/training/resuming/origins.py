@@ -17,7 +17,7 @@ import numpy as np
 from manyfit.runs.names import describe
 from manyfit.training import nest
 from manyfit.training.arguments import Arguments
-from manyfit.training.asha import ASHA
+from manyfit.training.asha import spelt_out
 from manyfit.training.fingerprints import Checksums, Fingerprinter
 from manyfit.training.fingerprints.arrays import digest, glance_at
 from manyfit.training.fingerprints.steering import sort_out
@@ -226,7 +226,7 @@ def _of_settings(given: Arguments, monitor: str, holds: bool) -> Origin:
         "`mode`": given.mode,
         "`restore_best_weights`": str(bool(given.restore_best_weights)),
         "`folds`": str(given.folds),
-        "`pruner`": describe(ASHA() if given.pruner == "asha" else given.pruner),
+        "`pruner`": describe(spelt_out(given.pruner)),
         "the kind of run": "a population" if holds else "independent trials",
         "Keras's backend": keras_backend(),
         "Keras's dtype policy": _policy_of(mixed_precision) if mixed_precision else "float32",
