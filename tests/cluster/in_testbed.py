@@ -50,6 +50,12 @@ class TestPromises(cluster_promises.OnAnyEngine):
         assert afar(pool, lambda: (x[:: 2**27].tolist(), x[-1])) == (list(range(1, 18)), 99)
 
 
+def _free_cores():
+    import ray
+
+    return ray.available_resources().get("CPU", 0)
+
+
 def test_a_request_that_no_host_can_meet_is_refused():
     with pytest.raises(
         ValueError, match=r"(?s)needs 2 GPUs of one host.*node2: \d+ cores?, 0 GPUs"
@@ -66,21 +72,17 @@ def test_versions_that_differ_are_refused(monkeypatch):
         RuntimeError, match=r"(?s)Host node\d has other.*numpy is .* 1.0 on the call"
     ):
         manyfit.Pool(cluster=ENGINE)
+    assert ENGINE != "ray" or _free_cores() == 2
 
 
 @only_on_ray
 def test_a_pool_takes_what_it_needs_through_ray_and_gives_it_back():
-    import ray
-
-    def free():
-        return ray.available_resources().get("CPU", 0)
-
     with manyfit.Pool(1, cluster="ray"):
-        assert eventually(lambda: free() == 1)
+        assert eventually(lambda: _free_cores() == 1)
         with manyfit.Pool(cluster="ray") as second:
             assert second.apply(socket.gethostname) == "node2"
-            assert eventually(lambda: free() == 0)
-    assert eventually(lambda: free() == 2)
+            assert eventually(lambda: _free_cores() == 0)
+    assert _free_cores() == 2
 
 
 @only_on_ray
@@ -96,11 +98,14 @@ def test_an_actor_that_cannot_start_is_an_error(monkeypatch):
     monkeypatch.setattr("manyfit.cluster.ray._MOST_FAILURES", 1)
     with pytest.raises(RuntimeError, match=r"(?s)cannot keep an actor on any host.*out of order"):
         manyfit.Pool(cluster="ray")
+    assert _free_cores() == 2
 
 
 @only_on_ray
 def test_an_actor_that_is_killed_is_replaced_where_it_was():
     with manyfit.Pool(1, cluster="ray"), manyfit.Pool(cluster="ray") as pool:
+        # On node1, the worker's grandparent would be this process.
+        assert [placement.host for placement in pool._placements] == ["node2"]
         with (
             pytest.warns(RuntimeWarning, match="Host node2 is gone"),
             pytest.raises(manyfit.WorkerDied, match="went with its host"),

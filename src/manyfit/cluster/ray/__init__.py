@@ -53,6 +53,8 @@ def connect(request: Request) -> Roster:
 
 class _Candidate(NamedTuple):
     node: dict[str, Any]
+    #: What was free there before it came.
+    offer: Resources
     claim: Claim
     actor: Any
     deadline: float
@@ -108,19 +110,23 @@ class _Recruiter:
         held = list(self._held.values())
         for host, _ in held:
             host.close()
+        for host, candidate in held:
+            if host.was_lost:
+                self._dismiss(candidate)
+        self._give_back(*self._candidates.values(), *(c for host, c in held if not host.was_lost))
+
+    def _give_back(self, *candidates: _Candidate) -> None:
+        """Until Ray's books show it. Else a request that comes next would find it all taken."""
         if not self._ray.is_initialized():
             return
-        freed = [candidate.node["NodeID"] for host, candidate in held if not host.was_lost]
-        self._give_back([*self._candidates.values(), *(candidate for _, candidate in held)], freed)
-
-    def _give_back(self, candidates: list[_Candidate], freed: list[str]) -> None:
-        before = self._free()
+        before = self._usable(self._free())
         for candidate in candidates:
-            self._ray.kill(candidate.actor)
-        # Else a request that comes next would find it all taken.
+            self._dismiss(candidate)
+        offers = {candidate.node["NodeID"]: candidate.offer for candidate in candidates}
         deadline = time.monotonic() + _PATIENCE_WITH_THE_BOOKS
-        while time.monotonic() < deadline and (now := self._free()):
-            if all(now.get(id) != before.get(id) for id in freed):
+        while time.monotonic() < deadline and (now := self._usable(self._free())):
+            # An actor that has died by itself may be off the books already.
+            if all(now.get(id) != before.get(id) or now.get(id) == offers[id] for id in offers):
                 break
             time.sleep(0.02)
 
@@ -136,7 +142,7 @@ class _Recruiter:
                 for id, (host, candidate) in list(self._held.items()):
                     if host.name not in self.roster.hosts:
                         self._failures[id] = _MOST_FAILURES
-                        self._dismiss(candidate)
+                        self._give_back(candidate)
                         del self._held[id]
 
     def _invite(self) -> bool:
@@ -173,7 +179,7 @@ class _Recruiter:
             }
             actor = self._ray.remote(Agent).options(**options).remote()
             patience = _PATIENCE_WITH_AN_ACTOR if id in blameless else _PATIENCE_WITH_A_SUSPECT
-            candidate = _Candidate(nodes[id], claim, actor, time.monotonic() + patience)
+            candidate = _Candidate(nodes[id], offers[id], claim, actor, time.monotonic() + patience)
             self._candidates[actor.introduce.remote(serves=id != own)] = candidate
         return bool(claims)
 
@@ -203,16 +209,15 @@ class _Recruiter:
                 host = self._host_of(candidate, answer) if answer in ready else None
             except BaseException:
                 self._failures[id] = _MOST_FAILURES
-                self._dismiss(candidate)
+                self._give_back(candidate)
                 raise
-            if host is None and candidate.claim.resources.gpus and id in self._driverless:
-                self._give_back([candidate], [id])
-            elif host is None:  # Its node is gone, or a neighbour was quicker.
-                self._failures[id] += 1
-                self._dismiss(candidate)
-            else:
+            if host is not None:
                 self._held[id] = host, candidate
                 yield host, candidate.claim.request
+                continue
+            if not (candidate.claim.resources.gpus and id in self._driverless):
+                self._failures[id] += 1  # Its node is gone, or a neighbour was quicker.
+            self._give_back(candidate)
 
     def _host_of(self, candidate: _Candidate, answer: Any) -> Host | None:
         node, wanted = candidate.node, candidate.claim.resources
