@@ -1,8 +1,8 @@
 """Runs that were saved in each version of the format.
 
 `PYTHONPATH=tests python tests/training/test_formats.py` saves those that the present version lacks.
-Never replace an old one, nor change the code that it was trained with: if it no longer resumes,
-neither do users' runs.
+Run it with JAX, and in the environment of `nox -s old_stack`. Never replace an old one, nor change
+the code that it was trained with: if it no longer resumes, neither do users' runs.
 """
 
 import contextlib
@@ -32,6 +32,7 @@ pytestmark = [
     pytest.mark.parametrize("version", range(1, FORMAT + 1)),
 ]
 
+IS_KERAS_2 = Version(keras.__version__).major == 2
 SAVED = Path(__file__).parent / "formats"
 X = (np.arange(48).reshape(16, 3) % 7 / 4).astype("float32")
 Y = X[:, :1] - X[:, 2:]
@@ -68,6 +69,20 @@ def eventful(lr, fate=None, **unused):
     return build(lr)
 
 
+class NoConfig(keras.layers.Layer):
+    def call(self, inputs):
+        return inputs
+
+    def get_config(self):
+        raise NotImplementedError
+
+
+def without_config(lr, **unused):
+    model = keras.Sequential([keras.Input((3,)), NoConfig(), build(lr)])
+    model.compile(keras.optimizers.Adam(lr), "mse")
+    return model
+
+
 ODD = {"pair": (1, "1"), "table": {2: [None, math.inf]}, "mask": np.eye(2), "act": math.tanh}
 
 
@@ -87,6 +102,11 @@ def varied(directory, **workers):
     return call(eventful, directory, params=points, **options)
 
 
+def weights_only(directory, epochs=2):
+    points = [{"lr": 0.1, "embedding": np.arange(20_000, dtype="int32").reshape(-1, 4)}]
+    return call(without_config, directory, params=points, epochs=epochs, processes=0)
+
+
 def evolved(method, directory, generations=2):
     options = {"method": method, "generations": generations, "repeats": 2, "processes": 0}
     points = manyfit.sample(2, lr=manyfit.log_uniform(0.01, 0.1))
@@ -94,7 +114,8 @@ def evolved(method, directory, generations=2):
 
 
 def copy_of(version, name):
-    kit.only_on("jax")
+    if not IS_KERAS_2:
+        kit.only_on("jax")
     shutil.copytree(SAVED / str(version) / name, "run")
     assert json.loads(Path("run/manyfit.json").read_text())["format"] == version
     return manyfit.open_run("run")
@@ -122,6 +143,31 @@ def test_a_run_that_was_cut_opens_and_resumes(version):
     for got, wanted in zip(resumed, plain("straight", epochs=3), strict=True):
         kit.assert_same_history(got.history, wanted.history)
         kit.assert_same_weights(got.load_model(), wanted.load_model())
+
+
+@pytest.mark.old_stack
+def test_a_run_of_keras_2_opens_under_either_and_resumes_under_its_own(version):
+    (finished,) = copy_of(version, "keras2")
+    assert (finished.status, finished.model_path.name) == ("completed", "model.h5")
+    if IS_KERAS_2:
+        assert len(plain("run")) == 2
+        assert epochs_trained() == ["lr=0.2:0", "lr=0.2:1"]
+    kit.assert_same_weights(finished.load_model(compile=False), plain("anew")[0].load_model())
+
+
+@pytest.mark.filterwarnings("ignore:Skipping variable loading for optimizer")
+def test_a_run_with_only_weights_and_a_large_parameter_opens_and_goes_on(version):
+    (finished,) = copy_of(version, "weights")
+    assert re.fullmatch(r"ndarray\[5000x4\]~\w{8}", finished.params["embedding"])
+    with pytest.raises(RuntimeError, match="only the weights"):
+        finished.load_model()
+    model = without_config(0.1)
+    model.load_weights(finished.model_path)
+
+    (resumed,) = weights_only("run", epochs=3)
+    assert epochs_trained() == [f"{finished.name}:2"]
+    assert resumed.history["loss"][:2] == finished.history["loss"]
+    kit.assert_same_weights(model, weights_only("anew")[0].load_model())
 
 
 def test_the_same_call_has_the_same_origin(version):
@@ -184,7 +230,8 @@ def save(name, run):
     target = SAVED.absolute() / str(FORMAT) / name
     if target.exists():
         return
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+    with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch:
+        patch.chdir(scratch)
         Path("interrupt").touch()
         with contextlib.suppress(KeyboardInterrupt):
             run("run")
@@ -195,7 +242,11 @@ def save(name, run):
 
 if __name__ == "__main__":
     platform.node = lambda: "host"
-    save("plain", plain)
-    save("varied", lambda directory: varied(directory, processes=1))
-    save("pbt", lambda directory: evolved("pbt", directory))
-    save("esgd", lambda directory: evolved("esgd", directory))
+    if IS_KERAS_2:
+        save("keras2", plain)
+    else:
+        save("plain", plain)
+        save("weights", weights_only)
+        save("varied", lambda directory: varied(directory, processes=1))
+        save("pbt", lambda directory: evolved("pbt", directory))
+        save("esgd", lambda directory: evolved("esgd", directory))
