@@ -60,6 +60,7 @@ class ByItsSize(keras.layers.Layer):
         return shape
 
 
+@pytest.mark.old_stack
 @pytest.mark.every_backend
 def test_a_graph_knows_the_size_of_batches_that_divide_the_data_evenly(fit):
     kit.only_on("tensorflow")
@@ -73,6 +74,19 @@ def test_a_graph_knows_the_size_of_batches_that_divide_the_data_evenly(fit):
     options = {"batch_size": 35, "epochs": 2, "validation_data": (X, Y)}
     results = fit(build, X, Y, engine="keras", shuffle=False, **options)
     kit.assert_matches(results[0], kit.stock(results[0], build, **options))
+
+
+@pytest.mark.old_stack
+@pytest.mark.every_backend
+def test_accuracy_is_that_of_stock_keras_for_labels_in_a_column(fit, pool):
+    """Keras tells them from one-hot labels by the shape that its graph knows."""
+    y = Y[:, None]
+    options = {"epochs": 2, "validation_data": (X, y)}
+    results = fit(classifier, X, y, engine="keras", shuffle=False, **options)
+    model = kit.stock(results[0], classifier, y=y, **options)
+    kit.assert_matches(results[0], model)
+    (measured,) = results.evaluate(X, y, pool=pool)
+    assert measured["accuracy"] == pytest.approx(model.history.history["val_accuracy"][-1])
 
 
 class ListedOptimizers(keras.Sequential):

@@ -15,10 +15,29 @@ from manyfit.training.worker.feed import Feed
 def batches_for(model: Any, feed: Feed, lap: Callable[[], int] = lambda: 0, first: int = 0) -> Any:
     """A lap through the data, from the batch `first` on. `lap()` tells which lap is running."""
     batches = _Batches(feed, lap, first)
-    is_one_graph = BACKEND == "tensorflow" and not IS_KERAS_2 and len(feed.batch_sizes) == 1
+    if IS_KERAS_2:
+        return _with_known_shapes(batches, feed)
+    is_one_graph = BACKEND == "tensorflow" and len(feed.batch_sizes) == 1
     if is_one_graph and not overrides(model, "fit", "evaluate", "predict"):
         return _with_known_size(batches, feed)
     return batches
+
+
+def _with_known_shapes(batches: _Batches, feed: Feed) -> Any:
+    """Of a `Sequence`, Keras 2 knows only the ranks. It would take labels in a column for one-hot
+    ones, and report another "accuracy"."""
+    import tensorflow as tf
+
+    size = feed.batch_sizes[0] if len(feed.batch_sizes) == 1 else None
+    pack = keras.utils.pack_x_y_sample_weight
+    specs = nest.map_leaves(
+        lambda leaf: tf.TensorSpec([size, *leaf.shape[1:]], tf.as_dtype(leaf.dtype)),
+        pack(*feed.sample(1)),
+    )
+    dataset = tf.data.Dataset.from_generator(
+        lambda: (pack(*batch) for batch in batches), output_signature=specs
+    )
+    return dataset.apply(tf.data.experimental.assert_cardinality(len(batches))).prefetch(1)
 
 
 def _with_known_size(batches: _Batches, feed: Feed) -> Any:
