@@ -12,6 +12,8 @@ import kit
 import manyfit
 from leaks import eventually
 from manyfit.pool import HostLost, interface
+from manyfit.training.luggage import Luggage
+from manyfit.workers.port import Port
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="passes a socket to its agents"),
@@ -40,6 +42,35 @@ def test_a_run_that_loses_its_last_host_ends_with_that(pipes):
             with pytest.raises(HostLost):
                 manyfit.fit(kit.mlp, kit.X, kit.Y, repeats=2, pool=pool, verbose=0)
     timer.join()
+
+
+@pytest.mark.cluster
+def test_files_that_arrive_without_their_checkpoint_are_dropped(pipes, tmp_path):
+    import keras
+
+    def die_after_the_next_files():
+        send = Port.send
+
+        def fatally(port, message):
+            send(port, message)
+            if isinstance(message, Luggage):
+                (tmp_path / "died").touch()
+                os._exit(1)
+
+        Port.send = fatally
+
+    def note(epoch, logs):
+        with open(manyfit.current().directory / "epochs", "a") as file:
+            file.write(str(epoch))
+        if epoch == 2 and not (tmp_path / "died").exists():
+            die_after_the_next_files()
+
+    pipes()
+    call = {"callbacks": [keras.callbacks.LambdaCallback(on_epoch_end=note)], "epochs": 3}
+    with manyfit.Pool(cluster="pipes") as pool:
+        (trial,) = manyfit.fit(kit.mlp, kit.X, kit.Y, pool=pool, verbose=0, **call)
+    assert (tmp_path / "died").exists()
+    assert (trial.directory / "epochs").read_text() == "012"
 
 
 @pytest.mark.cluster

@@ -79,6 +79,8 @@ class PoolCrew:
         self._attempts: dict[int, int] = {}
         #: Remote slots that have had a trial. Their files come back ahead of their `Ended`.
         self._owing: set[int] = set()
+        #: By slot, until the checkpoint that they belong to has come too.
+        self._files: dict[int, list[Luggage]] = {}
         if not self._recruit():
             raise HostLost("This pool has lost all of its hosts. Make a new one.")
         self.hired_at = time.monotonic()
@@ -142,9 +144,12 @@ class PoolCrew:
                 self.start(each)
             deliver(new[0], Joined(new))
         if isinstance(message, Luggage):
-            if message.attempt == self._attempts[message.trial]:
-                message.unpack()
+            self._files.setdefault(slot, []).append(message)
         elif slot >= 0:
+            for luggage in self._files.pop(slot, ()):
+                is_current = luggage.attempt == self._attempts[luggage.trial]
+                if is_current and not isinstance(message, Ended):
+                    luggage.unpack()
             deliver(slot, message)
 
     def _next(self, timeout: float) -> tuple[int, object]:
