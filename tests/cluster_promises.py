@@ -61,9 +61,9 @@ class OnAnyEngine:
 
         with pytest.raises(manyfit.WorkerDied, match=r"of item \d+ "):
             pool.map(item, range(16), chunksize=4)
-        seen = []
-        assert eventually(lambda: seen.extend(capsys.readouterr().out.split()) or len(seen) >= 16)
-        assert sorted(map(int, seen)) == list(range(16))
+        # Polling `readouterr` would lose a line that comes while it empties the buffer.
+        assert eventually(lambda: len(sys.stdout.getvalue().split()) >= 16)
+        assert sorted(map(int, capsys.readouterr().out.split())) == list(range(16))
 
     def test_data_crosses_once_and_again_only_where_it_was_written_to(self, pool, engine):
         x = manyfit.share(np.ones(24 * MIB, np.uint8))

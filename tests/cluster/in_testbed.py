@@ -50,10 +50,13 @@ class TestPromises(cluster_promises.OnAnyEngine):
         assert afar(pool, lambda: (x[:: 2**27].tolist(), x[-1])) == (list(range(1, 18)), 99)
 
 
-def _free_cores():
+@pytest.fixture
+def free_cores(monkeypatch):
+    """As Ray's books have them, for which a pool then waits as long as a busy machine needs."""
     import ray
 
-    return ray.available_resources().get("CPU", 0)
+    monkeypatch.setattr("manyfit.cluster.ray._PATIENCE_WITH_THE_BOOKS", 15)
+    return lambda: ray.available_resources().get("CPU", 0)
 
 
 def test_a_request_that_no_host_can_meet_is_refused():
@@ -63,7 +66,7 @@ def test_a_request_that_no_host_can_meet_is_refused():
         manyfit.Pool(gpus_per_task=2, cluster=ENGINE)
 
 
-def test_versions_that_differ_are_refused(monkeypatch):
+def test_versions_that_differ_are_refused(monkeypatch, free_cores):
     from manyfit.cluster import versions
 
     here = {**versions.installed(), "numpy": "1.0"}
@@ -72,21 +75,21 @@ def test_versions_that_differ_are_refused(monkeypatch):
         RuntimeError, match=r"(?s)Host node\d has other.*numpy is .* 1.0 on the call"
     ):
         manyfit.Pool(cluster=ENGINE)
-    assert ENGINE != "ray" or _free_cores() == 2
+    assert ENGINE != "ray" or free_cores() == 2
 
 
 @only_on_ray
-def test_a_pool_takes_what_it_needs_through_ray_and_gives_it_back():
+def test_a_pool_takes_what_it_needs_through_ray_and_gives_it_back(free_cores):
     with manyfit.Pool(1, cluster="ray"):
-        assert eventually(lambda: _free_cores() == 1)
+        assert eventually(lambda: free_cores() == 1)
         with manyfit.Pool(cluster="ray") as second:
             assert second.apply(socket.gethostname) == "node2"
-            assert eventually(lambda: _free_cores() == 0)
-    assert _free_cores() == 2
+            assert eventually(lambda: free_cores() == 0)
+    assert free_cores() == 2
 
 
 @only_on_ray
-def test_an_actor_that_cannot_start_is_an_error(monkeypatch):
+def test_an_actor_that_cannot_start_is_an_error(monkeypatch, free_cores):
     class Broken:
         def __init__(self):
             raise OSError("out of order")
@@ -98,7 +101,7 @@ def test_an_actor_that_cannot_start_is_an_error(monkeypatch):
     monkeypatch.setattr("manyfit.cluster.ray._MOST_FAILURES", 1)
     with pytest.raises(RuntimeError, match=r"(?s)cannot keep an actor on any host.*out of order"):
         manyfit.Pool(cluster="ray")
-    assert _free_cores() == 2
+    assert free_cores() == 2
 
 
 @only_on_ray

@@ -114,6 +114,8 @@ class RemoteHost(Host):
     def _failure_of(self, uuid: str, waits: bool) -> str | None:
         with suppress(HostLost, concurrent.futures.TimeoutError):
             previous = self._probes.get(uuid)
+            if not waits and previous and not previous.done():
+                return None
             self._probes[uuid] = latest = self._ask(partial(nvml.failure, uuid))
             if probe := latest if waits else previous:
                 failure: str | None = self._value_of(probe.result(waits * _PATIENCE_WITH_A_PROBE))

@@ -28,6 +28,8 @@ _PATIENCE_WITH_A_SUSPECT = 15.0
 #: Once one host is there, the pool starts without those that take so much longer. They join it.
 _PATIENCE_WITH_STRAGGLERS = 10.0
 _PATIENCE_WITH_THE_BOOKS = 2.0
+#: Nodes report what is free ten times a second.
+_LAG_OF_THE_BOOKS = 0.3
 #: A node is left out after so many actors were lost there, perhaps to a trial's use of memory.
 _MOST_FAILURES = 3
 #: How long a pool that has lost its last host waits for another.
@@ -83,7 +85,7 @@ class _Recruiter:
         nodes, asked = self._nodes(), self._request
         deadline = time.monotonic() + _PATIENCE_WITH_NEIGHBOURS
         while not self.roster.size:
-            owned = {id: node["Resources"] for id, node in nodes.items()}
+            owned = {id: _counted(node["Resources"]) for id, node in nodes.items()}
             self._request = settle(asked, _by_name(nodes, self._usable(owned)))
             if self._invite() or self._candidates:
                 self.roster.admit(self._meet_most())
@@ -119,14 +121,17 @@ class _Recruiter:
         """Until Ray's books show it. Else a request that comes next would find it all taken."""
         if not self._ray.is_initialized():
             return
-        before = self._usable(self._free())
+        before, start = self._free(), time.monotonic()
         for candidate in candidates:
             self._dismiss(candidate)
         offers = {candidate.node["NodeID"]: candidate.offer for candidate in candidates}
-        deadline = time.monotonic() + _PATIENCE_WITH_THE_BOOKS
-        while time.monotonic() < deadline and (now := self._usable(self._free())):
-            # An actor that has died by itself may be off the books already.
-            if all(now.get(id) != before.get(id) or now.get(id) == offers[id] for id in offers):
+        while self._ray.is_initialized():
+            now, waited = self._free(), time.monotonic() - start
+            unchanged = [id for id in offers if id in now and now[id] == before.get(id)]
+            # An actor that has died by itself may be off the books already, or not yet on them.
+            all_free = all(now[id] == offers[id] for id in unchanged)
+            patience = _LAG_OF_THE_BOOKS if all_free else _PATIENCE_WITH_THE_BOOKS
+            if not unchanged or waited > patience:
                 break
             time.sleep(0.02)
 
@@ -165,9 +170,9 @@ class _Recruiter:
             request = request.of(left)
         taken = {*self._held, *self._unfit(), *(candidate.node["NodeID"] for candidate in waiting)}
         nodes, own = self._nodes(), self._ray.get_runtime_context().get_node_id()
-        free = self._usable(self._free())
+        free = self._free()
         ids = sorted(nodes.keys() & free.keys() - taken, key=lambda id: (id != own, id))
-        offers = {id: free[id] for id in ids}
+        offers = self._usable({id: free[id] for id in ids})
         blameless = {id: offer for id, offer in offers.items() if id not in self._failures}
         claims = deal(request, blameless) or deal(request, offers)
         for id, claim in claims.items():
@@ -179,7 +184,7 @@ class _Recruiter:
             }
             actor = self._ray.remote(Agent).options(**options).remote()
             patience = _PATIENCE_WITH_AN_ACTOR if id in blameless else _PATIENCE_WITH_A_SUSPECT
-            candidate = _Candidate(nodes[id], offers[id], claim, actor, time.monotonic() + patience)
+            candidate = _Candidate(nodes[id], free[id], claim, actor, time.monotonic() + patience)
             self._candidates[actor.introduce.remote(serves=id != own)] = candidate
         return bool(claims)
 
@@ -255,16 +260,18 @@ class _Recruiter:
     def _nodes(self) -> dict[str, dict[str, Any]]:
         return {node["NodeID"]: node for node in self._ray.nodes() if node["Alive"]}
 
-    def _free(self) -> dict[str, dict[str, float]]:
-        return dict(self._ray._private.state.available_resources_per_node())
+    def _free(self) -> dict[str, Resources]:
+        amounts = self._ray._private.state.available_resources_per_node()
+        return {id: _counted(of) for id, of in amounts.items()}
 
-    def _usable(self, amounts: dict[str, dict[str, float]]) -> dict[str, Resources]:
+    def _usable(self, amounts: dict[str, Resources]) -> dict[str, Resources]:
         return {
-            id: Resources(
-                int(of.get("CPU", 0)), int(of.get("GPU", 0)) * (id not in self._driverless)
-            )
-            for id, of in amounts.items()
+            id: of._replace(gpus=0) if id in self._driverless else of for id, of in amounts.items()
         }
+
+
+def _counted(amounts: dict[str, float]) -> Resources:
+    return Resources(int(amounts.get("CPU", 0)), int(amounts.get("GPU", 0)))
 
 
 def _by_name(nodes: dict[str, Any], amounts: dict[str, Resources]) -> dict[str, Resources]:
