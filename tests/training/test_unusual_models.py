@@ -89,6 +89,54 @@ def test_accuracy_is_that_of_stock_keras_for_labels_in_a_column(fit, pool):
     assert measured["accuracy"] == pytest.approx(model.history.history["val_accuracy"][-1])
 
 
+def without_input(lr=0.01):
+    model = keras.Sequential([keras.layers.Dense(8, "tanh"), keras.layers.Dense(3, "softmax")])
+    model.compile(keras.optimizers.Adam(lr), kit.LOSS)
+    return model
+
+
+@pytest.mark.old_stack
+def test_a_sequential_model_needs_no_input(fit, pool, rebuilt):
+    (trial,) = fit(without_input, X, Y, epochs=2, shuffle=False)
+    kit.assert_matches(trial, kit.stock(trial, without_input, epochs=2))
+    kit.assert_same_history(
+        rebuilt(without_input, 1, epochs=2, shuffle=False).history, trial.history
+    )
+
+    (trial,) = fit(mine := without_input(), X, Y, restore_best_weights=True)
+    kit.assert_same_weights(mine, trial.load_model())
+
+    call = {"params": manyfit.grid(lr=[1e-4, 0.05]), "generations": 2, "pool": pool, "verbose": 0}
+    evolved = manyfit.evolve(without_input, X, Y, validation_data=VALIDATION, **call)
+    assert [len(trial.history["loss"]) for trial in evolved] == [2, 2]
+
+
+@pytest.mark.old_stack
+@pytest.mark.every_backend
+@pytest.mark.parametrize("form", ["arrays", "generator", "tf.data"])
+def test_an_output_may_go_without_weights(fit, form):
+    def build():
+        inputs = keras.Input((6,))
+        model = keras.Model(inputs, [keras.layers.Dense(1, name=name)(inputs) for name in "ab"])
+        model.compile("adam", ["mse", "mae"])
+        return model
+
+    y, weights = (X[:, :1], X[:, 1:2]), (None, np.abs(X[:, 2]))
+
+    def data():
+        if form == "arrays":
+            return {"x": X, "y": y, "sample_weight": weights}
+        if form == "generator":
+            return {"x": ((X, y, weights) for _ in range(9)), "y": None, "steps_per_epoch": 2}
+        kit.only_on("tensorflow")
+        import tensorflow as tf
+
+        return {"x": tf.data.Dataset.from_tensors((X, y, weights)), "y": None}
+
+    (trial,) = fit(build, engine="keras", shuffle=False, epochs=2, **data())
+    kit.assert_matches(trial, kit.stock(trial, build, epochs=2, **data()))
+
+
 class ListedOptimizers(keras.Sequential):
     def train_step(self, data):
         import tensorflow as tf

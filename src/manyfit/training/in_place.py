@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from manyfit.runs import Results
-from manyfit.training.plan import Planned, is_model
+from manyfit.training.plan import Planned, is_model, weights_so_far
 
 
 def check_are_independent(models: Sequence[tuple[str, Any]]) -> None:
     """Each trial trains its own copy, so a shared weight would end with several values."""
     owners: dict[int, tuple[str, Any]] = {}
     for name, model in models:
-        for weight in model.trainable_weights if is_model(model) else ():
+        for weight in weights_so_far(model, trainable=True) if is_model(model) else ():
             first_name, first = owners.setdefault(id(weight), (name, model))
             if first is not model:
                 raise ValueError(

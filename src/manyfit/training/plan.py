@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import inspect
 import itertools
@@ -57,6 +58,17 @@ def named_models(models: Any) -> list[tuple[str, Any]]:
         if is_model(model) and not is_compiled(model):
             raise ValueError(f"Model {name!r} is not compiled. Call its `compile(...)` first.")
     return given
+
+
+def weights_so_far(model: Any, *, trainable: bool = False) -> list[Any]:
+    """Keras 2 refuses to list those of a `Sequential` that has yet to see a batch."""
+    with contextlib.suppress(ValueError):
+        return list(model.trainable_weights if trainable else model.weights)
+    layers = [layer for layer in model._flatten_layers() if layer.trainable or not trainable]
+    weights = [weight for layer in layers for weight in layer._trainable_weights]
+    if not trainable:
+        weights += [weight for layer in layers for weight in layer._non_trainable_weights]
+    return weights
 
 
 def is_compiled(model: Any) -> bool:

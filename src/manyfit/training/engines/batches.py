@@ -6,7 +6,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from manyfit.training import nest
 from manyfit.training.worker.clock import spending
 from manyfit.training.worker.compat import BACKEND, IS_KERAS_2, keras, overrides
 from manyfit.training.worker.feed import Feed
@@ -16,45 +15,40 @@ def batches_for(model: Any, feed: Feed, lap: Callable[[], int] = lambda: 0, firs
     """A lap through the data, from the batch `first` on. `lap()` tells which lap is running."""
     batches = _Batches(feed, lap, first)
     if IS_KERAS_2:
-        return _with_known_shapes(batches, feed)
-    is_one_graph = BACKEND == "tensorflow" and len(feed.batch_sizes) == 1
-    if is_one_graph and not overrides(model, "fit", "evaluate", "predict"):
-        return _with_known_size(batches, feed)
+        return _as_dataset(batches, feed)
+    if BACKEND == "tensorflow" and not overrides(model, "fit", "evaluate", "predict"):
+        from keras.src.trainers.data_adapters import get_data_adapter
+
+        adapter = get_data_adapter(batches)
+        adapter._output_signature = _specs_of(feed.sample(1), feed)
+        return adapter
     return batches
 
 
-def _with_known_shapes(batches: _Batches, feed: Feed) -> Any:
+def _as_dataset(batches: _Batches, feed: Feed) -> Any:
     """Of a `Sequence`, Keras 2 knows only the ranks. It would take labels in a column for one-hot
     ones, and report another "accuracy"."""
     import tensorflow as tf
 
-    size = feed.batch_sizes[0] if len(feed.batch_sizes) == 1 else None
     pack = keras.utils.pack_x_y_sample_weight
-    specs = nest.map_leaves(
-        lambda leaf: tf.TensorSpec([size, *leaf.shape[1:]], tf.as_dtype(leaf.dtype)),
-        pack(*feed.sample(1)),
-    )
     dataset = tf.data.Dataset.from_generator(
-        lambda: (pack(*batch) for batch in batches), output_signature=specs
+        lambda: (pack(*batch) for batch in batches),
+        output_signature=_specs_of(pack(*feed.sample(1)), feed),
     )
     return dataset.apply(tf.data.experimental.assert_cardinality(len(batches))).prefetch(1)
 
 
-def _with_known_size(batches: _Batches, feed: Feed) -> Any:
+def _specs_of(sample: Any, feed: Feed) -> Any:
     """Of arrays that divide evenly, a model's graph knows the batch size, and may rely on that."""
     import tensorflow as tf
-    from keras.src.trainers.data_adapters import data_adapter_utils, get_data_adapter
 
-    def sized(spec: Any) -> Any:
-        is_tensor = isinstance(spec, tf.TensorSpec)
-        return (
-            tf.TensorSpec([*feed.batch_sizes, *spec.shape[1:]], spec.dtype) if is_tensor else spec
-        )
+    def spec_of(leaf: Any) -> Any:
+        if leaf is None:  # An optional input, or an output without weights.
+            return tf.type_spec_from_value(None)
+        return tf.TensorSpec([size, *leaf.shape[1:]], tf.as_dtype(leaf.dtype))
 
-    adapter = get_data_adapter(batches)
-    specs = data_adapter_utils.get_tensor_spec([feed.sample()])
-    adapter._output_signature = nest.map_leaves(sized, specs)
-    return adapter
+    size = feed.batch_sizes[0] if len(feed.batch_sizes) == 1 else None
+    return tf.nest.map_structure(spec_of, sample)
 
 
 class _Batches(keras.utils.Sequence):

@@ -11,6 +11,7 @@ from numbers import Number
 from typing import Any
 
 from manyfit.training import nest
+from manyfit.training.plan import weights_so_far
 from manyfit.training.worker.compat import BACKEND
 from manyfit.training.worker.state import optimizers_of, variables_of
 
@@ -48,7 +49,7 @@ def _parts_of(model: Any) -> Iterator[Any]:
     yield from nest.leaves(model.loss)
     for optimizer in optimizers_of(model):
         yield from (optimizer, getattr(optimizer, "_learning_rate", None))
-    yield from model.weights
+    yield from weights_so_far(model)
 
 
 def _settings_of(part: Any) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from manyfit.training.plan import is_compiled
+from manyfit.training.plan import is_compiled, weights_so_far
 from manyfit.training.protocol import SetupError
 from manyfit.training.worker import compat
 from manyfit.training.worker.compat import keras
@@ -23,7 +23,7 @@ def check_model(model: Any) -> None:
         raise SetupError(
             "The builder returned a model that is not compiled. Call `model.compile(...)` in it."
         )
-    if any(id(weight) in _trained for weight in model.weights):
+    if any(id(weight) in _trained for weight in weights_so_far(model)):
         raise RuntimeError(
             "The builder returned weights that an earlier trial has trained, probably from a "
             "cache. Have it make them anew, or copy them with `keras.models.clone_model`."
@@ -32,7 +32,8 @@ def check_model(model: Any) -> None:
 
 
 def note_trained(model: Any) -> None:
-    _trained.update({id(weight): weight for weight in model.trainable_weights})
+    weights = weights_so_far(model, trainable=True)
+    _trained.update({id(weight): weight for weight in weights})
 
 
 def as_metrics(returned: Any) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from manyfit.training import nest
 from manyfit.training.frozen import Frozen, freeze, thaw
+from manyfit.training.plan import weights_so_far
 from manyfit.training.worker import untracked
 from manyfit.training.worker.ambient import RandomState, global_seed_state, set_global_seed_state
 from manyfit.training.worker.compat import IS_KERAS_2, keras, overrides, to_numpy
@@ -157,7 +158,7 @@ class HandBack:
 
 
 def _own_variables(model: Any) -> list[Any]:
-    return list(model.weights if IS_KERAS_2 else model.variables)
+    return weights_so_far(model) if IS_KERAS_2 else list(model.variables)
 
 
 def slots_of(optimizer: Any) -> list[Any]:

@@ -128,15 +128,19 @@ class Stream:
         import tensorflow as tf
 
         if self._tap.signature:
-            specs = nest.leaves(pickle.loads(self._tap.signature))
+            specs = tf.nest.flatten(pickle.loads(self._tap.signature))
             if self._class_weight is not None:
                 specs.append(tf.TensorSpec([None], keras.backend.floatx()))
-            return nest.with_leaves(first[0], specs)
+            return tf.nest.pack_sequence_as(first[0], specs)
         if IS_KERAS_2:
-            return nest.map_leaves(
+            return tf.nest.map_structure(
                 lambda leaf: tf.type_spec_from_value(leaf)._with_tensor_ranks_only(), first[0]
             )
-        return data_adapter_utils.get_tensor_spec(first)
+        # Keras's `Optional` for a None would have to be made anew in each batch.
+        return nest.map_leaves(
+            lambda spec: tf.type_spec_from_value(None) if type(spec) is tf.OptionalSpec else spec,
+            data_adapter_utils.get_tensor_spec(first),
+        )
 
 
 if not IS_KERAS_2:
