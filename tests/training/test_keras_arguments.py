@@ -14,6 +14,7 @@ pytestmark = pytest.mark.every_backend
 WEIGHTS = np.linspace(0.1, 2, len(X))
 
 
+@pytest.mark.old_stack
 @pytest.mark.filterwarnings("ignore:Your input ran out of data")
 @pytest.mark.parametrize(
     "options",
@@ -33,6 +34,8 @@ WEIGHTS = np.linspace(0.1, 2, len(X))
     ids=",".join,
 )
 def test_both_engines_read_it_as_keras_does(fit, options):
+    if "class_weight" in options and not hasattr(keras, "ops"):
+        pytest.skip("Keras 2 needs a weight for each class.")
     options = {"epochs": 2, **options}
     trials = [fit(mlp, X, Y, shuffle=False, engine=e, **options)[0] for e in ("auto", "keras")]
     assert trials[0].engine == kit.fast_engine()
@@ -93,6 +96,7 @@ def test_a_sparse_matrix_is_split_for_validation(fit):
     assert_matches(trial, stock(trial, mlp, X[:64], y, validation_split=0.5))
 
 
+@pytest.mark.old_stack
 def test_an_unbuilt_model_is_trained_in_place_on_a_data_set(fit):
     class LogSteps(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs):

@@ -137,6 +137,23 @@ def test_an_output_may_go_without_weights(fit, form):
     kit.assert_matches(trial, kit.stock(trial, build, epochs=2, **data()))
 
 
+@pytest.mark.old_stack
+def test_a_keras_2_model_with_a_symbolic_loss_is_trained_in_place(fit):
+    if hasattr(keras, "ops"):
+        pytest.skip("Keras 3 has no symbolic losses.")
+
+    def build():
+        keras.utils.set_random_seed(0)
+        inputs = keras.Input((6,))
+        model = keras.Model(inputs, outputs := keras.layers.Dense(6)(inputs))
+        model.add_loss(keras.backend.mean((outputs - inputs) ** 2))
+        model.compile("adam")
+        return model
+
+    (trial,) = fit(build(), X, epochs=2, shuffle=False)
+    kit.assert_matches(trial, kit.stock(trial, build, y=None, epochs=2))
+
+
 class ListedOptimizers(keras.Sequential):
     def train_step(self, data):
         import tensorflow as tf
@@ -145,10 +162,11 @@ class ListedOptimizers(keras.Sequential):
             loss = self.compute_loss(y=data[1], y_pred=self(data[0]))
         gradients = tape.gradient(loss, [layer.kernel for layer in self.layers])
         for optimizer, gradient, layer in zip(self.own, gradients, self.layers, strict=True):
-            optimizer.apply([gradient], [layer.kernel])
+            optimizer.apply_gradients([(gradient, layer.kernel)])
         return {"loss": loss}
 
 
+@pytest.mark.old_stack
 @pytest.mark.every_backend
 def test_optimizers_in_a_list_keep_their_state_when_rebuilt(rebuilt):
     def build():
@@ -163,6 +181,7 @@ def test_optimizers_in_a_list_keep_their_state_when_rebuilt(rebuilt):
     kit.assert_same_history(moved.history, kit.stock(moved, build, epochs=4).history.history)
 
 
+@pytest.mark.old_stack
 def test_steps_per_execution_lengthens_an_epoch_also_when_rebuilt(rebuilt):
     def build():
         return classifier(steps_per_execution=2)

@@ -7,9 +7,11 @@ from typing import Any
 
 
 def leaves(nest: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, nest)
-    return found
+    if isinstance(nest, Mapping):
+        nest = list(nest.values())
+    if isinstance(nest, tuple | list):
+        return [leaf for item in nest for leaf in leaves(item)]
+    return [] if nest is None else [nest]
 
 
 def map_leaves(function: Callable[[Any], Any], nest: Any, *, lists_as: type = list) -> Any:

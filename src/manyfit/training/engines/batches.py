@@ -11,9 +11,15 @@ from manyfit.training.worker.compat import BACKEND, IS_KERAS_2, keras, overrides
 from manyfit.training.worker.feed import Feed
 
 
-def batches_for(model: Any, feed: Feed, lap: Callable[[], int] = lambda: 0, first: int = 0) -> Any:
-    """A lap through the data, from the batch `first` on. `lap()` tells which lap is running."""
-    batches = _Batches(feed, lap, first)
+def batches_for(
+    model: Any,
+    feed: Feed,
+    lap: Callable[[], int] = lambda: 0,
+    first: int = 0,
+    count: int | None = None,
+) -> Any:
+    """From the batch `first` of the lap `lap()` on: so many batches, or else the lap's rest."""
+    batches = _Batches(feed, lap, first, count or feed.batches_in_a_lap - first)
     if IS_KERAS_2:
         return _as_dataset(batches, feed)
     if BACKEND == "tensorflow" and not overrides(model, "fit", "evaluate", "predict"):
@@ -52,20 +58,21 @@ def _specs_of(sample: Any, feed: Feed) -> Any:
 
 
 class _Batches(keras.utils.Sequence):
-    def __init__(self, feed: Feed, lap: Callable[[], int], first: int) -> None:
+    def __init__(self, feed: Feed, lap: Callable[[], int], first: int, count: int) -> None:
         super().__init__()
-        self._feed, self._lap, self._first = feed, lap, first
+        self._feed, self._lap, self._first, self._count = feed, lap, first, count
         self._order: tuple[int, Any] | None = None
 
     def __len__(self) -> int:
-        return self._feed.batches_in_a_lap - self._first
+        return self._count
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         if index >= len(self):
             raise IndexError(index)
-        lap, order = self._lap(), self._order
+        laps, batch = divmod(self._first + index, self._feed.batches_in_a_lap)
+        lap, order = self._lap() + laps, self._order
         if order is None or order[0] != lap:
             order = self._order = lap, self._feed.rows_of_lap(lap)
-        start = (self._first + index) * self._feed.batch_size
+        start = batch * self._feed.batch_size
         with spending("input"):
             return self._feed.gather(order[1][start : start + self._feed.batch_size])

@@ -87,11 +87,7 @@ def _callbacks(trial: Resident) -> Any:
 def _training(trial: Resident, stack: contextlib.ExitStack) -> dict[str, Any]:
     data = trial.train
     if isinstance(data, Feed):
-        lap, first = data.place_of(trial.epoch)
-        running_lap = (lambda: lap) if IS_KERAS_2 else (lambda: data.place_of(trial.epoch)[0])
-        batches = batches_for(trial.model, data, running_lap, first)
-        steps = min(data.steps, len(batches)) if IS_KERAS_2 and data.steps else data.steps
-        return {"x": batches, "steps_per_epoch": steps, "shuffle": False}
+        return {"x": _batches_ahead(trial, data), "steps_per_epoch": data.steps, "shuffle": False}
     if isinstance(data.x, Stream):
         stack.callback(data.x.leave)
         x = stack.enter_context(data.x.for_keras(lambda: trial.epoch))
@@ -102,6 +98,16 @@ def _training(trial: Resident, stack: contextlib.ExitStack) -> dict[str, Any]:
     # Keras warns of `shuffle=True`, its own default, for data that it cannot shuffle.
     can_shuffle = isinstance(data.x, keras.utils.Sequence) or data.y is not None
     return {**_as_given(data), **options, "shuffle": can_shuffle and trial.options["shuffle"]}
+
+
+def _batches_ahead(trial: Resident, feed: Feed) -> Any:
+    if not IS_KERAS_2:
+        first = feed.place_of(trial.epoch)[1]
+        return batches_for(trial.model, feed, lambda: feed.place_of(trial.epoch)[0], first)
+    # It cuts no epoch short at the end of the data, but goes on into the next lap.
+    steps = feed.steps or feed.batches_in_a_lap
+    laps, first = divmod((trial.epoch - feed.first_epoch) * steps, feed.batches_in_a_lap)
+    return batches_for(trial.model, feed, lambda: feed.first_epoch + laps, first, steps)
 
 
 def _validation(trial: Resident, stack: contextlib.ExitStack) -> dict[str, Any]:

@@ -72,6 +72,20 @@ def build_like_fit(model: Any, batch: Any) -> None:
     model._symbolic_build(data_batch=batch)
 
 
+def train_one_step(model: Any, batch: Any) -> None:
+    if not IS_KERAS_2:
+        model.train_on_batch(*batch)
+        return
+    # Its `train_on_batch` would ask for `steps_per_execution` batches.
+    model.make_train_function()
+    steps = int(model._steps_per_execution)
+    model._steps_per_execution.assign(1)
+    try:
+        model.train_on_batch(*batch)
+    finally:
+        model._steps_per_execution.assign(steps)
+
+
 def unbuilt_parts(model: Any) -> set[str]:
     """Which of "layers", "metrics", "loss" and "optimizer" `build_like_fit` has yet to build."""
     parts = {

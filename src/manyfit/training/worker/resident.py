@@ -28,6 +28,7 @@ from manyfit.training.worker.feeding import Source, batches_in, feeds_of, in_who
 from manyfit.training.worker.judge import Judge
 from manyfit.training.worker.returned import as_metrics, check_model, note_trained
 from manyfit.training.worker.state import HandBack, Snapshot
+from manyfit.training.worker.stream import Stream
 from manyfit.workers.context import current
 from manyfit.workers.packing import Parcel
 
@@ -101,6 +102,8 @@ class Resident:
         self._is_held = job.holds_trials
         if isinstance(self.train, Feed):
             self._make_variables(self.train.sample())
+        elif compat.IS_KERAS_2 and isinstance(self.train.x, Stream):
+            self.train.x.build_like_keras_2(model)
         self.model.stop_training = self._snapshot is not None and self._snapshot.has_stopped
         if self._snapshot is not None:
             self.epoch = self._snapshot.epoch
@@ -263,7 +266,7 @@ class Resident:
         if BACKEND == "jax" or (BACKEND == "tensorflow" and compat.can_build_early(self.model)):
             compat.build_like_fit(self.model, batch)
         elif BACKEND == "tensorflow" and self._snapshot is not None:
-            self.model.train_on_batch(*batch)  # The snapshot will undo this step.
+            compat.train_one_step(self.model, batch)  # The snapshot will undo this step.
         elif self._snapshot is not None:
             compat.build_like_fit(self.model, batch)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from manyfit.training import nest
 from manyfit.training.frozen import Frozen, freeze, thaw
+from manyfit.training.kinds import is_a
 from manyfit.training.plan import weights_so_far
 from manyfit.training.worker import untracked
 from manyfit.training.worker.ambient import RandomState, global_seed_state, set_global_seed_state
@@ -125,7 +126,9 @@ class HandBack:
     def take(cls, model: Any, sample: Any, history: dict[str, list[Any]]) -> HandBack:
         slots = [[to_numpy(variable) for variable in slots_of(o)] for o in optimizers_of(model)]
         values = [to_numpy(variable) for variable in _own_variables(model)]
-        config = model.get_build_config() if sample is None and not IS_KERAS_2 else None
+        config = None
+        if sample is None:
+            config = model.save_spec() if IS_KERAS_2 else model.get_build_config()
         others = untracked.read(untracked.state_of(model))
         epochs = list(getattr(model.history, "epoch", []))
         return cls(values, slots, others, sample, config, history, epochs)
@@ -142,6 +145,9 @@ class HandBack:
         if len(_own_variables(model)) != len(self.model):
             if self.sample is not None:
                 model(self.sample, training=False)
+            elif IS_KERAS_2:
+                (specs, *_), _ = self.build_config
+                model(nest.map_leaves(lambda spec: keras.Input(type_spec=spec), specs))
             else:
                 model.build_from_config(self.build_config)
         assign(_own_variables(model), self.model)
@@ -173,4 +179,5 @@ def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
 
 
 def _is_optimizer(value: Any) -> bool:
-    return isinstance(value, keras.optimizers.Optimizer)
+    """Keras 2 has two families of them, whose bases are unrelated."""
+    return is_a(value, "keras", "Optimizer", "OptimizerV2")

@@ -90,9 +90,23 @@ class Stream:
         import tensorflow as tf
 
         if self._signature is None:
-            with contextlib.closing(self.batches(is_peek=True)) as first:
-                self._signature = self._signature_of(list(itertools.islice(first, 2)))
+            self._peek()
         return tf.data.Dataset.from_generator(batches, output_signature=self._signature)
+
+    def build_like_keras_2(self, model: Any) -> None:
+        """On a real batch, since of a `Sequence` or a generator its graph knows only the ranks."""
+        if not (model.built or self._tap.signature):
+            x, _, _ = keras.utils.unpack_x_y_sample_weight(self._peek())
+            tensors = nest.map_leaves(_as_tensor, x)
+            with contextlib.suppress(NotImplementedError):  # It has a `train_step`, and no `call`.
+                model.distribute_strategy.run(lambda: model(tensors, training=False))
+
+    def _peek(self) -> Any:
+        """The first batch. The signature is then known."""
+        with contextlib.closing(self.batches(is_peek=True)) as batches:
+            first = list(itertools.islice(batches, 2))
+        self._signature = self._signature_of(first)
+        return first[0]
 
     def _for_keras_2(self) -> Any:
         """It takes no adapter, so the hooks' calls are noted as it would make them."""
@@ -187,6 +201,12 @@ if not IS_KERAS_2:
 def _as_floatx(leaf: Any) -> Any:
     is_float = isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"
     return leaf.astype(keras.backend.floatx(), copy=False) if is_float else leaf
+
+
+def _as_tensor(leaf: Any) -> Any:
+    import tensorflow as tf
+
+    return tf.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
 
 
 def _sparse_for_tensorflow(leaf: Any) -> Any:

@@ -94,6 +94,8 @@ def _state_of(obj: Any) -> dict[str, Any]:
             state[name] = []  # They lead to every other model that uses this layer.
         elif name == "_loss_ids":  # The last call's losses, which may be tracers.
             state[name], state["_losses"], state["_losses_override"] = set(), [], []
+        elif name == "_losses" and "_inbound_nodes_value" in state:  # Keras 2's, in a spent graph.
+            state[name] = []
         elif name == "_self_unconditional_checkpoint_dependencies":
             state[name] = [child for child in value if child.name not in _CACHES]
         elif name == "_self_unconditional_dependency_names":
