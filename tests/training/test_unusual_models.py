@@ -147,6 +147,7 @@ def test_a_keras_2_model_with_a_symbolic_loss_is_trained_in_place(fit):
         inputs = keras.Input((6,))
         model = keras.Model(inputs, outputs := keras.layers.Dense(6)(inputs))
         model.add_loss(keras.backend.mean((outputs - inputs) ** 2))
+        model.add_metric(keras.backend.mean(outputs), name="mean")
         model.compile("adam")
         return model
 

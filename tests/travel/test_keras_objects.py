@@ -241,3 +241,12 @@ def test_on_pytorch_a_copy_moves_to_the_device_that_keras_has_where_it_arrives(m
     backend = keras.Variable._initialize.__globals__
     monkeypatch.setitem(backend, "get_device", lambda: torch.float64)  # `to` takes either.
     assert [weight._value.dtype for weight in parcel.open().weights] == [torch.float64] * 2
+
+
+def test_an_operation_of_tensorflow_travels_by_its_public_name():
+    if BACKEND != "tensorflow":
+        pytest.skip("only on tensorflow")
+    import tensorflow as tf
+
+    for operation in tf.io.decode_jpeg, tf.reduce_mean, tf.compat.v1.reduce_mean:
+        assert pack(operation).open() is operation

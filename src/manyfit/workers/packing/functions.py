@@ -41,9 +41,8 @@ def reduce_function(pickler: Pickler, function: FunctionType) -> Any:
     named = namesake is not Origin.SCRIPT and home != "__main__" and is_found_by_name(function)
     if named and namesake is Origin.LIBRARY:
         return NotImplemented
-    if home.startswith("tensorflow.") and (exported := vars(function).get("_tf_api_names")):
-        # An operation in a Keras 2 model. It wraps C++ objects, but it has a public name.
-        return operator.attrgetter(exported[0]), (sys.modules["tensorflow"],)
+    if home.startswith("tensorflow.python.util.") and (exported := _name_in_tensorflow(function)):
+        return operator.attrgetter(exported), (sys.modules["tensorflow"],)
     imported = getattr(sys.modules.get(home), "__dict__", None) is function.__globals__
     origin = origin_of(home) if imported else Origin.SCRIPT
     pickler.touch(function, namesake if named else origin)
@@ -54,6 +53,13 @@ def reduce_function(pickler: Pickler, function: FunctionType) -> Any:
     if origin is Origin.USER and pickler.reach is not None:
         own = pickler.reach.globals_with_keras(function)
     return NotImplemented if named and not own else _by_value(pickler, function, origin, own)
+
+
+def _name_in_tensorflow(operation: FunctionType) -> str | None:
+    """Its wrapper holds C++ objects, and may not be found by its own name."""
+    exports = sys.modules["tensorflow.python.util.tf_export"]
+    name: str | None = exports.get_canonical_name_for_symbol(operation, add_prefix_to_v1_names=True)
+    return name
 
 
 def _by_value(pickler: Pickler, function: FunctionType, origin: Origin, own: set[str]) -> Any:

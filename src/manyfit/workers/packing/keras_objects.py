@@ -31,7 +31,7 @@ _PACKAGES = ("keras", "tf_keras")
 _CACHES = (
     *("train_function", "test_function", "predict_function", "train_tf_function", "ddp_model"),
     *("_jax_state", "_eval_epoch_iterator", "_eval_data_handler", "_cluster_coordinator"),
-    "_checkpoint",
+    *("_checkpoint", "_call_result"),
 )
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock, threading.local)}
 
