@@ -255,6 +255,21 @@ def bytes_by_device(model):
     return held
 
 
+@pytest.mark.old_stack
+@pytest.mark.parametrize("split", ["data", "model"])
+def test_a_sequential_model_needs_no_input(spread, split):
+    def build():
+        import keras
+
+        sizes = {12: "tanh", 6: "tanh", 3: "softmax"}
+        model = keras.Sequential([keras.layers.Dense(*each) for each in sizes.items()])
+        model.compile("sgd", LOSS)
+        return model
+
+    (trial,) = spread(build, X, Y, split=split, shuffle=False)
+    assert_matches(trial, stock(trial, build))
+
+
 @pytest.mark.every_backend
 @pytest.mark.old_stack
 def test_a_split_model_is_never_whole_on_one_gpu_and_trains_as_on_one_device(spread):

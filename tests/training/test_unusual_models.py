@@ -112,6 +112,34 @@ def test_a_sequential_model_needs_no_input(fit, pool, rebuilt):
 
 
 @pytest.mark.old_stack
+def test_a_sequential_model_of_built_layers_is_trained_in_place(fit):
+    base = classifier(keras.layers.BatchNormalization(), keras.layers.LayerNormalization())
+    mine = keras.Sequential(base.layers)
+    mine.compile("adam", kit.LOSS)
+    (trial,) = fit(mine, X, Y)
+    kit.assert_same_weights(mine, trial.load_model())
+
+
+@pytest.mark.old_stack
+@pytest.mark.every_backend
+def test_a_model_without_input_is_rebuilt_on_a_data_set_that_ends_in_none(rebuilt):
+    kit.only_on("tensorflow")
+    import tensorflow as tf
+
+    data = tf.data.Dataset.from_tensors((X, Y, None))
+    moved = rebuilt(without_input, 1, data, None, epochs=2)
+    kit.assert_matches(moved, kit.stock(moved, without_input, data, None, epochs=2))
+
+
+@pytest.mark.old_stack
+@pytest.mark.filterwarnings("ignore:Your input ran out of data")
+def test_more_steps_than_the_data_has_train_no_longer_than_in_keras(fit):
+    options = {"batch_size": 14, "steps_per_epoch": 6, "epochs": 3}
+    (trial,) = fit(classifier, X, Y, shuffle=False, **options)
+    kit.assert_same_weights(trial.load_model(), kit.stock(trial, classifier, **options))
+
+
+@pytest.mark.old_stack
 @pytest.mark.every_backend
 @pytest.mark.parametrize("form", ["arrays", "generator", "tf.data"])
 def test_an_output_may_go_without_weights(fit, form):

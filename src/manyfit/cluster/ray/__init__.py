@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import logging
 import math
+import operator
 import os
 import threading
 import time
@@ -127,12 +128,16 @@ class _Recruiter:
         offers = {candidate.node["NodeID"]: candidate.offer for candidate in candidates}
         while self._ray.is_initialized():
             now, waited = self._free(), time.monotonic() - start
-            unchanged = [id for id in offers if id in now and now[id] == before.get(id)]
+            offers = {
+                id: offer
+                for id, offer in offers.items()
+                if id in now and not any(map(operator.gt, now[id], before.get(id, now[id])))
+            }
             # An actor that has died by itself may be off the books already, or not yet on them.
-            all_free = all(now[id] == offers[id] for id in unchanged)
-            patience = _LAG_OF_THE_BOOKS if all_free else _PATIENCE_WITH_THE_BOOKS
-            if not unchanged or waited > patience:
+            all_free = all(now[id] == offer for id, offer in offers.items())
+            if not offers or waited > (_LAG_OF_THE_BOOKS if all_free else _PATIENCE_WITH_THE_BOOKS):
                 break
+            before = now
             time.sleep(0.02)
 
     def _watch(self) -> None:

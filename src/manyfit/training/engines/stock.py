@@ -87,7 +87,8 @@ def _callbacks(trial: Resident) -> Any:
 def _training(trial: Resident, stack: contextlib.ExitStack) -> dict[str, Any]:
     data = trial.train
     if isinstance(data, Feed):
-        return {"x": _batches_ahead(trial, data), "steps_per_epoch": data.steps, "shuffle": False}
+        steps = None if IS_KERAS_2 else data.steps
+        return {"x": _batches_ahead(trial, data), "steps_per_epoch": steps, "shuffle": False}
     if isinstance(data.x, Stream):
         stack.callback(data.x.leave)
         x = stack.enter_context(data.x.for_keras(lambda: trial.epoch))
@@ -104,8 +105,8 @@ def _batches_ahead(trial: Resident, feed: Feed) -> Any:
     if not IS_KERAS_2:
         first = feed.place_of(trial.epoch)[1]
         return batches_for(trial.model, feed, lambda: feed.place_of(trial.epoch)[0], first)
-    # It cuts no epoch short at the end of the data, but goes on into the next lap.
-    steps = feed.steps or feed.batches_in_a_lap
+    # It cuts no epoch short at the end of the data, but has only as many laps as epochs.
+    steps = min(feed.steps or feed.batches_in_a_lap, feed.batches_in_a_lap)
     laps, first = divmod((trial.epoch - feed.first_epoch) * steps, feed.batches_in_a_lap)
     return batches_for(trial.model, feed, lambda: feed.first_epoch + laps, first, steps)
 

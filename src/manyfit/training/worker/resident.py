@@ -103,7 +103,8 @@ class Resident:
         if isinstance(self.train, Feed):
             self._make_variables(self.train.sample())
         elif compat.IS_KERAS_2 and isinstance(self.train.x, Stream):
-            self.train.x.build_like_keras_2(model)
+            with self.spread.building():
+                self.train.x.build_like_keras_2(model, for_snapshot=self._snapshot is not None)
         self.model.stop_training = self._snapshot is not None and self._snapshot.has_stopped
         if self._snapshot is not None:
             self.epoch = self._snapshot.epoch

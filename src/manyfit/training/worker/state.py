@@ -141,8 +141,14 @@ class HandBack:
         with strategy.scope() if strategy else contextlib.nullcontext():
             self._fill(model)
 
+    def _fits(self, model: Any) -> bool:
+        try:
+            return len(model.variables) == len(self.model)
+        except ValueError:  # Keras 2's, of an unbuilt `Sequential`, whose layers may be built.
+            return False
+
     def _fill(self, model: Any) -> None:
-        if len(_own_variables(model)) != len(self.model):
+        if not self._fits(model):
             if self.sample is not None:
                 model(self.sample, training=False)
             elif IS_KERAS_2:

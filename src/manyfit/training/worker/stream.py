@@ -93,9 +93,9 @@ class Stream:
             self._peek()
         return tf.data.Dataset.from_generator(batches, output_signature=self._signature)
 
-    def build_like_keras_2(self, model: Any) -> None:
+    def build_like_keras_2(self, model: Any, *, for_snapshot: bool) -> None:
         """On a real batch, since of a `Sequence` or a generator its graph knows only the ranks."""
-        if not (model.built or self._tap.signature):
+        if not model.built and (for_snapshot or not self._tap.signature):
             x, _, _ = keras.utils.unpack_x_y_sample_weight(self._peek())
             tensors = nest.map_leaves(_as_tensor, x)
             with contextlib.suppress(NotImplementedError):  # It has a `train_step`, and no `call`.
@@ -142,7 +142,10 @@ class Stream:
         import tensorflow as tf
 
         if self._tap.signature:
-            specs = tf.nest.flatten(pickle.loads(self._tap.signature))
+            signature = pickle.loads(self._tap.signature)
+            if isinstance(signature, tuple):  # A batch has lost the Nones at its end.
+                signature = signature[: len(first[0]) - (self._class_weight is not None)]
+            specs = tf.nest.flatten(signature)
             if self._class_weight is not None:
                 specs.append(tf.TensorSpec([None], keras.backend.floatx()))
             return tf.nest.pack_sequence_as(first[0], specs)

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from manyfit.training import nest
+from manyfit.training.plan import weights_so_far
 from manyfit.training.worker.compat import IS_KERAS_2
 from manyfit.training.worker.spread.base import Block
 from manyfit.training.worker.spread.hooks import wrapping
@@ -28,7 +29,7 @@ def leave_strategy(model: Any) -> None:
     for optimizer in all_optimizers(model):
         if vars(optimizer).get("_distribution_strategy"):
             vars(optimizer)["_distribution_strategy"] = tf.distribute.get_strategy()
-    for weight in model.weights:
+    for weight in weights_so_far(model):
         if isinstance(plain(weight), tf.distribute.DistributedValues):
             raise ValueError(
                 f"The weight {weight.name!r} was made under a `tf.distribute` strategy before this "
