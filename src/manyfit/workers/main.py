@@ -23,6 +23,7 @@ from manyfit.workers.nesting import behave_like_a_pool_worker
 from manyfit.workers.packing import Failure, Parcel
 from manyfit.workers.pin import Pin
 from manyfit.workers.port import Port
+from manyfit.workers.repairs import repair_frameworks
 
 if TYPE_CHECKING:
     from manyfit.system.process.link import Link
@@ -65,6 +66,7 @@ class _Worker:
         self._growth = Growth()
         self._had_segments = False
         behave_like_a_pool_worker(setup.number)
+        repair_frameworks()
 
     def serve(self, start: Message) -> None:
         _, failure = self._attempt(self._initialize, start.parcels)
