@@ -110,6 +110,16 @@ def test_a_death_by_a_signal_that_the_caller_may_handle_says_so(lone):
         lone.apply(signal.raise_signal, [signal.SIGALRM])
 
 
+def test_a_crash_says_where_however_many_extension_modules_there_are(lone):
+    def crash():
+        for n in range(300):
+            sys.modules[f"one_of_a_frameworks_modules_{n}"] = sys.modules["_struct"]
+        die("segfault")
+
+    with pytest.raises(manyfit.WorkerDied, match=DIAGNOSES["segfault"]):
+        lone.apply(crash)
+
+
 def test_a_result_that_exits_when_unpacked_does_not_end_the_caller(lone):
     with pytest.raises(RuntimeError, match="SystemExit"):
         lone.apply(WhenUnpacked, ["sys.exit"])

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -21,6 +22,8 @@ _PIPE_CAPACITY = 1 << 20
 _LONGEST_LINE = 1 << 26
 _MOST_HELD = 1 << 20
 _TAIL = 2000
+#: Python lists them after a crash's stack. With a framework, they would fill the whole tail.
+_EXTENSION_MODULES = re.compile(rb"(?<=\nExtension modules:).*")
 
 
 class Logs(Protocol):
@@ -200,5 +203,6 @@ class Forwarder:
             if not data:
                 self._open = [other for other in self._open if other != pipe]
             if self._names[pipe] == "stderr":
-                self._recent_errors = MARK.sub(b"", self._recent_errors + data)[-_TAIL:]
+                errors = MARK.sub(b"", self._recent_errors + data)
+                self._recent_errors = _EXTENSION_MODULES.sub(b" ...", errors)[-_TAIL:]
             self._sink.feed(self._names[pipe], data)
