@@ -90,6 +90,25 @@ def test_a_task_for_a_worker_that_died_while_idle_goes_to_the_next(pipes):
     assert not scratch.exists()
 
 
+def test_so_does_one_whose_worker_dies_just_as_it_is_handed_over(pipes, tmp_path):
+    prelude = f"""
+import os, time
+from manyfit.workers.launch import LocalWorker
+def send(worker, message, send=LocalWorker.send, order={str(tmp_path / "die")!r}):
+    if os.path.exists(order):
+        os.remove(order)
+        worker.kill()
+        time.sleep(0.2)
+    send(worker, message)
+LocalWorker.send = send
+"""
+    pipes(with_own=False, prelude=prelude)
+    with manyfit.Pool(cluster="pipes") as pool:
+        pid = pool.apply(os.getpid)
+        (tmp_path / "die").touch()
+        assert pool.apply(os.getpid) != pid
+
+
 def test_a_host_without_room_says_so_and_takes_smaller_data(pipes):
     pipes(
         prelude="from manyfit.data import allocation as a\n"

@@ -18,6 +18,8 @@ from manyfit.workers.messages import Message, Undelivered
 
 #: A worker that says more than this at once waits for the line, as it would for a pipe.
 _MUCH = 1 << 15
+#: Seconds. A send to a dead worker fails at once, but one to a worker that is stuck never ends.
+_LAST_SEND = 5
 
 
 class Relay:
@@ -39,6 +41,7 @@ class Relay:
         self._is_killed = False
         #: Rather too many than too few, since what was not delivered is sent to another worker.
         self._delivered = 0
+        self._sending = threading.Lock()
         self.thread = threading.Thread(target=self._run, name="manyfit-relay", daemon=True)
         self.thread.start()
 
@@ -85,11 +88,12 @@ class Relay:
 
     def _send_all(self, worker: LocalWorker) -> float:
         while isinstance(item := self._outbox.get(), Message):
-            self._delivered += 1
-            try:
-                worker.send(item)
-            except Undelivered:
-                self._delivered -= 1
+            with self._sending:
+                self._delivered += 1
+                try:
+                    worker.send(item)
+                except Undelivered:
+                    self._delivered -= 1
             del item  # Else its segments would stay until the next message.
         return item
 
@@ -102,7 +106,11 @@ class Relay:
             unread = isinstance(error, Undelivered)
         except Exception as error:
             self._line.post(letters.Refusal(self._number, RuntimeError(repr(error))))
-        self._line.post(letters.HungUp(self._number, self._delivered - unread))
+        is_settled = self._sending.acquire(timeout=_LAST_SEND)
+        delivered = self._delivered - unread
+        if is_settled:
+            self._sending.release()
+        self._line.post(letters.HungUp(self._number, delivered))
 
     def _pass_on(self, message: Message, worker: LocalWorker) -> None:
         worker.drain()  # The run may end with this message, and its logs with it.
