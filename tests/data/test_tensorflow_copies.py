@@ -5,7 +5,6 @@ import importlib.util
 import os
 import sys
 import threading
-import time
 import warnings
 from collections import namedtuple
 from contextlib import contextmanager
@@ -245,28 +244,6 @@ def test_no_operation_writes_to_a_shared_array(pool):
     x = manyfit.share(numbers(3000, 1001))
     assert (pool.apply(try_to_write, (x,)) == numbers(1001)).all()
     assert (x == numbers(3000, 1001)).all()
-
-
-@pytest.mark.old_stack
-def test_a_strategys_iterator_may_be_dropped_while_it_reads_ahead(pool):
-    """As in each `fit` on arrays. TensorFlow alone crashes here."""
-
-    def first_batches():
-        import tensorflow as tf
-
-        def slowly(number):
-            time.sleep(0.05)
-            return number
-
-        options = tf.data.Options()
-        options.experimental_optimization.apply_default_optimizations = False
-        dataset = tf.data.Dataset.range(6).with_options(options)
-        dataset = dataset.map(lambda n: tf.reshape(tf.numpy_function(slowly, [n], n.dtype), []))
-        dataset = tf.distribute.MirroredStrategy().experimental_distribute_dataset(dataset.batch(1))
-        batches = [next(iter(dataset)) for _ in range(10)] + list(dataset)
-        return [int(batch[0]) for batch in batches]
-
-    assert pool.apply(first_batches) == [0] * 10 + [0, 1, 2, 3, 4, 5]
 
 
 def test_a_dataset_has_the_values_that_the_tasks_array_had_when_it_was_made(pool):

@@ -96,3 +96,11 @@ def test_fewer_workers_get_more_threads_and_none_gets_less_than_one():
 def test_a_lower_thread_count_of_the_users_stays(given, used):
     environment = Placement(("cpu",), threads=4).environment({"OMP_NUM_THREADS": given})
     assert environment["OMP_NUM_THREADS"] == used
+
+
+@pytest.mark.parametrize(("gpus", "used"), [(0, "1"), (1, "2"), (4, "5")])
+def test_tensorflow_has_a_thread_beside_those_of_its_gpus(gpus, used):
+    names = tuple(f"gpu:{n}" for n in range(gpus))
+    environment = Placement(names or ("cpu",), threads=1, uuids=names).environment({})
+    assert environment["TF_NUM_INTEROP_THREADS"] == used
+    assert environment["TF_NUM_INTRAOP_THREADS"] == "1"

@@ -54,9 +54,11 @@ class Placement:
         """`inherited` with the pin and the budgets laid over it; a lower thread count stays."""
         pinned = {**inherited, "CUDA_VISIBLE_DEVICES": self.visible_devices}
         for name in _THREAD_VARIABLES:
-            given = inherited.get(name, "")
-            if not (given.isdecimal() and 0 < int(given) < self.threads):
-                pinned[name] = str(self.threads)
+            threads, given = self.threads, inherited.get(name, "")
+            if name == "TF_NUM_INTEROP_THREADS":  # A strategy can hang without a spare one.
+                threads = max(threads, len(self.uuids) + 1)
+            if not (given.isdecimal() and 0 < int(given) < threads):
+                pinned[name] = str(threads)
         if not self.uuids:
             pinned["JAX_PLATFORMS"] = "cpu"  # Else a CUDA build complains of the hidden GPUs.
         else:

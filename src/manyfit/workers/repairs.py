@@ -1,35 +1,68 @@
-"""Repairs for faults of the frameworks that would crash a worker. None changes a result."""
+"""Repairs for faults of the frameworks that would crash or hang a worker. None changes a result."""
 
 from __future__ import annotations
 
 import copy
 import functools
+import os
+import warnings
 from typing import Any
 
 from manyfit.workers.inheritance import when_imported
 
 
 def repair_frameworks() -> None:
-    when_imported("tensorflow.python.data.ops.multi_device_iterator_ops", _keep_datasets_alive)
+    when_imported("tensorflow.python.data.ops.multi_device_iterator_ops", _guard_iterators)
 
 
-def _keep_datasets_alive(module: Any) -> None:
-    """A strategy's iterator frees its dataset before it stops the thread that reads it.
-
-    Keras drops such an iterator after one batch in each `fit`. Every stage of a pipeline is held
-    by its own iterator too, except a last `with_options`, which has none. So a stage that does
-    nothing is put after the one that the strategy adds.
-    """
+def _guard_iterators(module: Any) -> None:
+    """Those of a `tf.distribute` strategy, which are not safe to drop before their end."""
     iterator: Any = getattr(module, "OwnedMultiDeviceIterator", None)
     if iterator is None:
         return
     stock = iterator.__init__
 
     @functools.wraps(stock)
-    def __init__(self: Any, dataset: Any = None, *args: Any, **kwargs: Any) -> None:
-        twin = copy.copy(dataset)
-        if hasattr(dataset, "with_options"):
-            vars(twin)["with_options"] = lambda *a, **k: dataset.with_options(*a, **k).take(-1)
-        stock(self, twin, *args, **kwargs)
+    def __init__(
+        self: Any, dataset: Any = None, devices: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        if dataset is not None and devices is not None:
+            _warn_without_a_spare_thread(len(devices))
+            dataset = _held_by_its_iterator(dataset)
+        stock(self, dataset, devices, *args, **kwargs)
 
     iterator.__init__ = __init__
+
+
+def _held_by_its_iterator(dataset: Any) -> Any:
+    """The strategy frees its dataset before it stops the thread that reads it.
+
+    Keras drops such an iterator after one batch in each `fit`. Every stage of a pipeline is held
+    by its own iterator too, except a last `with_options`, which has none. So a stage that does
+    nothing is put after the one that the strategy adds.
+    """
+    twin = copy.copy(dataset)
+    vars(twin)["with_options"] = lambda *a, **k: dataset.with_options(*a, **k).take(-1)
+    return twin
+
+
+def _warn_without_a_spare_thread(replicas: int) -> None:
+    """In a graph, dropping one holds a thread for each replica until yet another has done its work.
+
+    A worker with GPUs has that thread. On a single core it would slow every model by a sixth.
+    """
+    import tensorflow as tf
+
+    budget = os.environ.get("TF_NUM_INTEROP_THREADS", "")
+    threads = tf.config.threading.get_inter_op_parallelism_threads()
+    if not threads and budget.isdecimal():
+        threads = int(budget)
+    if 0 < threads <= replicas and not tf.executing_eagerly():
+        warnings.warn(
+            "This worker has too few threads to leave a distributed dataset unfinished inside a "
+            "`tf.function`: TensorFlow would hang. Make the iterator outside the function, or call "
+            f"`tf.config.threading.set_inter_op_parallelism_threads({replicas + 1})` in the "
+            "pool's `initializer`.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
