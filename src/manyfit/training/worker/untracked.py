@@ -1,11 +1,11 @@
-"""State that training changes, and that Keras 3 counts among no model's variables."""
+"""State that training changes, and that Keras counts among no model's variables."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from manyfit.training import nest
-from manyfit.training.worker.compat import BACKEND, IS_KERAS_2, keras, to_numpy
+from manyfit.training.worker.compat import BACKEND, keras, to_numpy
 
 
 def buffers_of(model: Any) -> list[Any]:
@@ -19,7 +19,7 @@ def buffers_of(model: Any) -> list[Any]:
 
 def state_of(model: Any) -> list[Any]:
     """The buffers, and what stateful recurrent layers carry from one batch to the next."""
-    layers = () if IS_KERAS_2 else model._flatten_layers()
+    layers = model._flatten_layers()
     carried = [layer.states for layer in layers if isinstance(layer, keras.layers.RNN)]
     return [*buffers_of(model), *nest.leaves(carried)]
 
@@ -33,7 +33,7 @@ def write(state: list[Any], values: list[Any]) -> None:
     if [tuple(part.shape) for part in state] != [value.shape for value in values]:
         return
     for part, value in zip(state, values, strict=True):
-        if isinstance(part, keras.Variable):
+        if hasattr(part, "assign"):
             part.assign(value)
         else:
             part.copy_(keras.ops.convert_to_tensor(value, value.dtype.name))
