@@ -45,6 +45,7 @@ def stateful_lstm():
     return model
 
 
+@pytest.mark.old_stack
 @pytest.mark.every_backend
 def test_a_stateful_recurrent_layer_keeps_its_state_when_rebuilt(rebuilt):
     kit.only_on("tensorflow", "torch")
@@ -273,6 +274,7 @@ class OwnLoops(keras.Sequential):
         return {**super().evaluate(*arguments, **options), "precision": 0.5}
 
 
+@pytest.mark.old_stack
 def test_a_model_may_add_callbacks_in_its_fit_and_metrics_in_its_evaluate(rebuilt):
     def build():
         model = OwnLoops([keras.Input((6,)), keras.layers.Dense(3, "softmax")])
@@ -283,6 +285,23 @@ def test_a_model_may_add_callbacks_in_its_fit_and_metrics_in_its_evaluate(rebuil
     moved = rebuilt(build, after=2, monitor="val_precision", **IN_ORDER, **options)
     assert moved.score == 0.5
     kit.assert_matches(moved, kit.stock(moved, build, epochs=4, **options))
+
+
+@pytest.mark.old_stack
+def test_the_callbacks_that_a_model_adds_see_one_training(fit):
+    class Impatient(keras.Sequential):
+        def fit(self, *arguments, callbacks=None, **options):
+            stopping = keras.callbacks.EarlyStopping("loss", patience=2, mode="max")
+            return super().fit(*arguments, callbacks=[*(callbacks or []), stopping], **options)
+
+    def build():
+        model = Impatient([keras.Input((6,)), keras.layers.Dense(3, "softmax")])
+        model.compile("adam", kit.LOSS)
+        return model
+
+    (trial,) = fit(build, X, Y, epochs=9, shuffle=False)
+    assert len(trial.history["loss"]) == 3
+    kit.assert_matches(trial, kit.stock(trial, build, epochs=9))
 
 
 def test_the_name_of_an_output_does_not_decide_the_direction(fit):

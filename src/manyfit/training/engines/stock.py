@@ -22,7 +22,7 @@ def advance(trial: Resident, to_epoch: int) -> None:
         with contextlib.ExitStack() as stack:
             stack.enter_context(_deferring_the_average(trial.model.optimizer))
             trial.model.fit(
-                **_training(trial, stack),
+                **_training(trial, epochs, stack),
                 **_validation(trial, stack),
                 initial_epoch=trial.epoch,
                 epochs=epochs,
@@ -71,8 +71,8 @@ def _end_of_stretch(trial: Resident, to_epoch: int) -> int:
     feed = trial.train
     if not isinstance(feed, Feed):
         return to_epoch
-    if IS_KERAS_2:  # It reads batches before their epoch begins.
-        return trial.epoch + 1
+    if IS_KERAS_2:
+        return min(to_epoch, trial.epoch + 2**30)  # Their batches are counted in 64 bits.
     lap, first = feed.place_of(trial.epoch)
     epochs = range(trial.epoch + 1, to_epoch) if first else ()
     return next((epoch for epoch in epochs if feed.place_of(epoch)[0] != lap), to_epoch)
@@ -80,15 +80,14 @@ def _end_of_stretch(trial: Resident, to_epoch: int) -> int:
 
 def _callbacks(trial: Resident) -> Any:
     """A model's own `fit` may add to them, and so expects a list."""
-    is_listed = not IS_KERAS_2 and overrides(trial.model, "fit")
-    return [trial.callbacks] if is_listed else trial.callbacks
+    return [trial.callbacks] if overrides(trial.model, "fit") else trial.callbacks
 
 
-def _training(trial: Resident, stack: contextlib.ExitStack) -> dict[str, Any]:
+def _training(trial: Resident, to_epoch: int, stack: contextlib.ExitStack) -> dict[str, Any]:
     data = trial.train
     if isinstance(data, Feed):
-        steps = None if IS_KERAS_2 else data.steps
-        return {"x": _batches_ahead(trial, data), "steps_per_epoch": steps, "shuffle": False}
+        x, steps = _all_laps(trial, data, to_epoch) if IS_KERAS_2 else _lap_by_lap(trial, data)
+        return {"x": x, "steps_per_epoch": steps, "shuffle": False}
     if isinstance(data.x, Stream):
         stack.callback(data.x.leave)
         x = stack.enter_context(data.x.for_keras(lambda: trial.epoch))
@@ -101,14 +100,20 @@ def _training(trial: Resident, stack: contextlib.ExitStack) -> dict[str, Any]:
     return {**_as_given(data), **options, "shuffle": can_shuffle and trial.options["shuffle"]}
 
 
-def _batches_ahead(trial: Resident, feed: Feed) -> Any:
-    if not IS_KERAS_2:
-        first = feed.place_of(trial.epoch)[1]
-        return batches_for(trial.model, feed, lambda: feed.place_of(trial.epoch)[0], first)
-    # It cuts no epoch short at the end of the data, but has only as many laps as epochs.
+def _lap_by_lap(trial: Resident, feed: Feed) -> tuple[Any, int | None]:
+    """The batches ahead, and how many make an epoch."""
+    first = feed.place_of(trial.epoch)[1]
+    return batches_for(trial.model, feed, lambda: feed.place_of(trial.epoch)[0], first), feed.steps
+
+
+def _all_laps(trial: Resident, feed: Feed, to_epoch: int) -> tuple[Any, int]:
+    """The same for Keras 2, which reads batches before their epoch begins.
+
+    It cuts no epoch short at the end of the data, but has only as many laps as epochs.
+    """
     steps = min(feed.steps or feed.batches_in_a_lap, feed.batches_in_a_lap)
-    laps, first = divmod((trial.epoch - feed.first_epoch) * steps, feed.batches_in_a_lap)
-    return batches_for(trial.model, feed, lambda: feed.first_epoch + laps, first, steps)
+    first, count = (trial.epoch - feed.first_epoch) * steps, (to_epoch - trial.epoch) * steps
+    return batches_for(trial.model, feed, lambda: feed.first_epoch, first, count), steps
 
 
 def _validation(trial: Resident, stack: contextlib.ExitStack) -> dict[str, Any]:

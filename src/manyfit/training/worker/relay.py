@@ -79,6 +79,12 @@ class Relay(keras.callbacks.CallbackList):
         if getattr(self, "model", None) is not model:
             super().set_model(model)
 
+    def _implements_train_batch_hooks(self) -> bool:
+        """Keras 2 asks the items of a list."""
+        return True
+
+    _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks
+
     def on_train_begin(self, logs: Any = None) -> None:
         if not self.has_begun:
             self.has_begun = True
