@@ -130,6 +130,20 @@ def test_freezing_a_rate_and_compiling_anew_are_changes_that_no_snapshot_holds(c
     assert drift.has_happened
 
 
+@pytest.mark.old_stack
+def test_a_trial_that_goes_on_from_a_backup_gets_the_batches_of_its_epoch(fit, tmp_path):
+    def train(fails_in):
+        failing = keras.callbacks.LambdaCallback(on_epoch_begin=lambda n, _: 1 / (n - fails_in))
+        callbacks = [keras.callbacks.BackupAndRestore(str(tmp_path / "backup")), failing]
+        return fit(kit.classifier, X, Y, epochs=4, seed=0, callbacks=callbacks)[0]
+
+    straight = train(fails_in=-1)
+    with pytest.raises(ZeroDivisionError):
+        train(fails_in=2)
+    assert train(fails_in=-1).history["loss"] == pytest.approx(straight.history["loss"][2:])
+
+
+@pytest.mark.old_stack
 def test_a_snapshot_wins_over_the_later_epoch_of_a_backup(rebuilt, monkeypatch):
     first = {}
     keep = ledger.Ledger.checkpoint
@@ -139,8 +153,8 @@ def test_a_snapshot_wins_over_the_later_epoch_of_a_backup(rebuilt, monkeypatch):
         lambda self, *taken: first.setdefault("", taken) is taken and keep(self, *taken),
     )
     backup = keras.callbacks.BackupAndRestore("backup")
-    moved = rebuilt(mlp, after=3, epochs=4, shuffle=False, callbacks=[backup])
-    kit.assert_matches(moved, kit.stock(moved, mlp, epochs=4))
+    moved = rebuilt(kit.classifier, after=3, epochs=4, shuffle=False, callbacks=[backup])
+    kit.assert_matches(moved, kit.stock(moved, kit.classifier, epochs=4))
 
 
 @pytest.mark.every_backend

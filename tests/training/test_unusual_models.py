@@ -1,5 +1,7 @@
 """Models and callbacks that use the corners of Keras: each ends as it does in a plain script."""
 
+import math
+
 import keras
 import numpy as np
 import pytest
@@ -288,20 +290,22 @@ def test_a_model_may_add_callbacks_in_its_fit_and_metrics_in_its_evaluate(rebuil
 
 
 @pytest.mark.old_stack
-def test_the_callbacks_that_a_model_adds_see_one_training(fit):
+def test_a_models_own_fit_gets_one_epoch_of_data_and_its_callbacks_one_training(fit):
     class Impatient(keras.Sequential):
-        def fit(self, *arguments, callbacks=None, **options):
-            stopping = keras.callbacks.EarlyStopping("loss", patience=2, mode="max")
-            return super().fit(*arguments, callbacks=[*(callbacks or []), stopping], **options)
+        def fit(self, x, y=None, callbacks=None, **options):
+            assert y is not None or len(x) == math.ceil(len(X) / 32)
+            stopping = keras.callbacks.EarlyStopping("age", patience=2, mode="min")
+            return super().fit(x, y, callbacks=[*(callbacks or []), stopping], **options)
 
     def build():
         model = Impatient([keras.Input((6,)), keras.layers.Dense(3, "softmax")])
         model.compile("adam", kit.LOSS)
         return model
 
-    (trial,) = fit(build, X, Y, epochs=9, shuffle=False)
-    assert len(trial.history["loss"]) == 3
-    kit.assert_matches(trial, kit.stock(trial, build, epochs=9))
+    age = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(age=epoch))
+    (trial,) = fit(build, X, Y, epochs=9, shuffle=False, callbacks=[age])
+    assert trial.history["age"] == [0, 1, 2]
+    kit.assert_matches(trial, kit.stock(trial, build, epochs=9, callbacks=[age]))
 
 
 def test_the_name_of_an_output_does_not_decide_the_direction(fit):

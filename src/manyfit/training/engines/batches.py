@@ -14,12 +14,11 @@ from manyfit.training.worker.feed import Feed
 def batches_for(
     model: Any,
     feed: Feed,
-    lap: Callable[[], int] = lambda: 0,
-    first: int = 0,
+    start: Callable[[], tuple[int, int]] = lambda: (0, 0),
     count: int | None = None,
 ) -> Any:
-    """From the batch `first` of the lap `lap()` on: so many batches, or else the lap's rest."""
-    batches = _Batches(feed, lap, first, count or feed.batches_in_a_lap - first)
+    """So many batches, or a lap's. `start()` is a lap, and how many batches from there to skip."""
+    batches = _Batches(feed, start, count or feed.batches_in_a_lap)
     if IS_KERAS_2:
         return _as_dataset(batches, feed)
     if BACKEND == "tensorflow" and not overrides(model, "fit", "evaluate", "predict"):
@@ -58,9 +57,9 @@ def _specs_of(sample: Any, feed: Feed) -> Any:
 
 
 class _Batches(keras.utils.Sequence):
-    def __init__(self, feed: Feed, lap: Callable[[], int], first: int, count: int) -> None:
+    def __init__(self, feed: Feed, start: Callable[[], tuple[int, int]], count: int) -> None:
         super().__init__()
-        self._feed, self._lap, self._first, self._count = feed, lap, first, count
+        self._feed, self._start, self._count = feed, start, count
         self._order: tuple[int, Any] | None = None
 
     def __len__(self) -> int:
@@ -69,8 +68,9 @@ class _Batches(keras.utils.Sequence):
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         if index >= len(self):
             raise IndexError(index)
-        laps, batch = divmod(self._first + index, self._feed.batches_in_a_lap)
-        lap, order = self._lap() + laps, self._order
+        first_lap, skipped = self._start()
+        laps, batch = divmod(skipped + index, self._feed.batches_in_a_lap)
+        lap, order = first_lap + laps, self._order
         if order is None or order[0] != lap:
             order = self._order = lap, self._feed.rows_of_lap(lap)
         start = batch * self._feed.batch_size

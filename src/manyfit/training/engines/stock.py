@@ -22,7 +22,7 @@ def advance(trial: Resident, to_epoch: int) -> None:
         with contextlib.ExitStack() as stack:
             stack.enter_context(_deferring_the_average(trial.model.optimizer))
             trial.model.fit(
-                **_training(trial, epochs, stack),
+                **_training(trial, stack),
                 **_validation(trial, stack),
                 initial_epoch=trial.epoch,
                 epochs=epochs,
@@ -69,10 +69,8 @@ def evaluate_afresh(trial: Resident, validation: bool) -> dict[str, Any]:
 def _end_of_stretch(trial: Resident, to_epoch: int) -> int:
     """A call of `fit` that takes up a lap half-way can go only to the end of that lap."""
     feed = trial.train
-    if not isinstance(feed, Feed):
+    if IS_KERAS_2 or not isinstance(feed, Feed):
         return to_epoch
-    if IS_KERAS_2:
-        return min(to_epoch, trial.epoch + 2**30)  # Their batches are counted in 64 bits.
     lap, first = feed.place_of(trial.epoch)
     epochs = range(trial.epoch + 1, to_epoch) if first else ()
     return next((epoch for epoch in epochs if feed.place_of(epoch)[0] != lap), to_epoch)
@@ -83,10 +81,10 @@ def _callbacks(trial: Resident) -> Any:
     return [trial.callbacks] if overrides(trial.model, "fit") else trial.callbacks
 
 
-def _training(trial: Resident, to_epoch: int, stack: contextlib.ExitStack) -> dict[str, Any]:
+def _training(trial: Resident, stack: contextlib.ExitStack) -> dict[str, Any]:
     data = trial.train
     if isinstance(data, Feed):
-        x, steps = _all_laps(trial, data, to_epoch) if IS_KERAS_2 else _lap_by_lap(trial, data)
+        x, steps = (_epoch_by_epoch if IS_KERAS_2 else _lap_by_lap)(trial, data)
         return {"x": x, "steps_per_epoch": steps, "shuffle": False}
     if isinstance(data.x, Stream):
         stack.callback(data.x.leave)
@@ -103,17 +101,21 @@ def _training(trial: Resident, to_epoch: int, stack: contextlib.ExitStack) -> di
 def _lap_by_lap(trial: Resident, feed: Feed) -> tuple[Any, int | None]:
     """The batches ahead, and how many make an epoch."""
     first = feed.place_of(trial.epoch)[1]
-    return batches_for(trial.model, feed, lambda: feed.place_of(trial.epoch)[0], first), feed.steps
+    count = feed.batches_in_a_lap - first
+    batches = batches_for(trial.model, feed, lambda: (feed.place_of(trial.epoch)[0], first), count)
+    return batches, feed.steps
 
 
-def _all_laps(trial: Resident, feed: Feed, to_epoch: int) -> tuple[Any, int]:
-    """The same for Keras 2, which reads batches before their epoch begins.
-
-    It cuts no epoch short at the end of the data, but has only as many laps as epochs.
-    """
+def _epoch_by_epoch(trial: Resident, feed: Feed) -> tuple[Any, None]:
+    """Keras 2 cuts no epoch short at the end of the data, but has only as many laps as epochs."""
     steps = min(feed.steps or feed.batches_in_a_lap, feed.batches_in_a_lap)
-    first, count = (trial.epoch - feed.first_epoch) * steps, (to_epoch - trial.epoch) * steps
-    return batches_for(trial.model, feed, lambda: feed.first_epoch, first, count), steps
+
+    def start() -> tuple[int, int]:
+        # Only the epoch's beginning tells of one that `BackupAndRestore` has gone on to.
+        epoch = trial.epoch if trial.callbacks.open_epoch is None else trial.callbacks.open_epoch
+        return feed.first_epoch, (epoch - feed.first_epoch) * steps
+
+    return batches_for(trial.model, feed, start, steps), None
 
 
 def _validation(trial: Resident, stack: contextlib.ExitStack) -> dict[str, Any]:

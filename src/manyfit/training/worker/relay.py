@@ -12,7 +12,7 @@ from manyfit.runs.logs import TRIAL_LOG
 from manyfit.runs.records import RECORD
 from manyfit.training import luggage, nest
 from manyfit.training.worker import clock
-from manyfit.training.worker.compat import BACKEND, is_keras_own, keras
+from manyfit.training.worker.compat import BACKEND, is_keras_own, keras, overrides
 from manyfit.training.worker.saving import MODEL_FILES
 
 _BATCH_HOOKS = tuple(
@@ -44,7 +44,8 @@ class Relay(keras.callbacks.CallbackList):
         self.given = callbacks
         self.has_begun = False
         self._listener = listener
-        self._open_epoch: int | None = None
+        #: The last that has begun.
+        self.open_epoch: int | None = None
         self._measured_epoch: int | None = None
         #: The phases whose first step has been taken, and whether the running step is such a one.
         self._warm: set[str] = set()
@@ -52,8 +53,8 @@ class Relay(keras.callbacks.CallbackList):
         history = [keras.callbacks.History()] * (not _any_is(callbacks, keras.callbacks.History))
         #: All whose state belongs in a snapshot.
         self.stateful = [*callbacks, *history]
-        last = _Forward(listener.on_epoch)
-        super().__init__([*self.stateful, last], model=model, verbose=0, **params)
+        self._last = _Forward(listener.on_epoch)
+        super().__init__([*self.stateful, self._last], model=model, verbose=0, **params)
 
     @property
     def per_batch_callback(self) -> str | None:
@@ -92,8 +93,8 @@ class Relay(keras.callbacks.CallbackList):
             self._listener.on_begun()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if self._open_epoch != epoch:
-            self._open_epoch = epoch
+        if self.open_epoch != epoch:
+            self.open_epoch = epoch
             super().on_epoch_begin(epoch, logs)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
@@ -121,6 +122,8 @@ class Relay(keras.callbacks.CallbackList):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._measure()
         super().on_epoch_end(epoch, logs)
+        if logs is not None and overrides(self.model, "fit"):
+            logs.update(self._last.logs)  # Ours wrote to a copy, and the model's come next.
 
     def on_train_end(self, logs: Any = None) -> None:
         pass
@@ -143,8 +146,8 @@ class Relay(keras.callbacks.CallbackList):
             clock.switch_to("training")
 
     def _measure(self) -> None:
-        if self._measured_epoch != self._open_epoch:
-            self._measured_epoch = self._open_epoch
+        if self._measured_epoch != self.open_epoch:
+            self._measured_epoch = self.open_epoch
             self._listener.on_measured()
 
 
@@ -201,8 +204,10 @@ class _Forward(keras.callbacks.Callback):
     def __init__(self, on_epoch: Callable[[int, dict[str, Any]], None]) -> None:
         super().__init__()
         self._on_epoch = on_epoch
+        self.logs: dict[str, Any] = {}
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.logs = logs
         self._on_epoch(epoch, logs)
 
 

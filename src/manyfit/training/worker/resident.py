@@ -214,7 +214,8 @@ class Resident:
             # Where `BackupAndRestore` says which epoch it has restored.
             self.epoch = getattr(self.model, "_initial_epoch", None) or self.epoch
         else:
-            self.model._initial_epoch = None  # The weights are about to be the snapshot's.
+            # The weights are about to be the snapshot's, whatever epoch a backup had.
+            setattr(self.model, "_training_state" if compat.IS_KERAS_2 else "_initial_epoch", None)
             self.restore(self._snapshot)
             self.judge, self._snapshot = self._snapshot.judge, None
         self._drift = Drift(self.model)
