@@ -143,8 +143,9 @@ def test_a_trial_that_goes_on_from_a_backup_gets_the_batches_of_its_epoch(fit, t
     assert train(fails_in=-1).history["loss"] == pytest.approx(straight.history["loss"][2:])
 
 
-@pytest.mark.old_stack
-def test_a_snapshot_wins_over_the_later_epoch_of_a_backup(rebuilt, monkeypatch):
+# A snapshot of Keras 2 cannot hold the state of `mlp`'s dropout.
+@pytest.mark.parametrize("build", [mlp, pytest.param(kit.classifier, marks=pytest.mark.old_stack)])
+def test_a_snapshot_wins_over_the_later_epoch_of_a_backup(rebuilt, monkeypatch, build):
     first = {}
     keep = ledger.Ledger.checkpoint
     monkeypatch.setattr(
@@ -153,8 +154,8 @@ def test_a_snapshot_wins_over_the_later_epoch_of_a_backup(rebuilt, monkeypatch):
         lambda self, *taken: first.setdefault("", taken) is taken and keep(self, *taken),
     )
     backup = keras.callbacks.BackupAndRestore("backup")
-    moved = rebuilt(kit.classifier, after=3, epochs=4, shuffle=False, callbacks=[backup])
-    kit.assert_matches(moved, kit.stock(moved, kit.classifier, epochs=4))
+    moved = rebuilt(build, after=3, epochs=4, shuffle=False, callbacks=[backup])
+    kit.assert_matches(moved, kit.stock(moved, build, epochs=4))
 
 
 @pytest.mark.every_backend
