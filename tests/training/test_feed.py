@@ -46,7 +46,7 @@ def test_a_batch_copies_only_its_own_rows(untidy):
     feed = feed_of(untidy(np.ones((2000, 1000), "float32")))
     tracemalloc.start()
     try:
-        (batch,) = feed.sample()
+        batch = feed.sample()
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

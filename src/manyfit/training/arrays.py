@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from manyfit.data import share
-from manyfit.training import kinds
+from manyfit.training import kinds, nest
 from manyfit.training.tables import table_as_array
 
 #: By id, what was converted and what it became, so that `fit(build, x, x)` reads it once.
@@ -26,10 +26,9 @@ def as_arrays(name: str, value: Any, seen: Seen) -> Any:
             "block, or read it with `manyfit.load(path, name)`."
         )
     if isinstance(value, Mapping):
-        return {key: as_arrays(name, item, seen) for key, item in value.items()}
+        return nest.like(value, (as_arrays(name, item, seen) for item in value.values()))
     if isinstance(value, tuple | list) and not kinds.is_written_out(value):
-        items = [as_arrays(name, item, seen) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        return nest.like(value, (as_arrays(name, item, seen) for item in value))
     if id(value) not in seen:
         seen[id(value)] = value, _array(name, value)
     return _checked(name, seen[id(value)][1])

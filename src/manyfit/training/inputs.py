@@ -234,10 +234,13 @@ def _part(label: str, x: Any, y: Any, weight: Any, rows: Any) -> Part:
 
 
 def _check_class_weight(train: Part, class_weight: Any) -> None:
-    if not isinstance(class_weight, Mapping):
-        raise TypeError(
-            f"`class_weight` must be a dict from class number to weight, not {class_weight!r}."
-        )
+    for label in class_weight:
+        try:
+            int(label)
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"The keys of `class_weight` must be class numbers, and one is {label!r}."
+            ) from None
     if train.sample_weight is not None:
         raise ValueError("`class_weight` and `sample_weight` exclude each other. Pass only one.")
     if train.rows is not None and not isinstance(train.y, np.ndarray):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -17,14 +18,21 @@ def leaves(nest: Any) -> list[Any]:
 def map_leaves(function: Callable[[Any], Any], nest: Any, *, lists_as: type = list) -> Any:
     if nest is None:
         return None
-    if isinstance(nest, Mapping):
-        return {key: map_leaves(function, item, lists_as=lists_as) for key, item in nest.items()}
-    if isinstance(nest, tuple | list):
-        items = [map_leaves(function, item, lists_as=lists_as) for item in nest]
-        if hasattr(nest, "_fields"):
-            return type(nest)(*items)
-        return tuple(items) if isinstance(nest, tuple) else lists_as(items)
-    return function(nest)
+    if not isinstance(nest, Mapping | tuple | list):
+        return function(nest)
+    items = nest.values() if isinstance(nest, Mapping) else nest
+    mapped = [map_leaves(function, item, lists_as=lists_as) for item in items]
+    return lists_as(mapped) if isinstance(nest, list) else like(nest, mapped)
+
+
+def like(container: Any, items: Iterable[Any]) -> Any:
+    """Return a container of the same kind, and with the same keys, that holds `items`."""
+    if isinstance(container, Mapping):
+        kind = OrderedDict if isinstance(container, OrderedDict) else dict
+        return kind(zip(container, items, strict=True))
+    if hasattr(container, "_fields"):
+        return type(container)(*items)
+    return tuple(items) if isinstance(container, tuple) else list(items)
 
 
 def with_leaves(nest: Any, new_leaves: Iterable[Any]) -> Any:

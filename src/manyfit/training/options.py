@@ -42,8 +42,21 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     fraction = options["validation_split"] or 0.0
     if not isinstance(fraction, Real) or not 0 <= float(fraction) < 1:
         raise ValueError(f"`validation_split` must be a fraction below 1, not {fraction!r}.")
+    checked["class_weight"] = _class_weights(options["class_weight"])
     one_of("shuffle", options["shuffle"], (True, False, None, "batch"))
     return checked
+
+
+def _class_weights(given: Any) -> Any:
+    """Return a dict for whatever else Keras takes as one, such as a Series."""
+    if given is None or isinstance(given, Mapping):
+        return given
+    if not (hasattr(given, "items") and hasattr(given, "get")):
+        raise TypeError(
+            f"`class_weight` must be a dict from class number to weight, not {given!r}. "
+            "For an array of weights, pass `dict(enumerate(weights))`."
+        )
+    return dict(given.items())
 
 
 def options_at(point: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:

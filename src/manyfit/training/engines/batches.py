@@ -6,9 +6,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from manyfit.training.worker.clock import spending
-from manyfit.training.worker.compat import BACKEND, IS_KERAS_2, keras, overrides
+from manyfit.training.worker.compat import BACKEND, IS_KERAS_2, keras, overrides, torch_loader
 from manyfit.training.worker.feed import Feed
+
+if not IS_KERAS_2:
+    from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 
 
 def batches_for(
@@ -21,13 +26,14 @@ def batches_for(
     batches = _Batches(feed, start, count or feed.batches_in_a_lap)
     if IS_KERAS_2:
         return _as_dataset(batches, feed)
-    if BACKEND == "tensorflow" and not overrides(model, "fit", "evaluate", "predict"):
-        from keras.src.trainers.data_adapters import get_data_adapter
+    # A model's own loop may read the batches by number, but Keras would put an array in a tuple.
+    if overrides(model, "fit", "evaluate", "predict") and not _is_bare(feed):
+        return batches
+    return _Adapter(batches, feed)
 
-        adapter = get_data_adapter(batches)
-        adapter._output_signature = _specs_of(feed.sample(1), feed)
-        return adapter
-    return batches
+
+def _is_bare(feed: Feed) -> bool:
+    return isinstance(feed.sample(1), np.ndarray)
 
 
 def _as_dataset(batches: _Batches, feed: Feed) -> Any:
@@ -35,11 +41,8 @@ def _as_dataset(batches: _Batches, feed: Feed) -> Any:
     ones, and report another "accuracy"."""
     import tensorflow as tf
 
-    pack = keras.utils.pack_x_y_sample_weight
-    dataset = tf.data.Dataset.from_generator(
-        lambda: (pack(*batch) for batch in batches),
-        output_signature=_specs_of(pack(*feed.sample(1)), feed),
-    )
+    signature = _specs_of(feed.sample(1), feed)
+    dataset = tf.data.Dataset.from_generator(batches.__iter__, output_signature=signature)
     return dataset.apply(tf.data.experimental.assert_cardinality(len(batches))).prefetch(1)
 
 
@@ -65,7 +68,7 @@ class _Batches(keras.utils.Sequence):
     def __len__(self) -> int:
         return self._count
 
-    def __getitem__(self, index: int) -> tuple[Any, ...]:
+    def __getitem__(self, index: int) -> Any:
         if index >= len(self):
             raise IndexError(index)
         first_lap, skipped = self._start()
@@ -76,3 +79,20 @@ class _Batches(keras.utils.Sequence):
         start = batch * self._feed.batch_size
         with spending("input"):
             return self._feed.gather(order[1][start : start + self._feed.batch_size])
+
+
+if not IS_KERAS_2:
+
+    class _Adapter(PyDatasetAdapter):
+        """Hands Keras's loop the batches in the form that its adapter for arrays gives them."""
+
+        def __init__(self, batches: _Batches, feed: Feed) -> None:
+            super().__init__(batches)
+            if BACKEND == "tensorflow":
+                self._output_signature = _specs_of(feed.sample(1), feed)
+
+        def _standardize_batch(self, batch: Any) -> Any:
+            return batch
+
+        def get_torch_dataloader(self) -> Any:
+            return torch_loader(self._get_iterator(), keras.ops.convert_to_tensor)

@@ -9,7 +9,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from manyfit.training import kinds
+from manyfit.training import kinds, nest
 from manyfit.workers.packing import Failure
 
 END = pickle.dumps(None)
@@ -17,17 +17,13 @@ END = pickle.dumps(None)
 
 def encode(batch: Any) -> bytes:
     """A copy, so the data set is free to fill the same arrays again."""
-    if isinstance(batch, tuple | list):
-        items = list(batch)
-        while items and items[-1] is None:
-            items.pop()
-        batch = tuple(items)
-    if batch is None or (isinstance(batch, tuple) and not 1 <= len(batch) <= 3):
+    is_packed = isinstance(batch, tuple | list)
+    if batch is None or (is_packed and not 1 <= len(batch) <= 3):
         got = "None" if batch is None else f"{len(batch)} items"
         raise ValueError(
             f"A data set must give batches of (x,), (x, y) or (x, y, sample_weight), not {got}."
         )
-    plain = tuple(map(_plain, batch)) if isinstance(batch, tuple) else _plain(batch)
+    plain = nest.like(batch, map(_plain, batch)) if is_packed else _plain(batch)
     return bytes(cloudpickle.dumps(plain, protocol=5))  # It may hold a script's named tuple.
 
 
@@ -45,10 +41,9 @@ def decode(message: bytes | bytearray) -> Any:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return nest.like(value, map(_plain, value.values()))
     if isinstance(value, tuple | list) and not kinds.is_written_out(value):
-        items = [_plain(item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        return nest.like(value, map(_plain, value))
     if value is None or kinds.is_sparse_or_ragged(value):
         return value
     array = kinds.as_array(value)

@@ -27,7 +27,7 @@ _MOST_RESTING = 4
 class TorchRows(Source):
     """A map-style `Dataset`, which is batched and shuffled as arrays are."""
 
-    has_single_rows = True
+    has_single_rows = is_torch = True
     is_serial = False
 
     def __init__(self, dataset: Any) -> None:
@@ -148,6 +148,13 @@ class KerasDataset(Source):
             self._resting = [*self._resting, copy][-self._most_resting :]
 
     def _fetch(self, dataset: Any, indices: Iterable[int]) -> Batches:
+        """Yield these batches as Keras packs those of a `PyDataset`: as a tuple or a dict."""
+        with contextlib.closing(self._items(dataset, indices)) as items:
+            for item in items:
+                packed = (item,) if isinstance(item, np.ndarray) else item
+                yield tuple(packed) if isinstance(packed, list) else packed
+
+    def _items(self, dataset: Any, indices: Iterable[int]) -> Batches:
         if self._workers == 1 and not self.has_processes:
             for index in indices:
                 with self.alone:

@@ -34,6 +34,7 @@ class Pipeline:
             os.urandom(wire.SECRET_BYTES),
             source.length,
             source.has_single_rows,
+            source.is_torch,
             source.signature,
         )
         self._links: dict[socket.socket, threading.Thread] = {}

@@ -20,6 +20,8 @@ class Source:
     #: The batches in a pass or, with `has_single_rows`, the rows. None if that is not known.
     length: int | None = None
     has_single_rows = False
+    #: Whether a `DataLoader` makes the batches, whose tensors Keras passes on as they are.
+    is_torch = False
     is_infinite = False
     #: Whether it can be read only once, so that every reader gets that one pass.
     runs_once = False
@@ -64,6 +66,8 @@ class TensorFlowDataset(Source):
 
 
 class TorchLoader(Source):
+    is_torch = True
+
     def __init__(self, dataset: Any) -> None:
         # A copy, since its persistent workers are to end with the pipeline.
         loader = copy.copy(dataset)
@@ -102,7 +106,7 @@ class TorchLoader(Source):
 class TorchStream(Source):
     """An `IterableDataset`."""
 
-    has_single_rows = True
+    has_single_rows = is_torch = True
 
     def essence(self, request: Request) -> Request:
         return Request(request.batch_size, request.steps)

@@ -28,6 +28,7 @@ class Tap:
     countersign: bytes = field(repr=False)
     length: int | None
     has_single_rows: bool
+    is_torch: bool
     signature: bytes | None = field(repr=False)
     #: On whose loopback interface that address is.
     home: str | None = field(default_factory=tunnel.here, repr=False)

@@ -7,7 +7,7 @@ import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -72,18 +72,36 @@ def build_like_fit(model: Any, batch: Any) -> None:
     model._symbolic_build(data_batch=batch)
 
 
+def inputs_in(batch: Any) -> Any:
+    return keras.utils.unpack_x_y_sample_weight(batch)[0]
+
+
 def train_one_step(model: Any, batch: Any) -> None:
-    if not IS_KERAS_2:
-        model.train_on_batch(*batch)
+    """Take one step on TensorFlow, which makes the variables that only training makes."""
+    if not IS_KERAS_2:  # `train_on_batch` would give the step three items, whatever the batch has.
+        model.make_train_function()
+        model.train_function(iter(sys.modules["tensorflow"].data.Dataset.from_tensors(batch)))
         return
     # Its `train_on_batch` would ask for `steps_per_execution` batches.
     model.make_train_function()
     steps = int(model._steps_per_execution)
     model._steps_per_execution.assign(1)
     try:
-        model.train_on_batch(*batch)
+        model.train_on_batch(*keras.utils.unpack_x_y_sample_weight(batch))
     finally:
         model._steps_per_execution.assign(steps)
+
+
+def torch_loader(batches: Iterator[Any], as_tensor: Callable[[Any], Any]) -> Any:
+    """Return a `DataLoader` of these batches. Unlike Keras's, it keeps their tuples as tuples."""
+    data = sys.modules["torch"].utils.data
+
+    class Batches(data.IterableDataset):  # type: ignore[name-defined]
+        def __iter__(self) -> Iterator[Any]:
+            return batches
+
+    convert = functools.partial(nest.map_leaves, as_tensor)
+    return data.DataLoader(Batches(), batch_size=None, collate_fn=convert)
 
 
 def unbuilt_parts(model: Any) -> set[str]:

@@ -84,8 +84,8 @@ class Feed:
         end = first + (self.steps or self.batches_in_a_lap)
         return self.rows_of_lap(lap)[first * self.batch_size : end * self.batch_size]
 
-    def gather(self, rows: Indices) -> tuple[Any, ...]:
-        """`(x, y, sample_weight)` as Keras packs them. Rows in a matrix give a stack of batches."""
+    def gather(self, rows: Indices) -> Any:
+        """Return these rows as Keras packs a batch. Rows in a matrix give a stack of batches."""
         part = self.part
         x, y, weight = nest.map_leaves(
             lambda array: self._take(array, rows),
@@ -94,12 +94,13 @@ class Feed:
         )
         if self.class_weight is not None:
             flat = y.reshape(rows.size, *part.y.shape[1:])
-            weight = weights_of(flat, self.class_weight, self.floatx).reshape(rows.shape)
-        if weight is not None:
-            return x, y, weight
-        return (x,) if y is None else (x, y)
+            weight = weights_of(flat, self.class_weight, self.floatx)
+            weight = weight.reshape(rows.shape + weight.shape[1:])
+        if y is None:
+            return (x,) if isinstance(x, tuple | list) else x
+        return (x, y) if weight is None else (x, y, weight)
 
-    def sample(self, rows: int | None = None) -> tuple[Any, ...]:
+    def sample(self, rows: int | None = None) -> Any:
         """The first batch, or so many rows, for building and tracing."""
         return self.gather(self.rows[: rows or self.batch_size])
 
@@ -125,16 +126,11 @@ class Feed:
 
 
 def weights_of(y: Any, class_weight: Mapping[Any, float], floatx: str) -> Any:
-    """The weight of each row of a batch."""
+    """Return the weight of each label in a batch: one for a row, a pixel or a time step."""
     if y.ndim > 1:
         y = y.argmax(axis=-1) if y.shape[-1] > 1 else y[..., 0]
-    if y.ndim > 1:
-        raise ValueError(
-            "`class_weight` needs one class per sample, but `y` has several. "
-            "Pass `sample_weight` instead."
-        )
     classes = np.round(y.astype("float64"))
-    weights = np.ones(len(y), floatx)
+    weights = np.ones(y.shape, floatx)
     for label, weight in class_weight.items():
         weights[classes == int(label)] = weight
     return weights

@@ -37,7 +37,7 @@ def make_weights(model: Any, sample: Any) -> None:
     if model.built if compat.IS_KERAS_2 else "layers" not in compat.unbuilt_parts(model):
         return
     if sample is not None and compat.IS_KERAS_2:
-        model(sample[0])
+        model(compat.inputs_in(sample))
     elif sample is not None:
         compat.build_like_fit(model, sample)
     elif not model.built:

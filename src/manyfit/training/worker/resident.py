@@ -167,7 +167,8 @@ class Resident:
         self.saved, self.last_snapshot = saved, snapshot
         hand_back = None
         if self.spec.is_in_place:
-            sample = self.train.sample(1)[0] if isinstance(self.train, Feed) else None
+            is_arrays = isinstance(self.train, Feed)
+            sample = compat.inputs_in(self.train.sample(1)) if is_arrays else None
             hand_back = HandBack.take(model, sample, judge.history)
         if self._after is not None:
             metrics |= as_metrics(self._call("after", self._after, model))
@@ -260,7 +261,7 @@ class Resident:
             relay.give_own_files(callbacks, self._directory)
         return callbacks
 
-    def _make_variables(self, batch: tuple[Any, ...]) -> None:
+    def _make_variables(self, batch: Any) -> None:
         """So that the metrics' names are known, and a snapshot has somewhere to go.
 
         On PyTorch only for a snapshot: `fit` does this in time, and draws a random number for it.

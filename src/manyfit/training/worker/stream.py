@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import pickle
+import sys
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from manyfit.training import nest
 from manyfit.training.pipeline import Reader, Request, Tap
 from manyfit.training.pipeline.wire import BEGIN, END
 from manyfit.training.worker.clock import spending
-from manyfit.training.worker.compat import BACKEND, IS_KERAS_2, keras
+from manyfit.training.worker.compat import BACKEND, IS_KERAS_2, keras, torch_loader
 from manyfit.training.worker.feed import weights_of
 
 if not IS_KERAS_2:
@@ -33,6 +34,7 @@ class Stream:
     ) -> None:
         assert request.batch_size is not None
         self.length = tap.batches_in_a_pass(request.batch_size)
+        self.is_torch = tap.is_torch
         #: For the next pass.
         self.request = request
         self._tap, self._class_weight = tap, class_weight
@@ -126,12 +128,13 @@ class Stream:
 
     def _prepared(self, batch: Any) -> Any:
         if self._class_weight is not None:
-            if not (isinstance(batch, tuple) and len(batch) == 2 and hasattr(batch[1], "ndim")):
+            x, y, weight = keras.utils.unpack_x_y_sample_weight(batch)
+            if weight is not None or not hasattr(y, "ndim"):
                 raise ValueError(
                     "`class_weight` needs batches of (x, y), with one array as y. Have the data "
                     "set give (x, y, sample_weight) instead."
                 )
-            batch = (*batch, weights_of(batch[1], self._class_weight, keras.backend.floatx()))
+            batch = x, y, weights_of(y, self._class_weight, keras.backend.floatx())
         if IS_KERAS_2 and not self._tap.signature:
             batch = nest.map_leaves(_as_floatx, batch)
         if BACKEND == "tensorflow":
@@ -143,12 +146,10 @@ class Stream:
 
         if self._tap.signature:
             signature = pickle.loads(self._tap.signature)
-            if isinstance(signature, tuple):  # A batch has lost the Nones at its end.
-                signature = signature[: len(first[0]) - (self._class_weight is not None)]
-            specs = tf.nest.flatten(signature)
             if self._class_weight is not None:
-                specs.append(tf.TensorSpec([None], keras.backend.floatx()))
-            return tf.nest.pack_sequence_as(first[0], specs)
+                weights = tf.TensorSpec([None] * first[0][2].ndim, keras.backend.floatx())
+                signature = *signature[:2], weights
+            return tf.nest.pack_sequence_as(first[0], tf.nest.flatten(signature))
         if IS_KERAS_2:
             return tf.nest.map_structure(
                 lambda leaf: tf.type_spec_from_value(leaf)._with_tensor_ranks_only(), first[0]
@@ -179,6 +180,11 @@ if not IS_KERAS_2:
 
         def get_tf_dataset(self) -> Any:
             return self._stream.tf_dataset(self.generator).prefetch(1)
+
+        def get_torch_dataloader(self) -> Any:
+            if not self._stream.is_torch:
+                return super().get_torch_dataloader()
+            return torch_loader(self.generator(), sys.modules["torch"].as_tensor)
 
         @property
         def num_batches(self) -> int | None:
