@@ -22,7 +22,7 @@ class Race:
         self._planner = Planner(
             [("model", given.models)],
             given.repeats,
-            given.folds,
+            given.folds and given.folds.count,
             arguments={},
             options=given.options,
             names_model=False,

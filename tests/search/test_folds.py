@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from manyfit.training import inputs
+from manyfit.training.folds import Folds
 
 LABELS = np.repeat([0, 1, 2], [50, 30, 5])
 X = np.zeros((85, 2))
@@ -10,7 +11,7 @@ X = np.zeros((85, 2))
 def folds(y, rows=None, seed=0):
     data = {"x": X, "y": y, "sample_weight": None, "validation_data": None, "rows": rows}
     options = {"class_weight": None, "validation_split": 0.0, "seed": seed}
-    return [inputs.split(data, options, (n, 5)) for n in range(5)]
+    return [inputs.split(data, options, (Folds(5, 0), n)) for n in range(5)]
 
 
 @pytest.mark.parametrize("y", [LABELS, np.eye(3)[LABELS], {"a": LABELS}, X + 0.5, None])

@@ -56,7 +56,7 @@ def test_open_hdf5_data_sets_and_tensors_are_read(fit):
     with h5py.File("data.h5") as file:
         x, y = file["x"], file["y"]
         (trial,) = fit(mlp, x, y, shuffle=False, validation_data=held_out)
-        arrays, _ = sort_out(x=x, y=x)
+        arrays = sort_out(x=x, y=x)
         assert arrays["x"] is arrays["y"]
         assert handle_of(arrays["x"]) is not None
     kit.assert_matches(trial, kit.stock(trial, mlp, validation_data=kit.VALIDATION))
@@ -66,27 +66,27 @@ def test_open_hdf5_data_sets_and_tensors_are_read(fit):
 
 def sort_out(**given):
     options = {"class_weight": None, "validation_split": 0.0}
-    return inputs.sort_out(options, **dict.fromkeys(inputs.DATA_ARGUMENTS) | given)
+    return inputs.sort_out(options, **dict.fromkeys(inputs.DATA_ARGUMENTS) | given).arrays
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "float64"])
 @pytest.mark.parametrize("wrap", [np.asarray, lambda x: pandas.DataFrame(x, copy=False)])
 def test_an_array_is_neither_cast_nor_copied(wrap, dtype):
     x = np.ones((100, 8), dtype)
-    taken = sort_out(x=wrap(x))[0]["x"]
+    taken = sort_out(x=wrap(x))["x"]
     assert taken.dtype == dtype
     assert np.shares_memory(taken, x)
 
 
 def test_the_result_of_images_brings_its_labels_as_x_too():
     images = Images((X, Y))
-    in_the_caller = sort_out(x=images, validation_data=images)[0]
+    in_the_caller = sort_out(x=images, validation_data=images)
     from_a_function = in_the_caller | {"x": inputs.normalize("x", images), "y": None}
     for data in (in_the_caller, from_a_function):
         for part in inputs.split(data, {"class_weight": None, "validation_split": 0.0}):
             assert part.x is X
             assert part.y is Y
-    assert sort_out(x=images, y=X)[0]["y"] is X
+    assert sort_out(x=images, y=X)["y"] is X
 
 
 def test_a_table_of_mixed_columns_goes_straight_into_shared_memory():
@@ -94,7 +94,7 @@ def test_a_table_of_mixed_columns_goes_straight_into_shared_memory():
     table = pandas.DataFrame({"flag": values % 2 == 1, **{n: values + n for n in range(9)}})
     tracemalloc.start()
     try:
-        taken = sort_out(x=table)[0]["x"]
+        taken = sort_out(x=table)["x"]
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -126,7 +126,7 @@ SORTED = np.repeat([0, 1, 2], 20)
     ],
 )
 def test_a_split_is_doubted_if_the_order_leaves_a_class_out(y, rows, lack):
-    doubt = inputs.doubt_about_split(sort_out(x=y, y=y, rows=rows)[0], [0.2])
+    doubt = inputs.doubt_about_split(sort_out(x=y, y=y, rows=rows), [0.2])
     assert doubt is None if lack is None else lack in doubt
 
 

@@ -64,8 +64,36 @@ def test_a_model_with_code_of_the_users_works_and_a_damaged_one_costs_only_its_o
         dropped.predict(X)
     with pytest.raises(ValueError, match="x has 70, y has 3 rows"):
         results.evaluate(X, Y[:3])
-    with pytest.raises(TypeError, match="first model would use up"):
-        results.predict(iter([X]))
+
+
+def tf_dataset():
+    import tensorflow as tf
+
+    return tf.data.Dataset.from_tensor_slices(VALIDATION).batch(20)
+
+
+def torch_rows():
+    import torch
+
+    return torch.utils.data.TensorDataset(*map(torch.as_tensor, VALIDATION))
+
+
+@pytest.mark.every_backend
+def test_evaluate_and_predict_take_all_that_fit_takes(fit, pool):
+    results = fit(mlp, X[:32], Y[:32], params=manyfit.grid(lr=[0.1, 0.2]))
+    models = [trial.load_model() for trial in results]
+    scores = [model.evaluate(*VALIDATION, verbose=0, return_dict=True) for model in models]
+    outputs = [model.predict(VALIDATION[0], verbose=0) for model in models]
+    for make in tf_dataset, torch_rows, lambda: iter([VALIDATION]):
+        found = results.evaluate(make(), batch_size=20, pool=pool)
+        assert found == [pytest.approx(each, rel=1e-5) for each in scores]
+        np.testing.assert_allclose(results.predict(make(), pool=pool), outputs, atol=1e-6)
+
+    found = results.predict(lambda lr: VALIDATION[0][: int(10 * lr)], pool=pool)
+    assert [len(each) for each in found] == [1, 2]
+    with pytest.raises(ValueError, match=r"never ends.* Pass `steps`"):
+        results.evaluate(tf_dataset().repeat(), pool=pool)
+    assert len(results.predict(tf_dataset().repeat(), steps=3, pool=pool)[0]) == 60
 
 
 @pytest.mark.soak  # A worker of its own, which has not imported TensorFlow yet.

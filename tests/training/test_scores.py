@@ -5,9 +5,11 @@ import math
 import keras
 import numpy as np
 import pytest
+from levels import ONES, ZEROS, levels, line
 
 import manyfit
 from kit import VALIDATION, X, Y, classifier, mlp
+from manyfit.training.direction import mode_by_name
 
 #: The validation labels are random, so its loss is at its lowest long before the last epoch.
 OVERFIT = {"epochs": 8, "validation_data": VALIDATION, "params": [{"lr": 0.05}]}
@@ -132,3 +134,86 @@ def test_a_metric_of_unknown_direction_asks_for_mode(fit):
 
     with pytest.raises(ValueError, match='Pass mode="max" or mode="min"'):
         fit(lambda: classifier(metrics=[spread]), X, Y, monitor="spread")
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        ("neg_mean_squared_error", "max"),
+        ("val_neg_log_loss", "max"),
+        ("test_neg_brier_score", "max"),
+        ("dice_loss", "min"),
+        ("top-5-accuracy", "max"),
+        ("negative_log_likelihood_loss", "min"),
+        ("false_negative_error", "min"),
+        *[(name, None) for name in ("neg_loss", "negative_auc", "one_minus_dice", "-mse")],
+        *[(name, None) for name in ("1-accuracy", "val_1 - f1", "1/loss", "inverse_rmse")],
+    ],
+)
+def test_a_name_that_negates_is_never_taken_at_its_word(name, mode):
+    assert mode_by_name(name) == mode
+
+
+def test_a_negated_error_is_maximized_and_its_winner_kept(fit):
+    def call(name):
+        after = lambda model, level: {name: -level}  # noqa: E731
+        return fit(line, ONES, ZEROS, params=levels(2, 1), after=after, monitor=name, keep_best=1)
+
+    results = call("neg_mean_squared_error")
+    assert results.best is results[1]
+    assert results.best.model_path.exists()
+    with pytest.raises(ValueError, match='Pass mode="max" or mode="min"'):
+        call("neg_loss")
+
+
+def tuned_then_scored(model):
+    model.set_weights([np.full((1, 1), 0.5)])
+    return {"own_loss": float(np.mean(np.square(model(ONES))))}
+
+
+def scored_then_tuned(model):
+    score = float(np.mean(model.predict(ONES, verbose=0) ** 2))
+    model.set_weights([np.full((1, 1), 0.5)])
+    return {"own_loss": score}
+
+
+def scored_twice(model):
+    before = model.evaluate(ONES, ZEROS, verbose=0)
+    model.set_weights([np.full((1, 1), 0.5)])
+    return {"before": before, "own_loss": model.evaluate(ONES, ZEROS, verbose=0)}
+
+
+@pytest.mark.parametrize(
+    ("after", "loss"), [(tuned_then_scored, 0.25), (scored_then_tuned, 4), (scored_twice, 0.25)]
+)
+def test_a_score_from_after_describes_the_saved_weights(fit, after, loss):
+    model, data = line(2), (ONES, ZEROS)
+    (trial,) = fit(model, *data, validation_data=data, after=after, monitor="own_loss")
+    in_place = model.evaluate(*data, verbose=0)
+    found = trial.score, trial.metrics["val_loss"], loss_of_saved(trial, data), in_place
+    assert found == pytest.approx([loss] * 4, rel=1e-3)
+
+
+def test_a_callback_scores_the_averaged_weights_that_are_saved(fit):
+    def build():
+        model = line(2)
+        model.compile(keras.optimizers.SGD(0.1, use_ema=True), "mse")
+        return model
+
+    class Size(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs):
+            logs["error"] = float(self.model.get_weights()[0][0, 0])
+
+    (trial,) = fit(build, ONES, ZEROS, epochs=3, callbacks=[Size()], monitor="error")
+    assert trial.score == trial.load_model().get_weights()[0] != trial.history["error"][-1]
+
+
+def test_a_model_that_keep_best_removed_is_trained_again_when_it_is_needed(fit):
+    def have_models(*values, **options):
+        results = fit(line, ONES, ZEROS, params=levels(*values), directory="run", **options)
+        return [trial.model_path is not None for trial in results]
+
+    assert have_models(1, 2, 3, 4, keep_best=1) == [True, False, False, False]
+    assert have_models(1, 2, 3, 4, keep_best=1) == [True, False, False, False]
+    assert have_models(3, 4, keep_best=1) == [True, False]
+    assert have_models(1, 2, 3, 4) == [True] * 4

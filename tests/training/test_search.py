@@ -13,7 +13,6 @@ import manyfit
 from kit import VALIDATION, X, Y, assert_matches, mlp, stock
 from manyfit.training.asha import Halving
 from manyfit.training.call import arguments_of
-from manyfit.training.folds import rows_of_fold
 from manyfit.training.run import Run
 
 
@@ -43,7 +42,8 @@ def test_each_fold_is_the_model_that_keras_trains_on_its_rows(fit):
     rows = np.argsort(Y, kind="stable")[5:]
     results = fit(mlp, X, Y, folds=2, rows=lambda: rows, epochs=2, shuffle=False, seed=3)
     assert [(trial.name, trial.fold) for trial in results] == [("mlp,fold=0", 0), ("mlp,fold=1", 1)]
-    own, others = rows_of_fold(rows, Y, (1, 2), 3)
+    others = results[1].validation_rows
+    own = rows[~np.isin(rows, others)]
     held_out = X[others], Y[others]
     assert_matches(
         results[1], stock(results[1], mlp, X[own], Y[own], epochs=2, validation_data=held_out)

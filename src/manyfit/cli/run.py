@@ -48,6 +48,7 @@ def run(
     validation_data: list[str] | None = _option(_DATA, "FILE:X,Y", "As --data."),
     validation_split: float | None = _option(_DATA, "FRACTION", "Validate on the last rows."),
     folds: int | None = _option(_DATA, "N", "Cross-validate."),
+    groups: str | None = _option(_DATA, "FILE:NAME", "With --folds: an array of each row's group."),
     rows: str | None = _option(_DATA, "FILE:NAME", "The rows to use: an array, or a function."),
     param: list[str] | None = _option(
         _TRIALS,

@@ -45,10 +45,14 @@ def _one_or_several(text: str) -> Any:
 def _rows_at(reference: str) -> Any:
     if references.split(reference)[0].endswith(".py"):
         return object_at(reference, "rows")
-    indices, *others = data_at([reference], "--rows")
+    return _array_at(reference, "--rows", "the indices of the rows to use")
+
+
+def _array_at(reference: str, option: str, content: str) -> Any:
+    array, *others = data_at([reference], option)
     if others:
-        raise ValueError("--rows takes one array, with the indices of the rows to use.")
-    return indices
+        raise ValueError(f"{option} takes one array, with {content}.")
+    return array
 
 
 _PLAIN: dict[str, Callable[[str], Any]] = {
@@ -60,6 +64,7 @@ _PLAIN: dict[str, Callable[[str], Any]] = {
 _CODE: dict[str, Callable[[str], Any]] = {
     "after": lambda reference: object_at(reference, "after"),
     "callbacks": lambda reference: object_at(reference, "callbacks"),
+    "groups": lambda reference: _array_at(reference, "--groups", "the group of each row"),
     "pruner": lambda text: text if text.isidentifier() else object_at(text, "pruner"),
     "rows": _rows_at,
 }

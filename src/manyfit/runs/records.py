@@ -26,6 +26,7 @@ def write(trial: Trial, notes: Mapping[str, Any], model: bytes | None = None) ->
     record["params"] = abridged(trial.params)
     record["schedule"] = trial.schedule and [(n, abridged(then)) for n, then in trial.schedule]
     record |= {"model": trial.model_path and trial.model_path.name, "notes": dict(notes)}
+    record["attached"] = dict(trial._attached)
     with files.explaining(trial.directory):
         trial.directory.mkdir(parents=True, exist_ok=True)
     before = [(trial.model_path, model)] if trial.model_path and model is not None else []
@@ -39,6 +40,7 @@ def read(folder: Path) -> tuple[Trial, dict[str, Any]]:
     try:
         model = record["model"] and folder / os.path.basename(record["model"])
         fields = {name: record[name] for name in _FIELDS if name in record}
+        fields["_attached"] = dict(record.get("attached", {}))
         return Trial(**fields, directory=folder, model_path=model), dict(record["notes"])
     except (KeyError, TypeError, ValueError) as error:
         raise files.Damaged(path, f"it is no trial's record ({error})") from None

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from manyfit.runs import attachments
 from manyfit.runs.framework import import_keras
 
 Status = Literal["completed", "failed", "stopped"]
@@ -48,6 +49,13 @@ class Trial:
     model_path: Path | None = None
     #: Loads a model that needs the code which made it. Only that process has one.
     _loader: Callable[..., Any] | None = None
+    #: The names of the run's attachments that hold its rows and its columns.
+    _attached: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def validation_rows(self) -> Any:
+        """The positions in `x` that it validated on, as an array. None with `validation_data`."""
+        return self._attachment("validation_rows")
 
     def load_model(self, **keras_options: Any) -> Any:
         """The trained model. The options are those of `keras.models.load_model`."""
@@ -66,6 +74,10 @@ class Trial:
                 f"`model.load_weights({str(self.model_path)!r})`."
             )
         return keras.models.load_model(self.model_path, **keras_options)
+
+    def _attachment(self, what: str) -> Any:
+        name = self._attached.get(what)
+        return name and attachments.read(self.directory.parents[1], name)
 
     def _why_no_model(self) -> str:
         if self.metrics:

@@ -12,8 +12,8 @@ from typing import Any
 
 from manyfit.runs import Results, Trial
 from manyfit.runs.ranking import can_rank, has_diverged
-from manyfit.training.asha import usual_mode
 from manyfit.training.call import arguments_of, warn_of_failures
+from manyfit.training.direction import mode_by_name
 from manyfit.training.limits import check_points
 from manyfit.training.options import whole_number
 from manyfit.training.plan import Planned, is_model
@@ -197,7 +197,7 @@ _EXAMPLE = 'Write `params=lambda trial: {"lr": trial.suggest_float("lr", 1e-4, 1
 
 def _speaks_for_its_point(planned: Planned) -> bool:
     """Optuna takes one value for a step. That of the same fold keeps the comparison fair."""
-    return planned.spec.repeat == 0 and (planned.spec.fold is None or planned.spec.fold[0] == 0)
+    return planned.spec.repeat == 0 and not planned.spec.fold
 
 
 def _mean(trials: Sequence[Trial], name: str | None, place: int) -> float:
@@ -245,7 +245,7 @@ def _objectives(study: Any, monitor: str | Sequence[str] | None, mode: str) -> l
             '`monitor="val_accuracy"`.'
         )
     for name, wanted in zip(names, modes, strict=True):
-        if isinstance(name, str) and mode == "auto" and usual_mode(name) not in (None, wanted):
+        if isinstance(name, str) and mode == "auto" and mode_by_name(name) not in (None, wanted):
             warnings.warn(
                 f"The study {wanted}imizes {name!r}. If that is not meant, pass another "
                 "`direction` to `optuna.create_study`.",

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from manyfit.devices import Devices
 from manyfit.pool import Pool
+from manyfit.training.folds import Folds
 from manyfit.training.options import checked_options, one_of, whole_number
 
 #: The arguments that a parameter may set for its trial.
@@ -49,7 +50,9 @@ class Arguments:
     restore_best_weights: bool
     seed: Any
     repeats: int
-    folds: int | None
+    #: `Folds` or None, once checked.
+    folds: Any
+    groups: Any
     pruner: Any
     rows: Any
     after: Callable[..., Any] | None
@@ -89,11 +92,10 @@ class Arguments:
             )
         self.repeats = whole_number("repeats", self.repeats, 1)
         self.hosts_per_task = whole_number("hosts_per_task", self.hosts_per_task, 1)
-        if self.folds is not None:
-            self.folds = whole_number("folds", self.folds, 2)
         if self.keep_best is not None:
             self.keep_best = whole_number("keep_best", self.keep_best, 1)
         self.options = checked_options({name: getattr(self, name) for name in _OPTIONS})
+        self.folds = Folds.of(self.folds, self.groups, self.options["seed"])
         self._check_workers()
 
     def _check_workers(self) -> None:

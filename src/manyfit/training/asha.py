@@ -18,12 +18,13 @@ import numpy as np
 
 from manyfit.runs import Trial
 from manyfit.runs.ranking import has_diverged
+from manyfit.training.direction import mode_by_name
 from manyfit.training.options import one_of, validates_after, whole_number
 from manyfit.training.plan import Planned
 from manyfit.training.protocol import EpochLogged
 
 #: A trial among those of its point: its repeat and fold.
-_Member = tuple[int, tuple[int, int] | None]
+_Member = tuple[int, int | None]
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class ASHA:
             raise TypeError(f"`monitor` must be a metric's name, not {self.monitor!r}.")
         if self.monitor is None and self.mode != "auto":
             raise ValueError("The `mode` of `ASHA` is for its own `monitor`. Pass it to `fit`.")
-        if self.monitor is not None and self.mode == "auto" and not usual_mode(self.monitor):
+        if self.monitor is not None and self.mode == "auto" and not mode_by_name(self.monitor):
             raise ValueError(
                 f"It is unknown whether a higher or a lower {self.monitor!r} is better. "
                 'Pass mode="max" or mode="min" to `ASHA`.'
@@ -117,7 +118,7 @@ class Halving:
         self._see_earlier(planned, logs, monitor)
         last = planned.spec.options["initial_epoch"] + len(logs)
         if mode == "auto":  # No trial has shown it yet.
-            mode = usual_mode(monitor) or mode
+            mode = mode_by_name(monitor) or mode
         logged = EpochLogged(0, 0, last, logs[-1] if logs else {}, mode=mode)
         is_due = last in self.rungs(planned) and self._mode(logged) != "auto"
         return not is_due or self.goes_on(planned, logged)
@@ -156,7 +157,7 @@ class Halving:
         if self._settings.monitor is None:
             return logged.mode
         mode = self._settings.mode
-        return usual_mode(self._settings.monitor) if mode == "auto" else mode
+        return mode_by_name(self._settings.monitor) if mode == "auto" else mode
 
     def _warn_of_no_score(self, logged: EpochLogged) -> None:
         if not self._has_warned:
@@ -168,13 +169,6 @@ class Halving:
                 RuntimeWarning,
                 stacklevel=1,
             )
-
-
-def usual_mode(name: str) -> str | None:
-    """For the metrics whose names leave no doubt."""
-    if name.endswith(("loss", "error")):
-        return "min"
-    return "max" if name.endswith(("accuracy", "auc")) else None
 
 
 def _member(planned: Planned) -> _Member:

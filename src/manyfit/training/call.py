@@ -30,7 +30,7 @@ def fit(
     validation_split: float = 0.0,
     validation_data: Any = None,
     shuffle: bool | Literal["batch"] = True,
-    class_weight: Mapping[int, float] | None = None,
+    class_weight: Any = None,
     sample_weight: Any = None,
     initial_epoch: int = 0,
     steps_per_epoch: int | None = None,
@@ -42,7 +42,8 @@ def fit(
     restore_best_weights: bool = False,
     seed: int = 0,
     repeats: int = 1,
-    folds: int | None = None,
+    folds: Any = None,
+    groups: Any = None,
     pruner: Any = None,
     rows: Any = None,
     after: Callable[..., Mapping[str, Any] | None] | None = None,
@@ -79,7 +80,10 @@ def fit(
         restore_best_weights: Keep each trial's best epoch, not its last.
         seed: With the repeat's number, it decides a trial's seed; with the epoch, the rows' order.
         repeats: The trials at each point, each with another seed.
-        folds: Cross-validate: each point is trained so often, and validates on another part.
+        folds: Cross-validate: each point is trained once for each fold, and ranked by the mean. A
+            number, a scikit-learn splitter, or pairs of training and validation rows.
+        groups: A value for each row, for the splitter. With a number of `folds`, no group lands on
+            both sides.
         pruner: "asha" or a `manyfit.ASHA`, which stops the trials that fall behind.
         rows: The indices of the rows to use. `validation_split` applies to them.
         after: Called in the worker with the trained model. Its dict joins `Trial.metrics`.

@@ -112,10 +112,11 @@ class PoolCrew:
         placement = replace(placement, threads=threads or placement.threads)
         if room is not None and placement.memory is not None:
             placement = replace(placement, memory_limit=max(room - CONTEXT_BYTES, room // 2))
+        inbox = self._inbox  # Not `self`, with which the conversation would form a cycle.
         self._conversations[slot] = self._pool._converse(
             self._numbers[slot],
             partial(self._serve, placement),
-            lambda message: self._inbox.put((slot, message)),
+            lambda message: inbox.put((slot, message)),
             placement,
         )
 
@@ -179,6 +180,7 @@ class InlineCrew:
         self.is_packed, self.hired_at = False, time.monotonic()
         self._commands: deque[object] = deque()
         self._trainer: Any = None
+        self._line: _InlineLine | None = None
 
     def pack(self, obj: object) -> Packed:
         """Only what holds a model is copied: under a debugger, the user's own objects are best."""
@@ -205,9 +207,15 @@ class InlineCrew:
             import_keras()
             from manyfit.training.worker.trainer import Trainer
 
-            self._trainer = Trainer(_InlineLine(self._commands, deliver), raises=True)
+            self._line = _InlineLine(self._commands, deliver)
+            self._trainer = Trainer(self._line, raises=True)
             deliver(0, Ready())
         self._trainer.obey_next()
+
+    def close(self) -> None:
+        """Cut the ties to the run and its data, since Keras's objects wait for a collection."""
+        for each in filter(None, (self._trainer, self._line)):
+            vars(each).clear()
 
 
 @dataclass(frozen=True)

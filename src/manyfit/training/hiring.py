@@ -26,7 +26,8 @@ def hire(trials: int, arguments: Arguments) -> Iterator[Crew]:
             yield gangs
         return
     if processes == 0:
-        yield InlineCrew()
+        with contextlib.closing(InlineCrew()) as inline:
+            yield inline
         return
     is_packed = pool is None and processes is None and per_gpu == "auto"
     with contextlib.ExitStack() as stack:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from manyfit.devices import Devices, plan
@@ -14,9 +14,12 @@ from manyfit.pool import Pool
 from manyfit.runs import Trial
 from manyfit.training import inputs
 from manyfit.training.arguments import check_pool
-from manyfit.training.kinds import Kind, kind_of
+from manyfit.training.columns import reordered
+from manyfit.training.kinds import kind_of
 from manyfit.training.options import whole_number
-from manyfit.training.worker.applying import Request, apply, apply_in_worker
+from manyfit.training.pipeline import pipelines_for
+from manyfit.training.plan import arguments_for
+from manyfit.training.worker.applying import Request, Task, apply, apply_in_worker
 
 
 def evaluate(
@@ -48,29 +51,35 @@ def _for_each(
     devices: Devices,
     per_gpu: int,
 ) -> list[Any]:
-    given = {"custom_objects": custom_objects, "safe_mode": safe_mode}
-    request = Request(
-        method,
-        _part_of(method, data),
-        None if batch_size is None else whole_number("batch_size", batch_size, 1),
-        None if steps is None else whole_number("steps", steps, 1),
-        {name: value for name, value in given.items() if value is not None},
-    )
     with_model = {n: trial for n, trial in enumerate(trials) if trial.model_path is not None}
+    given = {"custom_objects": custom_objects, "safe_mode": safe_mode}
+    load_options = {name: value for name, value in given.items() if value is not None}
+    batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
+    steps = None if steps is None else whole_number("steps", steps, 1)
+    checked = _checked(method, data, next(iter(with_model.values()), None))
     if not with_model:
         raise ValueError(f"None of the {len(trials)} trials has a saved model to {method} with.")
-    outcomes: list[Any] = [None] * len(trials)
-    if processes == 0 and pool is None:
-        for n, trial in with_model.items():
-            outcomes[n] = apply(request, trial)
-        return outcomes
+    tasks = [_task_for(trial, checked.others) for trial in with_model.values()]
+    options = [{"batch_size": batch_size, "steps": steps}]
 
+    outcomes: list[Any] = [None] * len(trials)
     errors: dict[int, Exception] = {}
-    with _workers(pool, processes, devices, per_gpu, len(with_model)) as workers:
+    with contextlib.ExitStack() as stack:
+        is_inline = processes == 0 and pool is None
+        if not is_inline:
+            workers = stack.enter_context(_workers(pool, processes, devices, per_gpu, len(tasks)))
+        others = stack.enter_context(
+            pipelines_for(checked.others, None, options, len(tasks), steps={"x": "steps"})
+        )
+        shared = dataclasses.replace(checked, others=others)
+        request = Request(method, shared, batch_size, steps, load_options)
+        if is_inline:
+            for n, task in zip(with_model, tasks, strict=True):
+                outcomes[n] = apply(request, task)
+            return outcomes
         is_remote = any(placement.is_remote for placement in workers._placements)
-        packed = (_for_the_journey(trial, is_remote) for trial in with_model.values())
-        task: Callable[[Any], Any] = functools.partial(apply_in_worker, request)
-        answers = workers.imap(task, packed)
+        sent = map(_with_file, tasks) if is_remote else tasks
+        answers = workers.imap(functools.partial(apply_in_worker, request), sent)
         for n in with_model:
             try:
                 outcomes[n] = next(answers)
@@ -89,15 +98,28 @@ def _for_each(
     return outcomes
 
 
-def _part_of(method: str, data: Mapping[str, Any]) -> inputs.Part:
-    if data["x"] is None:
+def _checked(method: str, given: Mapping[str, Any], first: Trial | None) -> inputs.Data:
+    """Check the data, and give it the first trial's order of columns, which most trials share."""
+    if given["x"] is None:
         raise ValueError(f"`x` is None. Pass the data, as to `keras.Model.{method}`.")
-    if kind_of(data["x"]) is Kind.GENERATOR:
-        raise TypeError("`x` is a generator, which the first model would use up. Pass arrays.")
-    normal = {name: inputs.normalize(name, value) for name, value in data.items()}
-    whole = {**normal, "rows": None, "validation_data": None}
-    part, _ = inputs.split(whole, {"class_weight": None, "validation_split": 0.0})
-    return dataclasses.replace(part, y=None) if method == "predict" else part
+    data = inputs.sort_out(inputs.UNDIVIDED, **given, rows=None, validation_data=None)
+    if first is None or data.others:
+        return data
+    own, wanted = inputs.trained_on(data.columns), first._attachment("columns") or {}
+    (x, y), columns = reordered((data.arrays["x"], data.arrays["y"]), own, wanted)
+    arrays = {**data.arrays, "x": x, "y": y}
+    return dataclasses.replace(data, arrays=arrays, columns={"x": columns, "y": {}})
+
+
+def _task_for(trial: Trial, others: Mapping[str, Any]) -> Task:
+    """Leave out what the worker does not need: parameters may be large, or unable to travel."""
+    arguments = {
+        name: arguments_for(f"`{name}`", value, trial.params, trial.fold)
+        for name, value in others.items()
+        if callable(value) and not kind_of(value)
+    }
+    bare = dataclasses.replace(trial, params={}, history={}, schedule=None)
+    return Task(bare, trial._attachment("columns") or {}, arguments)
 
 
 @contextlib.contextmanager
@@ -114,10 +136,9 @@ def _workers(
         yield pool
 
 
-def _for_the_journey(trial: Trial, with_file: bool) -> tuple[Trial, bytes | None]:
-    """Only what `load_model` needs: parameters may be large, or unable to travel."""
-    content = None
-    if with_file and trial.model_path is not None:
-        with contextlib.suppress(OSError):  # Then `load_model` says so, for this trial alone.
-            content = trial.model_path.read_bytes()
-    return dataclasses.replace(trial, params={}, history={}, schedule=None), content
+def _with_file(task: Task) -> Task:
+    assert task.trial.model_path is not None
+    try:
+        return dataclasses.replace(task, model_file=task.trial.model_path.read_bytes())
+    except OSError:  # Then `load_model` says so, for this trial alone.
+        return task

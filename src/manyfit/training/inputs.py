@@ -6,6 +6,7 @@ with what a trial's own functions returned.
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -16,11 +17,14 @@ import numpy as np
 from manyfit.training import nest
 from manyfit.training.arrays import Seen, as_arrays
 from manyfit.training.classes import missing_classes
-from manyfit.training.folds import rows_of_fold
+from manyfit.training.columns import Columns, columns_in, reordered
+from manyfit.training.folds import Folds
 from manyfit.training.kinds import Kind, is_a, kind_of
 
 #: The arguments of `fit` that hold data, each of which may be a function instead.
 DATA_ARGUMENTS = ("x", "y", "sample_weight", "validation_data", "rows")
+#: The options for data that is evaluated or predicted as a whole.
+UNDIVIDED = {"class_weight": None, "validation_split": 0.0}
 
 
 @dataclass(frozen=True)
@@ -33,10 +37,21 @@ class Part:
     rows: range | np.ndarray[Any, Any] | None
 
 
-def sort_out(
-    options: Mapping[str, Any], folds: int | None = None, **given: Any
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The arrays, which all trials share; and the functions and data sets, which they don't."""
+@dataclass(frozen=True)
+class Data:
+    """The data arguments of one call, checked."""
+
+    #: By argument, those that all trials share.
+    arrays: dict[str, Any]
+    #: The functions and the data sets.
+    others: dict[str, Any]
+    #: By argument, the columns that its arrays have from DataFrames.
+    columns: dict[str, Columns]
+    #: None without `folds`, and where the user's functions make each fold's data.
+    folds: Folds | None
+
+
+def sort_out(options: Mapping[str, Any], folds: Folds | None = None, **given: Any) -> Data:
     given = _with_images_apart(given)
     functions = {name: v for name, v in given.items() if callable(v) and not kind_of(v)}
     seen: Seen = {}
@@ -44,21 +59,64 @@ def sort_out(
         name: normalize(name, None if name in functions else value, seen)
         for name, value in given.items()
     }
+    columns = {name: columns_in(name, value) for name, value in given.items()}
+    data, columns = with_columns_matched(data, columns)
     if data["x"] is data["validation_data"] and kind_of(data["x"]) is Kind.GENERATOR:
         raise ValueError("`x` and `validation_data` are the same generator. Make one for each.")
+    if folds is not None and _are_made_by_the_user(folds, given["validation_data"]):
+        folds = None
     if folds is not None:
         _check_only_folds_validate(given["validation_data"], options["validation_split"])
-    if not functions:
-        split(data, options, None if folds is None else (0, folds))
-    elif "x" not in functions:  # What the functions will bring cannot be checked yet.
+    if "x" not in functions:  # What the functions will bring cannot be checked yet.
         fraction = options["validation_split"] if kind_of(data["x"]) else 0.0
         is_split = "validation_data" not in functions
         train, _ = split(data, {"class_weight": None, "validation_split": is_split and fraction})
         if folds is not None:
             _check_can_fold(train)
+    if folds is not None and folds.splitter is not None:
+        folds = _asked(folds, {n: v for n, v in given.items() if n not in functions}, data)
+    if not functions:
+        for fold in range(folds.count if folds and folds.splits else 1):
+            split(data, options, None if folds is None else (folds, fold))
     arrays = {name: value for name, value in data.items() if name == "rows" or is_arrays(value)}
     arrays = {name: value for name, value in arrays.items() if name not in functions}
-    return arrays, {name: data[name] for name in data.keys() - arrays.keys()} | functions
+    others = {name: data[name] for name in data.keys() - arrays.keys()} | functions
+    return Data(arrays, others, columns, folds)
+
+
+def with_columns_matched(
+    data: Mapping[str, Any], columns: Mapping[str, Columns]
+) -> tuple[dict[str, Any], dict[str, Columns]]:
+    """Give the validation data the order of the training data's columns."""
+    held_out, own = data["validation_data"], columns["validation_data"]
+    if type(held_out) is tuple:
+        held_out, own = reordered(held_out, own, trained_on(columns))
+    return {**data, "validation_data": held_out}, {**columns, "validation_data": own}
+
+
+def trained_on(columns: Mapping[str, Columns]) -> Columns:
+    return columns["x"] | columns["y"]
+
+
+def _are_made_by_the_user(folds: Folds, validation_data: Any) -> bool:
+    is_a_number = folds.splitter is None and folds.splits is None and folds.groups is None
+    is_a_function = callable(validation_data) and not kind_of(validation_data)
+    return is_a_number and is_a_function and "fold" in inspect.signature(validation_data).parameters
+
+
+def _asked(folds: Folds, given: Mapping[str, Any], data: Mapping[str, Any]) -> Folds:
+    """Ask the splitter here if all that it reads is known. `given` lacks the functions."""
+    source = "x" if "x" in given or folds.reads_x else "y"
+    if not given.keys() >= {source, "y", "rows"} or given[source] is None:
+        return folds.counted()
+    is_table = {n: is_a(given[n], "pandas", "DataFrame", "Series") for n in (source, "y")}
+    x, y = (given[n] if is_table[n] and folds.reads_x else data[n] for n in (source, "y"))
+    length = common_length({source: data[source]})
+    return folds.split_by_splitter(x, y, _positions(data["rows"], length))
+
+
+def _positions(rows: Any, length: int) -> Any:
+    return None if rows is None else np.arange(length)[np.asarray(_within(rows, length))]
 
 
 def normalize(name: str, value: Any, seen: Seen | None = None) -> Any:
@@ -107,12 +165,9 @@ def is_arrays(value: Any) -> bool:
 
 
 def split(
-    data: Mapping[str, Any], options: Mapping[str, Any], fold: tuple[int, int] | None = None
+    data: Mapping[str, Any], options: Mapping[str, Any], fold: tuple[Folds, int] | None = None
 ) -> tuple[Part, Part | None]:
-    """The training and validation parts of normalized data. Nothing is copied.
-
-    `fold` is as in `Spec`.
-    """
+    """The training and validation parts of normalized data. Nothing is copied."""
     if data["x"] is None:
         raise ValueError("`x` is missing. Pass the training data, as to `keras.Model.fit`.")
     data = _with_images_apart(data)
@@ -124,8 +179,9 @@ def split(
     if fold is not None:
         _check_only_folds_validate(held_out, fraction)
         _check_can_fold(train)
-        rows = np.arange(len(nest.leaves(train.x)[0]))[np.asarray(train.rows)]
-        own, others = rows_of_fold(rows, train.y, fold, options["seed"])
+        folds, number = fold
+        rows = _positions(data["rows"], len(nest.leaves(train.x)[0]))
+        own, others = folds.split(number, train.x, train.y, rows, options["seed"])
         return replace(train, rows=own), replace(train, rows=others)
     if held_out is not None:
         x, y, weight = (
@@ -150,11 +206,23 @@ def split(
     return _sliced(train, slice(cut)), _sliced(train, slice(cut, None))
 
 
+def rows_in(part: Part | None) -> Any:
+    """Return the positions in `x` of a part's rows, read-only. None where it is no arrays."""
+    if part is None or part.rows is None:
+        return None
+    rows = part.rows
+    rows = np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
+    positions = np.where(rows < 0, rows + len(nest.leaves(part.x)[0]), rows).astype(np.intp)
+    positions.flags.writeable = False
+    return positions
+
+
 def _check_only_folds_validate(validation_data: Any, validation_split: float) -> None:
     if validation_data is not None:
         raise ValueError(
             "`folds` and `validation_data` exclude each other, since each fold validates on its "
-            "own part of `x`. Leave one out; `after` can score each model on a test set."
+            "own part of `x`. Leave one out; `after` can score each model on a test set. To make "
+            "the folds yourself, pass a function of `fold` as `validation_data`."
         )
     if validation_split:
         raise ValueError(
@@ -166,9 +234,8 @@ def _check_only_folds_validate(validation_data: Any, validation_split: float) ->
 def _check_can_fold(train: Part) -> None:
     if train.rows is None:
         raise ValueError(
-            f"`folds` needs arrays, and `x` is {_described(train.x)}. Pass arrays, or "
-            "`params=manyfit.grid(part=range(5))` and functions of `part` for `x` and "
-            "`validation_data`."
+            f"`folds` needs arrays, and `x` is {_described(train.x)}. Pass arrays, or with a "
+            "number of `folds`, functions of `fold` for `x` and `validation_data`."
         )
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from manyfit.runs import Results, RunDirectory, Trial, files
+from manyfit.runs import Results, RunDirectory, Trial, attachments, files
 from manyfit.runs.trial import history_of
 from manyfit.training.frozen import Frozen
 from manyfit.training.plan import Planned
@@ -57,6 +57,10 @@ class Ledger:
                 self._adopt(index)
             else:
                 self._logs[index] = list(self._archive.entries[index].logs)
+        for index in self._lacking_their_models(numbers):
+            self._archive.train_again(index)
+            del self.trials[index]
+            self._logs[index] = []
         self._keep_only_the_best(numbers)
         return numbers
 
@@ -135,6 +139,7 @@ class Ledger:
         reason = self._stop_reasons.get(report.trial) if report.was_stopped else None
         if reason == "pruned":
             self._archive.forget(report.trial)
+        attached = {k: attachments.attach(self._run.path, v) for k, v in report.attachments.items()}
         return self._commit(
             report.trial,
             report.model,
@@ -148,6 +153,7 @@ class Ledger:
             engine=report.engine,
             engine_reason=report.engine_reason,
             jit_compile=report.jit_compile,
+            _attached=attached,
         )
 
     def failed(self, report: Failed, device: str) -> Trial:
@@ -186,13 +192,15 @@ class Ledger:
         outcome.setdefault("history", history_of(self._logs.pop(index, [])))
         if saved is not None:
             outcome["model_path"] = folder / saved.file_name
-            outcome["_loader"] = saved.skeleton and reviving.loader_from(saved.skeleton)
+            outcome["_loader"] = saved.skeleton and reviving.loader_from(
+                saved.skeleton, saved.structure
+            )
         trial = Trial(
             name=planned.spec.name,
             params=planned.params,
             seed=planned.spec.seed,
             repeat=planned.spec.repeat,
-            fold=planned.spec.fold and planned.spec.fold[0],
+            fold=planned.spec.fold,
             point=planned.point,
             schedule=self.schedules.get(index),
             directory=folder,
@@ -208,12 +216,14 @@ class Ledger:
         planned = self.plan[index]
         # `replan` may have changed the parameters that the archive knows.
         trial = dataclasses.replace(self._archive.adopt(index), params=planned.params)
-        if trial.model_path and self._archive.entries[index].notes["needs_code"]:
-            loader = reviving.loader_for(planned, trial.directory, self._arrays)
+        notes = self._archive.entries[index].notes
+        building = self._arrays, notes.get("structure")
+        if trial.model_path and notes["needs_code"]:
+            loader = reviving.loader_for(planned, trial, *building)
             trial = dataclasses.replace(trial, _loader=loader)
         if trial.model_path and planned.spec.is_in_place:
             first = planned.spec.options["initial_epoch"]
-            self._expect_back(index, reviving.hand_back_for(trial, first, self._arrays))
+            self._expect_back(index, reviving.hand_back_for(trial, first, *building))
         self.trials[index] = trial
 
     def _expect_back(self, index: int, hand_back: Callable[[Any], None]) -> None:
@@ -222,6 +232,22 @@ class Ledger:
     def _hand_back(self, hand_back: Callable[[Any], None], model: Any) -> None:
         hand_back(model)
         self._archive.origins.note_change_of(model)
+
+    def _lacking_their_models(self, numbers: Iterable[int]) -> list[int]:
+        """Return the kept trials whose models this call needs, and `keep_best` has removed."""
+        lacking = {n for n in numbers if n in self.trials and not self.trials[n].model_path}
+        if not lacking or self._archive.holds:
+            return []
+        done = {trial: n for n, trial in self.trials.items() if trial.status == "completed"}
+        in_order = [done[trial] for trial in self._results_of(done)._in_order()]
+        return sorted(lacking & self._staying(in_order))
+
+    def _staying(self, in_order: Sequence[int]) -> set[int]:
+        """Return those of these trials, the best first, that are to have their models."""
+        # A later call can give a compiled model its weights only from the file of its best trial.
+        in_place = [n for n in in_order if self.plan[n].spec.is_in_place]
+        best_of_each = {id(self.plan[n].model): n for n in reversed(in_place)}
+        return {*in_order[: self._keep_best], *best_of_each.values()}
 
     def _keep_only_the_best(self, ended: Sequence[int]) -> None:
         """A trial's rank depends on its point's other repeats and folds, so it waits for them."""
@@ -234,10 +260,7 @@ class Ledger:
         contenders = {self.trials[n]: n for n in numbers if n in self.trials}
         in_order = self._results_of(contenders)._in_order()
         with_models = [contenders[trial] for trial in in_order if trial.model_path]
-        # A later call can give a compiled model its weights only from the file of its best trial.
-        in_place = [n for n in with_models if self.plan[n].spec.is_in_place]
-        best_of_each = {id(self.plan[n].model): n for n in reversed(in_place)}
-        staying = {*with_models[: self._keep_best], *best_of_each.values()}
+        staying = self._staying(with_models)
         for index in set(with_models) - staying:
             self._remove_model(index)
         self._leaders = {self.plan[index].point for index in staying}

@@ -39,7 +39,7 @@ def _length_of(trial: Planned) -> float:
     options = trial.spec.options
     epochs = options["epochs"] - options["initial_epoch"]
     steps = options["steps_per_epoch"] or 1 / (options["batch_size"] or _KERAS_BATCH_SIZE)
-    names = set(trial.spec.takes.get("model", ())) - {"seed", *options}
+    names = (trial.params.keys() & trial.spec.takes.get("model", ())) - {"seed", *options}
     sizes = (sum(filter(_is_count, nest.leaves(trial.params[name]))) for name in names)
     return float(math.prod((max(size, 1) for size in sizes), start=epochs * steps))
 

@@ -154,17 +154,18 @@ class Planner:
         title = self._distinct(",".join(parts))
         options = options_at(point, self._options)
         seed = options.pop("seed")
-        folds = [(n, self._folds) for n in range(self._folds)] if self._folds else [None]
+        folds = range(self._folds) if self._folds else [None]
+        has_fold = bool(self._folds)
         for repeat, fold in itertools.product(range(self._repeats), folds):
             label = f"{title},repeat={repeat}" if self._repeats > 1 else title
             spec = Spec(
-                name=f"{label},fold={fold[0]}" if fold else label,
+                name=f"{label},fold={fold}" if has_fold else label,
                 repeat=repeat,
                 seed=_seed_of(seed, repeat),
                 order_seed=seed,
                 recipe=self._recipes[m],
                 params=params,
-                takes={role: taker.takes(point) for role, taker in self._takers[m].items()},
+                takes={role: each.takes(point, has_fold) for role, each in self._takers[m].items()},
                 options=options,
                 is_in_place=is_model(model),
                 fold=fold,
@@ -197,14 +198,23 @@ class _Taker:
     def accepts(self, name: str) -> bool:
         return name in self.names or (self._takes_any and name not in self._reserved)
 
-    def takes(self, point: Mapping[str, Any]) -> tuple[str, ...]:
-        if missing := [name for name in self._required if name not in point]:
+    def takes(self, point: Mapping[str, Any], has_fold: bool) -> tuple[str, ...]:
+        offered = [*point, *["fold"] * (has_fold and "fold" in self.names and "fold" not in point)]
+        if missing := [name for name in self._required if name not in offered]:
             raise TypeError(
                 f"{self._label} needs `{missing[0]}`, which {dict(point) or '`params`'} does not "
                 f"give. Add it, as in `params=manyfit.grid({missing[0]}=[...])`, or give it a "
                 "default."
             )
-        return tuple(filter(self.accepts, point))
+        return tuple(filter(self.accepts, offered))
+
+
+def arguments_for(
+    label: str, function: Callable[..., Any], params: Mapping[str, Any], fold: int | None
+) -> dict[str, Any]:
+    """Return the keyword arguments that a trial with these parameters gives to a function."""
+    names = _Taker(label, function, reserved=()).takes(params, has_fold=fold is not None)
+    return {name: {"fold": fold, **params}[name] for name in names}
 
 
 def _check_is_taken(

@@ -7,7 +7,7 @@ reports are the scheduler's events, with what the coordinator has to keep added.
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -64,18 +64,22 @@ class Spec:
     #: The plain arguments of `Model.fit`, such as `epochs`.
     options: Mapping[str, Any]
     is_in_place: bool
-    #: Which part of the rows it validates on, and how many parts there are.
-    fold: tuple[int, int] | None = None
+    fold: int | None = None
+
+    def arguments_of(self, role: str, params: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the keyword arguments for one of the user's functions."""
+        known = {"fold": self.fold, **params}
+        return {name: known[name] for name in self.takes[role]}
 
 
 @dataclass(frozen=True)
 class Job:
     """What all trials have in common. It is the first thing that a worker is sent."""
 
-    #: Opens as the arrays, by argument of `fit`.
-    arrays: Packed
+    #: Opens as `Data`, without its `others`.
+    data: Packed
     monitor: str
-    #: Whether the user named `monitor`, so that a model without it is a mistake.
+    #: Whether the user named `monitor` or has something decided by it, so that a model needs it.
     requires_monitor: bool
     mode: str
     restore_best_weights: bool
@@ -194,6 +198,8 @@ class SavedModel:
     content: bytes
     #: The model without its weights, if Keras could not load the file without the user's code.
     skeleton: Parcel | None
+    #: What a fresh model needs to take these weights: see `worker/structure.py`.
+    structure: dict[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -211,6 +217,8 @@ class Finished(events.Ended):
     hand_back: Callable[[Any], None] | None
     #: From before the end of training, so that a later call can go on for more epochs.
     snapshot: Frozen | None = None
+    #: Its "rows", "validation_rows" and "columns", as far as it has them.
+    attachments: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,13 @@ class Run:
         self._models = named_models(arguments.models)
         in_place.check_are_independent(self._models)
         self._referee = referee or referee_for(arguments.pruner)
-        trials_at_a_point = len(self._models) * arguments.repeats * (arguments.folds or 1)
+        by_scores = referee, holds, arguments.pruner, arguments.keep_best
+        self._decides_by_scores = any(by_scores) or arguments.restore_best_weights
+        given = {name: getattr(arguments, name) for name in inputs.DATA_ARGUMENTS}
+        self._data = inputs.sort_out(arguments.options, arguments.folds, **given)
+        arguments.folds = self._data.folds or arguments.folds  # A splitter has been asked by now.
+        self._folds = arguments.folds and arguments.folds.count
+        trials_at_a_point = len(self._models) * arguments.repeats * (self._folds or 1)
         self._count = (expected or len(points)) * trials_at_a_point
         # Points to come cost nothing yet, and a `time_budget` may end the run long before them.
         planned = len(points) * trials_at_a_point
@@ -72,6 +78,7 @@ class Run:
         return self
 
     def __exit__(self, *exc_info: Any) -> None:
+        del self._coordinator  # It refers back to this run, which would keep the data in memory.
         self._stack.__exit__(*exc_info)
 
     def add(self, points: Sequence[dict[str, Any]]) -> range:
@@ -108,8 +115,7 @@ class Run:
 
     def _begin(self, stack: contextlib.ExitStack) -> None:
         given, count = self._arguments, self._count
-        data = {name: getattr(given, name) for name in inputs.DATA_ARGUMENTS}
-        arrays, own = inputs.sort_out(given.options, given.folds, **data)
+        arrays, own = self._data.arrays, self._data.others
         each = [options_at(point, given.options) for point in self._first_points] or [given.options]
         fractions = [options["validation_split"] for options in each]
         if doubt := inputs.doubt_about_split(arrays, fractions):
@@ -123,7 +129,7 @@ class Run:
             self.planner = Planner(
                 self._models,
                 given.repeats,
-                given.folds,
+                self._folds,
                 arguments={**own, "callbacks": given.callbacks, "after": given.after},
                 options=given.options,
                 names_model=len(self._models) > 1 or isinstance(given.models, Mapping),
@@ -131,9 +137,9 @@ class Run:
             )
             plan = self.planner.plan(self._first_points)
             job = Job(
-                arrays=crew.pack_arrays(arrays),
+                data=crew.pack_arrays(dataclasses.replace(self._data, others={})),
                 monitor=monitor,
-                requires_monitor=given.monitor is not None,
+                requires_monitor=given.monitor is not None or self._decides_by_scores,
                 mode=given.mode,
                 restore_best_weights=given.restore_best_weights,
                 engine=given.engine,

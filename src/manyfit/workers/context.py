@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -18,6 +18,11 @@ class Context:
     params: Mapping[str, Any] | None = None
     name: str | None = None
     directory: Path | None = None
+    fold: int | None = None
+    rows: Any = field(default=None, compare=False)
+    """The positions in `x` that the trial trains on. None for a data set."""
+    validation_rows: Any = field(default=None, compare=False)
+    """The positions in `x` that it validates on. None with `validation_data`."""
 
 
 # Not per thread: a data loader's threads belong to the same trial.
@@ -25,7 +30,7 @@ _current: Context | None = None
 
 
 def current() -> Context:
-    """The devices of the running code and, in a trial, its `params`, `name` and `directory`."""
+    """The devices of the running code and, in a trial, which trial it is and its rows."""
     if _current is not None:
         return _current
     from manyfit.devices.gpus import visible_gpus

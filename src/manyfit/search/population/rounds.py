@@ -71,6 +71,7 @@ class Rounds:
     def close(self, *exc_info: Any) -> None:
         if self.is_open:
             self.is_open = False
+            del self.changes  # It refers back to this object, which would keep the data in memory.
             self.run.__exit__(*(exc_info or (None, None, None)))
 
     def check_is_open(self) -> None:

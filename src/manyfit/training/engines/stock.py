@@ -45,17 +45,26 @@ def fit_rows(trial: Resident, feed: Feed, rows: Any) -> None:
 
 def evaluate(trial: Resident, data: Any, callbacks: Any = None) -> dict[str, Any]:
     steps = trial.options["validation_steps" if data is trial.validation else "steps_per_epoch"]
-    with contextlib.ExitStack() as stack:
-        if isinstance(data, Feed):
-            arguments = {"x": batches_for(trial.model, data)}
-        elif isinstance(data.x, Stream):
-            arguments = {"x": stack.enter_context(data.x.for_keras())}
-        else:
-            arguments = _as_given(data)
+    with keras_arguments(trial.model, data) as arguments:
         logs = trial.model.evaluate(
             **arguments, steps=steps, callbacks=callbacks, verbose=0, return_dict=True
         )
     return dict(logs)
+
+
+@contextlib.contextmanager
+def keras_arguments(
+    model: Any, data: Any, batch_size: int | None = None
+) -> Iterator[dict[str, Any]]:
+    """Yield the data arguments for one call of `Model.evaluate` or `Model.predict`."""
+    if isinstance(data, Feed):
+        yield {"x": batches_for(model, data)}
+    elif isinstance(data.x, Stream):
+        with data.x.for_keras() as x:
+            yield {"x": x}
+    else:
+        given = {**_as_given(data), "batch_size": batch_size}
+        yield {name: value for name, value in given.items() if value is not None}
 
 
 def evaluate_afresh(trial: Resident, validation: bool) -> dict[str, Any]:

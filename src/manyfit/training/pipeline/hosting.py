@@ -33,14 +33,21 @@ _STEPS = {"x": "steps_per_epoch", "validation_data": "validation_steps"}
 
 @contextlib.contextmanager
 def pipelines_for(
-    arguments: Mapping[str, Any], callbacks: Any, options: Sequence[Mapping[str, Any]], trials: int
+    arguments: Mapping[str, Any],
+    callbacks: Any,
+    options: Sequence[Mapping[str, Any]],
+    trials: int,
+    steps: Mapping[str, str] = _STEPS,
 ) -> Iterator[dict[str, Any]]:
-    """The data arguments, with a `Tap` for each data set. `options` has those of each point."""
+    """The data arguments, with a `Tap` for each data set. `options` has those of each point.
+
+    `steps` names, for each data argument, the option that ends an endless data set.
+    """
     taps = {}
     # One for both, which may be two parts of one data set, or read from one open file.
     alone = threading.Lock()
     with contextlib.ExitStack() as stack:
-        for name in _STEPS:
+        for name in steps:
             dataset = arguments.get(name)
             kind = kinds.kind_of(dataset)
             # A callback that steers the data set has to have the one that its trial reads.
@@ -48,7 +55,7 @@ def pipelines_for(
                 continue
             source = _SOURCES[kind](dataset)
             source.alone = alone
-            _check(name, source, options)
+            _check(name, source, options, steps[name])
             # Forks of the caller would hold the workers' channels open; other children would run
             # its script again.
             if source.has_processes:
@@ -63,13 +70,13 @@ def pipelines_for(
         yield {**arguments, **taps}
 
 
-def _check(name: str, source: sources.Source, options: Sequence[Mapping[str, Any]]) -> None:
+def _check(
+    name: str, source: sources.Source, options: Sequence[Mapping[str, Any]], steps: str
+) -> None:
     if source.length == 0:
         raise ValueError(f"`{name}` is an empty data set. Is its batch larger than its data?")
-    if source.is_infinite and not all(each[_STEPS[name]] for each in options):
-        raise ValueError(
-            f"`{name}` never ends, so neither would the first epoch. Pass `{_STEPS[name]}`."
-        )
+    if source.is_infinite and not all(each[steps] for each in options):
+        raise ValueError(f"`{name}` never ends, so neither would the first pass. Pass `{steps}`.")
     sizes = {each["batch_size"] for each in options}
     if name == "x" and len(sizes) > 1 and not source.has_single_rows:
         warnings.warn(
@@ -87,16 +94,19 @@ def _run_here(dataset: Any, trials: int, start_method: str | None) -> Tap:
 
 def _reaches(root: object, target: object) -> bool:
     """Whether a copy of `root` for a worker would have a copy of `target` inside."""
-    found = False
-
-    class Search(cloudpickle.Pickler):
-        def persistent_id(self, obj: object) -> int | None:
-            nonlocal found
-            found = found or obj is target
-            is_dead_end = isinstance(obj, np.ndarray) or kinds.is_a(obj, "keras", "Layer")
-            return 0 if found or is_dead_end else None
-
+    search = _Search(target)
     if root is not None:
         with contextlib.suppress(Exception):  # What cannot travel is refused later, by name.
-            Search(io.BytesIO()).dump(root)
-    return found
+            search.dump(root)
+    return search.has_found
+
+
+class _Search(cloudpickle.Pickler):
+    def __init__(self, target: object) -> None:
+        super().__init__(io.BytesIO())
+        self._target, self.has_found = id(target), False
+
+    def persistent_id(self, obj: object) -> int | None:
+        self.has_found |= id(obj) == self._target
+        is_dead_end = isinstance(obj, np.ndarray) or kinds.is_a(obj, "keras", "Layer")
+        return 0 if self.has_found or is_dead_end else None

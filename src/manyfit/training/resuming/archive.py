@@ -40,7 +40,7 @@ class Archive:
         holds: bool,
     ) -> None:
         self._run, self.origins, self._interrupts, self._scribe = run, origins, interrupts, scribe
-        self._timeout, self._holds = timeout, holds
+        self._timeout, self.holds = timeout, holds
         self.last_mark = Mark.read(run.path) if holds else Mark()
         self._shelf = Shelf(run, origins, timeout, self.last_mark if holds else None)
         self._plan: list[Planned] = []
@@ -83,9 +83,14 @@ class Archive:
             files.remove(trial.directory / os.path.basename(left_by_a_kill))
         return trial
 
+    def train_again(self, index: int) -> None:
+        """Have a kept trial start from its first epoch."""
+        self.origins.check_begins_alike(self._plan[index])
+        self.entries[index].is_kept = False
+
     def save(self, index: int, snapshot: Frozen, logs: Logs) -> None:
         """In the background. Held trials are saved by `mark` alone."""
-        if snapshot.extras is None and not self._holds:
+        if snapshot.extras is None and not self.holds:
             self._scribe.give(index, functools.partial(self._write, index, snapshot, logs, None))
 
     def forget(self, index: int) -> None:
@@ -131,6 +136,7 @@ class Archive:
                 "epochs": options["epochs"],
                 "timeout": self._timeout,
                 "model_file": model and model.file_name,
+                "structure": model and model.structure,
                 "needs_code": model is not None and model.skeleton is not None,
             }
             self._run.commit(trial, model.content if model else None, notes)

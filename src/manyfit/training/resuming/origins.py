@@ -21,6 +21,7 @@ from manyfit.training.asha import spelt_out
 from manyfit.training.fingerprints import Checksums, Fingerprinter
 from manyfit.training.fingerprints.arrays import digest, glance_at
 from manyfit.training.fingerprints.steering import sort_out
+from manyfit.training.folds import Folds
 from manyfit.training.inputs import DATA_ARGUMENTS
 from manyfit.training.plan import Planned, is_model, named_models
 from manyfit.workers.inheritance import keras_backend
@@ -225,7 +226,7 @@ def _of_settings(given: Arguments, monitor: str, holds: bool) -> Origin:
         "`monitor`": monitor,
         "`mode`": given.mode,
         "`restore_best_weights`": str(bool(given.restore_best_weights)),
-        "`folds`": str(given.folds),
+        "`folds`": _of_folds(given.folds),
         "`pruner`": describe(spelt_out(given.pruner)),
         "the kind of run": "a population" if holds else "independent trials",
         "Keras's backend": keras_backend(),
@@ -235,6 +236,14 @@ def _of_settings(given: Arguments, monitor: str, holds: bool) -> Origin:
             (found.version for found in importlib.metadata.distributions(name="keras")), ""
         ),
     }
+
+
+def _of_folds(folds: Folds | None) -> str:
+    if folds is None:
+        return "None"
+    parts = folds.splits, folds.splitter, folds.groups
+    is_dealt = all(part is None for part in parts)
+    return str(folds.count) if is_dealt else f"{folds.count} splits #{Fingerprinter().of(parts)}"
 
 
 def _policy_of(mixed_precision: Any) -> str:
@@ -266,6 +275,8 @@ def _told(label: str, before: str, now: str) -> str:
         verb = "have" if label.startswith(_DOUBTS) else "has"
         return f"{label} {verb} changed" + (f" (through {', '.join(names)})" if names else "")
     before, now = (fact.removeprefix("data ").partition(" #")[0] for fact in (before, now))
+    if before == now and label == "`folds`":
+        return "`folds` or `groups` has changed, to other rows"
     if before == now:
         return f"the data in {label} has changed, to other values of the same shape"
     subject = f"the data in {label}" if label.strip("`") in DATA_ARGUMENTS else label

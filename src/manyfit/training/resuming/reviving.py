@@ -16,29 +16,35 @@ from manyfit.training.plan import Planned
 from manyfit.workers.context import current, using
 from manyfit.workers.packing import CannotTravel, Parcel, pack
 
+_IN_CONTEXT = ("params", "name", "directory", "fold", "validation_rows")
 
-def loader_from(skeleton: Parcel) -> Callable[..., Any]:
+
+def loader_from(skeleton: Parcel, structure: Any) -> Callable[..., Any]:
     """A `Trial._loader`, from the model without weights that a worker has sent."""
-    return functools.partial(_load, skeleton.open, None)
+    return functools.partial(_load, skeleton.open, None, structure)
 
 
-def loader_for(planned: Planned, folder: Path, arrays: Mapping[str, Any]) -> Callable[..., Any]:
+def loader_for(
+    planned: Planned, trial: Trial, arrays: Mapping[str, Any], structure: Any
+) -> Callable[..., Any]:
     """A `Trial._loader` for a kept trial, which calls the builder."""
-    takes = None if planned.spec.is_in_place else planned.spec.takes["model"]
-    build = functools.partial(
-        _build, planned.model, takes, planned.params, planned.spec.name, folder
-    )
-    return functools.partial(_load, build, _sample_of(arrays))
+    spec = planned.spec
+    arguments = None if spec.is_in_place else spec.arguments_of("model", planned.params)
+    build = functools.partial(_build, planned.model, arguments, trial)
+    return functools.partial(_load, build, _sample_of(arrays), structure)
 
 
-def hand_back_for(trial: Trial, first_epoch: int, arrays: Mapping[str, Any]) -> Callable[..., None]:
+def hand_back_for(
+    trial: Trial, first_epoch: int, arrays: Mapping[str, Any], structure: Any
+) -> Callable[..., None]:
     """Gives a model that is trained in place the state of a kept trial."""
 
     def hand_back(model: Any) -> None:
-        _fill(model, _sample_of(arrays), trial.model_path)
+        _fill(model, _sample_of(arrays), structure, trial.model_path)
         history = model.history = import_keras().callbacks.History()
         history.history = trial.history
-        history.epoch = list(range(first_epoch, first_epoch + len(trial.history.get("loss", ()))))
+        epochs = max(map(len, trial.history.values()), default=0)
+        history.epoch = list(range(first_epoch, first_epoch + epochs))
         history.set_model(model)
 
     return hand_back
@@ -47,6 +53,7 @@ def hand_back_for(trial: Trial, first_epoch: int, arrays: Mapping[str, Any]) -> 
 def _load(
     make: Callable[[], Any],
     sample: Any,
+    structure: Any,
     path: Path,
     *,
     compile: bool = True,
@@ -54,29 +61,35 @@ def _load(
     safe_mode: object = None,
 ) -> Any:
     model = make()
-    _fill(model, sample, path)
+    _fill(model, sample, structure, path)
     if not compile:
         model.optimizer, model.compiled = None, False
     return model
 
 
-def _fill(model: Any, sample: Any, path: Path | None) -> None:
-    if sample is not None and not all(layer.built for layer in model._flatten_layers()):
+def _fill(model: Any, sample: Any, structure: Any, path: Path | None) -> None:
+    from manyfit.training.worker.compat import IS_KERAS_2, has_call
+    from manyfit.training.worker.structure import build_as
+
+    if not has_call(model):
+        model.built = True
+    elif sample is not None and not all(layer.built for layer in model._flatten_layers()):
         model(sample)
     optimizer = getattr(model, "optimizer", None)
-    if hasattr(import_keras(), "ops") and optimizer is not None and not optimizer.built:
+    if structure:
+        build_as(structure, model)
+    elif not IS_KERAS_2 and optimizer is not None and not optimizer.built:
         optimizer.build(model.trainable_variables)
     model.load_weights(str(path))
 
 
-def _build(
-    model: Any, takes: tuple[str, ...] | None, params: dict[str, Any], name: str, folder: Path
-) -> Any:
+def _build(model: Any, arguments: dict[str, Any] | None, trial: Trial) -> Any:
     with contextlib.suppress(CannotTravel):  # As a worker would, so the caller's layers are spared.
-        if (parcel := pack((model, params))).holds_keras:
-            model, params = parcel.open()
-    with using(dataclasses.replace(current(), params=params, name=name, directory=folder)):
-        return model if takes is None else model(**{name: params[name] for name in takes})
+        if (parcel := pack((model, arguments))).holds_keras:
+            model, arguments = parcel.open()
+    known = {name: getattr(trial, name) for name in _IN_CONTEXT}
+    with using(dataclasses.replace(current(), **known, rows=trial._attachment("rows"))):
+        return model if arguments is None else model(**arguments)
 
 
 def _sample_of(arrays: Mapping[str, Any]) -> Any:

@@ -96,8 +96,7 @@ class Shelf:
 
     def _key_of(self, planned: Planned, digests: Mapping[int, str]) -> str:
         params = sorted((str(name), digests[id(value)]) for name, value in planned.params.items())
-        fold = planned.spec.fold and planned.spec.fold[0]
-        key = digest(self._origins.name_of(planned), params, planned.spec.repeat, fold)
+        key = digest(self._origins.name_of(planned), params, planned.spec.repeat, planned.spec.fold)
         self._occurrences[key] += 1  # A point may be given twice.
         return key if self._occurrences[key] == 1 else f"{key}#{self._occurrences[key]}"
 

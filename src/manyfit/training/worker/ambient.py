@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import hashlib
 import random
 import sys
@@ -70,6 +71,11 @@ class Ambient:
             self._entries.pop()
             self._state = _Globals.capture()
             outside.install()
+
+    def update_context(self, **fields: Any) -> None:
+        """Change what `manyfit.current()` gives. Call this inside `entered`."""
+        self._context = dataclasses.replace(self._context, **fields)
+        self._entries[-1].enter_context(using(self._context))
 
     def include(self, block: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
         """Be inside `with block()` from now on, whenever this is entered."""

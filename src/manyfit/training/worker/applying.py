@@ -12,46 +12,70 @@ from typing import Any, Literal
 
 from manyfit.runs import Trial
 from manyfit.runs.framework import import_keras
-from manyfit.training.inputs import Part
-from manyfit.training.worker.feed import Feed
+from manyfit.training import inputs
+from manyfit.training.columns import Columns, columns_in, reordered
 from manyfit.workers import marks
 
 
 @dataclass(frozen=True)
 class Request:
+    """What all the models get."""
+
     method: Literal["evaluate", "predict"]
-    part: Part
+    data: inputs.Data
     batch_size: int | None
     steps: int | None
     load_options: Mapping[str, Any]
 
 
-def apply_in_worker(request: Request, item: tuple[Trial, bytes | None]) -> Any:
-    """A host that may not see the run's directory gets the model file's content."""
-    trial, content = item
+@dataclass(frozen=True)
+class Task:
+    """One model."""
+
+    trial: Trial
+    #: Those that it was trained on.
+    columns: Columns
+    #: The keyword arguments for each data argument that is a function.
+    arguments: Mapping[str, Mapping[str, Any]]
+    #: The content of its file, for a host that may not see the run's directory.
+    model_file: bytes | None = None
+
+
+def apply_in_worker(request: Request, task: Task) -> Any:
     with marks.diverting():  # To nowhere: this is the frameworks' start-up noise.
         import_keras()
-    if content is None or trial.model_path is None:
-        return apply(request, trial)
+    if task.model_file is None or task.trial.model_path is None:
+        return apply(request, task)
     with tempfile.TemporaryDirectory(prefix="manyfit-") as folder:
-        path = Path(folder, trial.model_path.name)
-        path.write_bytes(content)
-        return apply(request, replace(trial, model_path=path))
+        path = Path(folder, task.trial.model_path.name)
+        path.write_bytes(task.model_file)
+        return apply(request, replace(task, trial=replace(task.trial, model_path=path)))
 
 
-def apply(request: Request, trial: Trial) -> Any:
+def apply(request: Request, task: Task) -> Any:
     import_keras()
+    from manyfit.training.engines.stock import keras_arguments
     from manyfit.training.worker.compat import plain
+    from manyfit.training.worker.feeding import source_of
 
-    if request.method == "predict":
-        # Then a loss or metric of the user's own need not be found.
-        model = _load(trial, compile=False, **request.load_options)
-        return model.predict(**_arguments(model, request), steps=request.steps, verbose=0)
-    model = _load(trial, **request.load_options)
-    logs = model.evaluate(
-        **_arguments(model, request), steps=request.steps, verbose=0, return_dict=True
-    )
-    return plain(logs)
+    source = source_of(_part_for(request, task), request.batch_size or 32, request.steps)
+    predicts = request.method == "predict"
+    # To predict, a loss or metric of the user's own need not be found.
+    model = _load(task.trial, **{"compile": False} if predicts else {}, **request.load_options)
+    with keras_arguments(model, source, request.batch_size) as arguments:
+        if predicts:
+            return model.predict(**arguments, steps=request.steps, verbose=0)
+        return plain(model.evaluate(**arguments, steps=request.steps, verbose=0, return_dict=True))
+
+
+def _part_for(request: Request, task: Task) -> inputs.Part:
+    data, columns = {**request.data.arrays, **request.data.others}, dict(request.data.columns)
+    for name, arguments in task.arguments.items():
+        value = data[name](**arguments)
+        data[name], columns[name] = inputs.normalize(name, value), columns_in(name, value)
+    part, _ = inputs.split(data, inputs.UNDIVIDED)
+    (x, y), _ = reordered((part.x, part.y), inputs.trained_on(columns), task.columns)
+    return replace(part, x=x, y=None if request.method == "predict" else y)
 
 
 def _load(trial: Trial, **options: Any) -> Any:
@@ -62,17 +86,3 @@ def _load(trial: Trial, **options: Any) -> Any:
         with contextlib.suppress(Exception), without_tensorflow():
             return trial.load_model(**options)
     return trial.load_model(**options)
-
-
-def _arguments(model: Any, request: Request) -> dict[str, Any]:
-    """Arrays go in batch by batch, since Keras would copy them whole."""
-    from manyfit.training.engines.batches import batches_for
-    from manyfit.training.worker.compat import BACKEND, keras
-
-    part = request.part
-    if part.rows is None:
-        given = {"y": part.y, "sample_weight": part.sample_weight, "batch_size": request.batch_size}
-        return {"x": part.x, **{name: value for name, value in given.items() if value is not None}}
-    lists_as = tuple if BACKEND == "tensorflow" else list
-    feed = Feed(part, request.batch_size or 32, None, keras.backend.floatx(), lists_as)
-    return {"x": batches_for(model, feed)}

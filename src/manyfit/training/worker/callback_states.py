@@ -14,7 +14,8 @@ from manyfit.training.fingerprints import Fingerprinter
 from manyfit.training.frozen import is_plain
 from manyfit.training.kinds import is_a
 from manyfit.training.worker.compat import is_keras_own, keras, to_numpy
-from manyfit.training.worker.state import COMPARISONS, optimizers_of, slots_of
+from manyfit.training.worker.state import COMPARISONS, slots_of
+from manyfit.training.worker.structure import optimizers_of
 
 #: What Keras sets on a callback, and sets again on the rebuilt one.
 _ATTACHMENTS = ("model", "_model", "params")

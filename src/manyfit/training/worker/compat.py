@@ -61,6 +61,15 @@ def overrides(model: Any, *methods: str) -> bool:
     return not all(is_keras_own(getattr(model, method)) for method in methods)
 
 
+def has_call(model: Any) -> bool:
+    """False for a model that only its `train_step` uses, as many GANs and VAEs are."""
+    return type(model).call not in (keras.Model.call, keras.layers.Layer.call)
+
+
+def can_evaluate(model: Any) -> bool:
+    return has_call(model) or overrides(model, "test_step", "evaluate")
+
+
 def has_own_loop(model: Any) -> bool:
     return overrides(model, "fit", "evaluate", "make_train_function", "make_test_function")
 

@@ -13,7 +13,8 @@ from typing import Any
 from manyfit.training import nest
 from manyfit.training.plan import weights_so_far
 from manyfit.training.worker.compat import BACKEND
-from manyfit.training.worker.state import optimizers_of, variables_of
+from manyfit.training.worker.state import variables_of
+from manyfit.training.worker.structure import optimizers_of
 
 #: Keras changes these as it trains.
 _PROGRESS = ("built", "stop_training", "stop_evaluating", "stop_predicting", "training")

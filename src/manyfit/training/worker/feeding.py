@@ -8,7 +8,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from manyfit.training import inputs, nest
+from manyfit.training.folds import Folds
 from manyfit.training.kinds import Kind, kind_of
 from manyfit.training.pipeline import Request, Tap
 from manyfit.training.protocol import Spec
@@ -20,17 +23,47 @@ from manyfit.training.worker.stream import Stream
 Source = Feed | inputs.Part
 
 
-def feeds_of(data: Mapping[str, Any], spec: Spec) -> tuple[Source, Source | None]:
-    """The training and the validation data."""
+def parts_of(
+    data: Mapping[str, Any], spec: Spec, folds: Folds | None
+) -> tuple[inputs.Part, inputs.Part | None]:
+    """Divide the data into the trial's training and validation parts."""
+    fold = None if folds is None or spec.fold is None else (folds, spec.fold)
+    return inputs.split(data, {**spec.options, "seed": spec.order_seed}, fold)
+
+
+def foreseen_parts(
+    known: Mapping[str, Any], spec: Spec, folds: Folds | None
+) -> tuple[inputs.Part | None, inputs.Part | None]:
+    """Return parts with the rows that the trial will have, as far as the `known` data tells.
+
+    The trial's functions have yet to bring the rest, and may ask for the rows to do so.
+    """
+    x = known.get("x", known.get("y"))
+    if x is None and folds and folds.splits:
+        x = np.empty((1 + max(side.max() for split in folds.splits for side in split), 0))
+    needs = {"rows", *["x"] * bool(folds and folds.reads_x), *["y"] * bool(folds and folds.reads_y)}
+    if spec.options["validation_split"]:
+        needs.add("validation_data")
+    if x is None or not known.keys() >= needs:
+        return None, None
+    try:
+        return parts_of({**dict.fromkeys(inputs.DATA_ARGUMENTS), **known, "x": x}, spec, folds)
+    except ValueError:  # It comes again, with the whole data.
+        return None, None
+
+
+def feeds_of(
+    data: Mapping[str, Any], train: inputs.Part, validation: inputs.Part | None, spec: Spec
+) -> tuple[Source, Source | None]:
+    """Return what the engines read for the training and the validation part of the data."""
     options = spec.options
-    train, validation = inputs.split(data, {**options, "seed": spec.order_seed}, spec.fold)
     is_news = spec.takes.keys() & {"y", "rows"}  # Else the caller has seen it all.
     if is_news and (doubt := inputs.doubt_about_split(data, [options["validation_split"]])):
         warnings.warn(doubt, stacklevel=1)
     if options["epochs"] - options["initial_epoch"] > 1:
         _check_lasts("x", train, "steps_per_epoch", options)
         _check_lasts("validation_data", validation, "validation_steps", options)
-    training = _feed(
+    training = source_of(
         train,
         options["batch_size"],
         options["steps_per_epoch"],
@@ -40,7 +73,7 @@ def feeds_of(data: Mapping[str, Any], spec: Spec) -> tuple[Source, Source | None
         class_weight=options["class_weight"],
     )
     size = options["validation_batch_size"] or options["batch_size"]
-    return training, validation and _feed(validation, size, options["validation_steps"])
+    return training, validation and source_of(validation, size, options["validation_steps"])
 
 
 def in_whole_executions(data: Source, model: Any) -> Source:
@@ -61,7 +94,7 @@ def batches_in(data: Source) -> int | None:
         return None
 
 
-def _feed(part: inputs.Part, size: int | None, steps: int | None, **order: Any) -> Source:
+def source_of(part: inputs.Part, size: int | None, steps: int | None, **order: Any) -> Source:
     seed = order["seed"] if order.get("shuffle") else None
     if isinstance(part.x, Tap):
         request = Request(size or 32, steps, seed, lap=order.get("first_epoch", 0))

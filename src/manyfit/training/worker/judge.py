@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import math
-import re
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from numbers import Real
@@ -14,12 +12,10 @@ from typing import Any
 import numpy as np
 
 from manyfit.runs.trial import history_of
+from manyfit.training.direction import is_negated, mode_by_name
 from manyfit.training.protocol import Job, SetupError
 from manyfit.training.worker import untracked
 from manyfit.training.worker.compat import to_numpy
-
-_HIGHER = {"acc", "accuracy", "auc", "auroc", "dice", "f1", "iou", "precision", "r2", "recall"}
-_LOWER = {"crossentropy", "error", "loss", "mae", "mape", "mse", "msle", "rmse"}
 
 
 @dataclass
@@ -61,11 +57,11 @@ class Judge:
     def see_weights(self, model: Any) -> None:
         """Note the weights that the next logs will describe."""
         self._candidate = _weights(model) if self.restores_best else None
-        self._digests.append(_digest(model) if self.has_callbacks else None)
+        self._digests.append(digest_of_weights(model) if self.has_callbacks else None)
 
     def see_last_weights(self, model: Any) -> None:
         """Call this before the end of training, which may replace them with their average."""
-        self._digests[-1] = self._digests[-1] or _digest(model)
+        self._digests[-1] = self._digests[-1] or digest_of_weights(model)
 
     def see_logs(self, model: Any, logs: dict[str, Any], *, is_complete: bool) -> None:
         """`is_complete` is False for an epoch that skipped validation."""
@@ -82,17 +78,23 @@ class Judge:
         del self.logs[epochs - 1 :], self._digests[epochs - 1 :]
         while len(self.logs) < epochs:
             self.logs.append(dict(logs))
-            self._digests.append(_digest(model))
+            self._digests.append(digest_of_weights(model))
 
     def disown_logs(self) -> None:
         """The model has other settings now, so no epoch's logs describe it."""
         self._digests = [b"-"] * len(self._digests)
         self._best_weights = self._best_epoch = None
 
-    def settle(self, model: Any, evaluate: Callable[[bool], dict[str, Any]]) -> dict[str, Any]:
+    def settle(
+        self,
+        model: Any,
+        evaluate: Callable[[bool], dict[str, Any]],
+        ask_callbacks: Callable[[dict[str, Any]], dict[str, Any]],
+    ) -> dict[str, Any]:
         """Give the model its final weights, and return their metrics.
 
-        `evaluate(validation)` is the last resort, for weights that no epoch has measured.
+        For weights that no epoch has measured, `evaluate(validation)` gives the model's metrics,
+        and `ask_callbacks(logs)` adds a `monitor` that a callback computes.
         """
         if self._best_epoch is not None:
             assert self._best_weights is not None
@@ -108,11 +110,10 @@ class Judge:
         if not self.monitor.startswith("val_"):
             fresh |= evaluate(False)
         if logs is None and self.monitor in stale and self.monitor not in fresh:
-            warnings.warn(
-                f"The weights changed after the last epoch, so {self.monitor!r}, which a callback "
-                "computed, describes earlier ones. Compute it in `after` instead.",
-                stacklevel=1,
-            )
+            weights = digest_of_weights(model)
+            fresh = ask_callbacks({k: v for k, v in (stale | fresh).items() if k != self.monitor})
+            if digest_of_weights(model) != weights:
+                raise cannot_score(self.monitor)
         return stale | fresh
 
     def final_score(self, model: Any, metrics: Mapping[str, Any]) -> float | None:
@@ -138,7 +139,7 @@ class Judge:
         return score > best if self.mode == "max" else score < best
 
     def _logs_describing(self, model: Any) -> dict[str, Any] | None:
-        digest = _digest(model)
+        digest = digest_of_weights(model)
         pairs = zip(reversed(self._digests), reversed(self.logs), strict=True)
         return next((logs for seen, logs in pairs if seen == digest), None)
 
@@ -160,18 +161,22 @@ class Judge:
             )
 
 
+def cannot_score(monitor: str) -> SetupError:
+    return SetupError(
+        f"The weights changed after the last epoch, and the callback that computes {monitor!r} "
+        "could not score the new ones. Compute it in `after`, or pass `restore_best_weights=True`."
+    )
+
+
 def _direction(model: Any, name: str) -> str | None:
     """What the metric says of itself, as Keras's own do, or else what its name says."""
     names = _without_output(model, name), name
     for metric in _flatten(model.metrics):
         if metric.name in names and (direction := getattr(metric, "_direction", None)):
             return "max" if direction == "up" else "min"
-    for words in (set(re.split(r"[^a-z0-9]+", each.lower())) for each in names):
-        if words & _LOWER:  # First, since a "dice_loss" is a loss.
-            return "min"
-        if words & _HIGHER:
-            return "max"
-    return None
+    if is_negated(names[0]):
+        return mode_by_name(names[0])
+    return mode_by_name(names[0]) or mode_by_name(name)
 
 
 def _without_output(model: Any, name: str) -> str:
@@ -195,7 +200,7 @@ def _weights(model: Any) -> list[Any]:
     return [to_numpy(weight) for weight in _saved(model)]
 
 
-def _digest(model: Any) -> bytes:
+def digest_of_weights(model: Any) -> bytes:
     digest = hashlib.sha1(usedforsecurity=False)
     for weight in _saved(model):
         digest.update(to_numpy(weight).tobytes())

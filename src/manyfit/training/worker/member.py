@@ -17,10 +17,10 @@ from manyfit.training.worker.resident import Resident
 from manyfit.training.worker.state import (
     assign,
     build_optimizer,
-    optimizers_of,
     slots_of,
     variables_of,
 )
+from manyfit.training.worker.structure import optimizers_of
 from manyfit.workers.context import current
 
 

@@ -98,4 +98,4 @@ def _apart(params: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
 def _build(spec: Spec, params: dict[str, Any]) -> Any:
     model = spec.recipe.open().model
     set_seed(spec.seed)
-    return model if spec.is_in_place else model(**{k: params[k] for k in spec.takes["model"]})
+    return model if spec.is_in_place else model(**spec.arguments_of("model", params))

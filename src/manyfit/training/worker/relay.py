@@ -13,6 +13,7 @@ from manyfit.runs.records import RECORD
 from manyfit.training import luggage, nest
 from manyfit.training.worker import clock
 from manyfit.training.worker.compat import BACKEND, is_keras_own, keras, overrides
+from manyfit.training.worker.judge import cannot_score
 from manyfit.training.worker.saving import MODEL_FILES
 
 _BATCH_HOOKS = tuple(
@@ -50,6 +51,7 @@ class Relay(keras.callbacks.CallbackList):
         #: The phases whose first step has been taken, and whether the running step is such a one.
         self._warm: set[str] = set()
         self._is_compiling = False
+        self._logged_by_the_model: set[str] = set()
         history = [keras.callbacks.History()] * (not _any_is(callbacks, keras.callbacks.History))
         #: All whose state belongs in a snapshot.
         self.stateful = [*callbacks, *history]
@@ -121,6 +123,7 @@ class Relay(keras.callbacks.CallbackList):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._measure()
+        self._logged_by_the_model = {"learning_rate", *(logs or ())}
         super().on_epoch_end(epoch, logs)
         if logs is not None and overrides(self.model, "fit"):
             logs.update(self._last.logs)  # Ours wrote to a copy, and the model's come next.
@@ -130,6 +133,25 @@ class Relay(keras.callbacks.CallbackList):
 
     def finish(self, logs: dict[str, Any]) -> None:
         super().on_train_end(logs)
+
+    def log_again(self, monitor: str, epoch: int, logs: dict[str, Any]) -> dict[str, Any]:
+        """Return `logs` with the `monitor` that one of the user's callbacks computes, if one does.
+
+        Those callbacks end the epoch once more, up to the one that gives the value.
+        """
+        if monitor in self._logged_by_the_model:
+            return logs
+        own = [each for each in self.given if not is_keras_own(each.on_epoch_end)]
+        for callback in own:
+            try:
+                callback.on_epoch_end(epoch, logs)
+            except Exception as error:
+                raise cannot_score(monitor) from error
+            if monitor in logs:
+                return logs
+        if own:
+            raise cannot_score(monitor)
+        return logs
 
     def _before_step(self, phase: str) -> None:
         """Keras compiles inside the first step of a kind."""

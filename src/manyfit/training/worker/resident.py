@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from manyfit.training import inputs
+from manyfit.training.columns import columns_in
 from manyfit.training.frozen import Frozen
 from manyfit.training.options import validates_after
 from manyfit.training.protocol import (
@@ -19,14 +21,22 @@ from manyfit.training.protocol import (
     SavedModel,
 )
 from manyfit.training.worker import compat, relay, saving, spread
+from manyfit.training.worker.after import call_after
 from manyfit.training.worker.ambient import Ambient, set_seed
 from manyfit.training.worker.callback_states import CallbackStates
 from manyfit.training.worker.compat import BACKEND
 from manyfit.training.worker.drift import Drift
 from manyfit.training.worker.feed import Feed
-from manyfit.training.worker.feeding import Source, batches_in, feeds_of, in_whole_executions
+from manyfit.training.worker.feeding import (
+    Source,
+    batches_in,
+    feeds_of,
+    foreseen_parts,
+    in_whole_executions,
+    parts_of,
+)
 from manyfit.training.worker.judge import Judge
-from manyfit.training.worker.returned import as_metrics, check_model, note_trained
+from manyfit.training.worker.returned import check_model, note_trained
 from manyfit.training.worker.state import HandBack, Snapshot
 from manyfit.training.worker.stream import Stream
 from manyfit.workers.context import current
@@ -56,6 +66,8 @@ class Resident:
         #: What there is to keep if `after` fails.
         self.saved: SavedModel | None = None
         self.last_snapshot: Frozen | None = None
+        #: Warnings for the caller that have yet to be sent.
+        self.notices: set[str] = set()
         self._directory, self._report, self._look_for_stop = order.directory, report, look_for_stop
         self._snapshot: Snapshot | None = order.snapshot.open() if order.snapshot else None
         self._rungs = order.rungs
@@ -65,11 +77,15 @@ class Resident:
         self._params: dict[str, Any] = {}
         self.ambient = Ambient(
             dataclasses.replace(
-                current(), params=self._params, name=self.spec.name, directory=order.directory
+                current(),
+                params=self._params,
+                name=self.spec.name,
+                directory=order.directory,
+                fold=self.spec.fold,
             )
         )
 
-    def build(self, job: Job, arrays: Mapping[str, Any]) -> None:
+    def build(self, job: Job, data: inputs.Data) -> None:
         self.spread = spread.spread_for(job.split)
         self.ambient.include(self.spread.entered)
         # Only now, so that the layers inside reserve their names in this trial's counters.
@@ -79,7 +95,7 @@ class Resident:
         self._after = recipe.arguments["after"]
         if any(role not in ("model", "after") for role in self.spec.takes):
             set_seed(self.spec.seed)
-        self._make_feeds(recipe, arrays)
+        self._make_feeds(recipe, data)
         self.spread.see_data(self.train, self.validation)
         callbacks = self._make_callbacks(recipe.arguments["callbacks"], job)
         callbacks = self.spread.own_callbacks(callbacks)
@@ -125,6 +141,10 @@ class Resident:
     def stop(self) -> None:
         self.was_stopped = self.model.stop_training = True
 
+    def let_go_of_data(self) -> None:
+        """Keras's objects form cycles, so this one may stay in memory long after its end."""
+        del self.train, self.validation
+
     def snapshot(self) -> Frozen | None:
         """None where a rebuilt trial could not go on exactly, and so has to go further back.
 
@@ -159,20 +179,25 @@ class Resident:
             compat.finalize_weights(model)
         if self.callbacks.has_begun:
             self.callbacks.finish(judge.logs[-1] if judge.logs else {})
-        metrics = compat.plain(judge.settle(model, evaluate))
+        measure = evaluate if compat.can_evaluate(model) else lambda _: {}
+        ask_callbacks = functools.partial(self.callbacks.log_again, judge.monitor, self.epoch - 1)
+        metrics = compat.plain(judge.settle(model, measure, ask_callbacks))
 
-        # Before `after`, which is free to change the model or to fail.
-        with self.spread.lifted():
-            saved = saving.save(model, self._directory)
-        self.saved, self.last_snapshot = saved, snapshot
-        hand_back = None
-        if self.spec.is_in_place:
-            is_arrays = isinstance(self.train, Feed)
-            sample = compat.inputs_in(self.train.sample(1)) if is_arrays else None
-            hand_back = HandBack.take(model, sample, judge.history)
+        self.last_snapshot = snapshot
+        saved, hand_back = self._save()  # Before `after`, which may change the model or fail.
         if self._after is not None:
-            metrics |= as_metrics(self._call("after", self._after, model))
+            after = functools.partial(self._call, "after", self._after)
+            outcome = call_after(after, model, judge.monitor)
+            if outcome.scores_new_weights:
+                saved, hand_back = self._save()
+                metrics = compat.plain(measure(False) | measure(True))
+            metrics |= outcome.metrics
         score = judge.final_score(model, metrics)
+        facts = {
+            "rows": current().rows if saved.skeleton else None,  # Loading may call the builder.
+            "validation_rows": current().validation_rows,
+            "columns": self._columns or None,
+        }
         return Finished(
             self.id,
             self.attempt,
@@ -187,6 +212,7 @@ class Resident:
             model=saved,
             hand_back=hand_back,
             snapshot=snapshot,
+            attachments={name: value for name, value in facts.items() if value is not None},
         )
 
     def check_monitor(self) -> None:
@@ -233,23 +259,49 @@ class Resident:
         self.model._initial_epoch = None  # Else each later call of `fit` would begin there again.
         is_complete = self.validation is None or self.validates_in(epoch)
         self.judge.see_logs(self.model, logs, is_complete=is_complete)
+        if is_complete and self.judge.monitor not in logs and not self.judge.is_required:
+            self.notices.add(
+                f"The model logs no {self.judge.monitor!r}, by which trials are ranked. For a "
+                f"ranking, pass `mode` and as `monitor` one of: {', '.join(sorted(logs))}."
+            )
         standing = self.judge.score(logs), self.judge.mode
         asks = self.epoch in self._rungs and not self.is_over
         self._report(EpochLogged(self.id, self.attempt, self.epoch, logs, *standing, asks))
         if self.epoch < self.options["epochs"]:
             self._look_for_stop()
 
-    def _call(self, role: str, function: Callable[..., Any], *leading: Any) -> Any:
-        return function(*leading, **{name: self._params[name] for name in self.spec.takes[role]})
+    def _save(self) -> tuple[SavedModel, HandBack | None]:
+        with self.spread.lifted():
+            self.saved = saving.save(self.model, self._directory)
+        if not self.spec.is_in_place:
+            return self.saved, None
+        sample = compat.inputs_in(self.train.sample(1)) if isinstance(self.train, Feed) else None
+        return self.saved, HandBack.take(self.model, sample, self.judge.history)
 
-    def _make_feeds(self, recipe: Recipe, arrays: Mapping[str, Any]) -> None:
-        data = dict(arrays)
-        for name in inputs.DATA_ARGUMENTS:
-            if name in self.spec.takes:
-                data[name] = inputs.normalize(name, self._call(name, recipe.arguments[name]))
-            elif name in recipe.arguments:
-                data[name] = recipe.arguments[name]
-        self.train, self.validation = feeds_of(data, self.spec)
+    def _call(self, role: str, function: Callable[..., Any], *leading: Any) -> Any:
+        return function(*leading, **self.spec.arguments_of(role, self._params))
+
+    def _make_feeds(self, recipe: Recipe, shared: inputs.Data) -> None:
+        given = {**shared.arrays, **recipe.arguments}
+        data = {name: given[name] for name in inputs.DATA_ARGUMENTS if name not in self.spec.takes}
+        columns = dict(shared.columns)
+        if functions := [name for name in inputs.DATA_ARGUMENTS if name not in data]:
+            self._tell_rows(data, *foreseen_parts(data, self.spec, shared.folds))
+        for name in functions:
+            value = self._call(name, given[name])
+            data[name], columns[name] = inputs.normalize(name, value), columns_in(name, value)
+        data, columns = inputs.with_columns_matched(data, columns)
+        self._columns = inputs.trained_on(columns)
+        parts = parts_of(data, self.spec, shared.folds)
+        self._tell_rows(data, *parts)
+        self.train, self.validation = feeds_of(data, *parts, self.spec)
+
+    def _tell_rows(
+        self, data: Mapping[str, Any], train: inputs.Part | None, validation: inputs.Part | None
+    ) -> None:
+        is_split = data.get("validation_data") is None
+        held_out = inputs.rows_in(validation) if is_split else None
+        self.ambient.update_context(rows=inputs.rows_in(train), validation_rows=held_out)
 
     def _make_callbacks(self, given: Any, job: Job) -> list[Any]:
         if "callbacks" in self.spec.takes:

@@ -1,14 +1,12 @@
-"""Checks of what a trial's builder and its `after` return."""
+"""Checks of what a trial's builder returns."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
 from typing import Any
 
 from manyfit.training.plan import is_compiled, weights_so_far
 from manyfit.training.protocol import SetupError
-from manyfit.training.worker import compat
 from manyfit.training.worker.compat import keras
 
 #: The trainable weights of this process's earlier trials, by id.
@@ -34,12 +32,3 @@ def check_model(model: Any) -> None:
 def note_trained(model: Any) -> None:
     weights = weights_so_far(model, trainable=True)
     _trained.update({id(weight): weight for weight in weights})
-
-
-def as_metrics(returned: Any) -> dict[str, Any]:
-    if returned is not None and not isinstance(returned, Mapping):
-        raise TypeError(
-            f"`after` must return a dict of metrics or None, not a {type(returned).__name__}. "
-            'Write, for example, `after=lambda model: {"f1": f1_of(model)}`.'
-        )
-    return {str(name): compat.plain(value) for name, value in (returned or {}).items()}

@@ -11,7 +11,8 @@ from typing import Any
 
 from manyfit.runs import checkpoint
 from manyfit.training.protocol import SavedModel
-from manyfit.training.worker.compat import IS_KERAS_2, keras, without_tensorflow
+from manyfit.training.worker.compat import IS_KERAS_2, has_call, keras, without_tensorflow
+from manyfit.training.worker.structure import structure_of
 from manyfit.workers.packing import CannotTravel, pack_model_without_weights
 
 # Keras 2 writes HDF5 whatever the name, and Keras 3 refuses HDF5 under the name `.keras`.
@@ -23,6 +24,7 @@ _SCRATCH = ".saving-"
 
 def save(model: Any, scratch: Path) -> SavedModel:
     """The whole model or, where Keras cannot describe it, its weights."""
+    model.built = model.built or not has_call(model)  # Keras marks a model as built in its `call`.
     try:  # Beside the run, since the system's temporary folder may be small or in memory.
         for left_by_a_kill in scratch.glob(f"{_SCRATCH}*"):
             shutil.rmtree(left_by_a_kill, ignore_errors=True)
@@ -36,7 +38,7 @@ def save(model: Any, scratch: Path) -> SavedModel:
         skeleton = pack_model_without_weights(model) if needs_code else None
     except CannotTravel:  # Then `load_model` is Keras's own, which says what it needs.
         skeleton = None
-    return SavedModel(name, content, skeleton)
+    return SavedModel(name, content, skeleton, structure_of(model))
 
 
 def _save_in(model: Any, scratch: Path | None) -> tuple[str, bytes, bool]:

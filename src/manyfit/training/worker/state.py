@@ -10,12 +10,12 @@ import numpy as np
 
 from manyfit.training import nest
 from manyfit.training.frozen import Frozen, freeze, thaw
-from manyfit.training.kinds import is_a
 from manyfit.training.plan import weights_so_far
 from manyfit.training.worker import untracked
 from manyfit.training.worker.ambient import RandomState, global_seed_state, set_global_seed_state
-from manyfit.training.worker.compat import IS_KERAS_2, keras, overrides, to_numpy
+from manyfit.training.worker.compat import IS_KERAS_2, has_call, keras, to_numpy
 from manyfit.training.worker.judge import Judge
+from manyfit.training.worker.structure import Structure, build_as, optimizers_of, structure_of
 from manyfit.workers.packing import CannotTravel
 
 #: The only functions in a snapshot that a disk may hold. `EarlyStopping` chooses one as it runs.
@@ -24,15 +24,6 @@ COMPARISONS = {
     for prefix, module in (("numpy", np), *([] if IS_KERAS_2 else [("keras", keras.ops)]))
     for name in ("less", "greater")
 }
-
-
-def optimizers_of(model: Any) -> list[Any]:
-    """The compiled optimizer, and those that a custom `train_step` keeps on the model or in it."""
-    kept = list(vars(model).values())
-    if overrides(model, "train_step"):
-        kept = nest.leaves([list(vars(layer).values()) for layer in model._flatten_layers()])
-    found = nest.leaves([model.optimizer, *filter(_is_optimizer, kept)])
-    return list({id(optimizer): optimizer for optimizer in found}.values())
 
 
 def variables_of(model: Any) -> list[Any]:
@@ -66,6 +57,7 @@ class Snapshot:
     build_config: Any
     #: The values of its `untracked` state.
     others: list[Any] = field(default_factory=list)
+    structure: Structure | None = None
 
     @classmethod
     def take(cls, epoch: int, model: Any, callbacks: dict[str, Any], judge: Judge) -> Snapshot:
@@ -74,7 +66,8 @@ class Snapshot:
         config = None if IS_KERAS_2 else model.get_build_config()
         has_stopped = bool(model.stop_training)
         others = untracked.read(untracked.state_of(model))
-        return cls(epoch, values, randomness, seed, callbacks, judge, has_stopped, config, others)
+        rest = has_stopped, config, others, structure_of(model)
+        return cls(epoch, values, randomness, seed, callbacks, judge, *rest)
 
     def freeze(self, lacks: str | None = None) -> Frozen | None:
         """None where something inside cannot be copied. `lacks` is as in `Frozen`."""
@@ -101,6 +94,9 @@ class Snapshot:
         if len(variables_of(model)) < len(self.variables):  # It has yet to see a batch.
             if not model.built and self.build_config:
                 model.build_from_config(self.build_config)
+            if self.structure:
+                build_as(self.structure, model)
+        if len(variables_of(model)) < len(self.variables):
             build_optimizer(model.optimizer, model.trainable_variables)
         assign(variables_of(model), self.variables)
         untracked.write(untracked.state_of(model), self.others)
@@ -119,6 +115,7 @@ class HandBack:
     #: One row of inputs or else Keras's notes, with which to build a model that was passed unbuilt.
     sample: Any
     build_config: Any
+    structure: Structure | None
     history: dict[str, list[Any]]
     epochs: list[int]
 
@@ -127,11 +124,11 @@ class HandBack:
         slots = [[to_numpy(variable) for variable in slots_of(o)] for o in optimizers_of(model)]
         values = [to_numpy(variable) for variable in _own_variables(model)]
         config = None
-        if sample is None:
+        if sample is None and has_call(model):
             config = model.save_spec() if IS_KERAS_2 else model.get_build_config()
         others = untracked.read(untracked.state_of(model))
         epochs = list(getattr(model.history, "epoch", []))
-        return cls(values, slots, others, sample, config, history, epochs)
+        return cls(values, slots, others, sample, config, structure_of(model), history, epochs)
 
     def __call__(self, model: Any) -> None:
         # A model that the caller made under a `tf.distribute` strategy makes variables only there.
@@ -148,6 +145,8 @@ class HandBack:
             return False
 
     def _fill(self, model: Any) -> None:
+        if self.structure:
+            build_as(self.structure, model)
         if not self._fits(model):
             if self.sample is not None:
                 model(self.sample, training=False)
@@ -182,8 +181,3 @@ def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
         optimizer._create_all_weights(variables)
     elif not getattr(optimizer, "built", False):
         optimizer.build(variables)
-
-
-def _is_optimizer(value: Any) -> bool:
-    """Keras 2 has two families of them, whose bases are unrelated."""
-    return is_a(value, "keras", "Optimizer", "OptimizerV2")

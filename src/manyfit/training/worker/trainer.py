@@ -62,7 +62,7 @@ class Trainer:
                 return False
             case protocol.Job():
                 marks.address(command.logs)
-                self._job, self._arrays = command, command.arrays.open()
+                self._job, self._data = command, command.data.open()
             case protocol.Offer():
                 self._offer = command
             case protocol.OpenTrial() if self._is_fit(command):
@@ -96,7 +96,7 @@ class Trainer:
             on_epoch = functools.partial(self._on_epoch, Checkpoints(self._line.send))
             trial = Resident(order, on_epoch, functools.partial(self._between_steps, order.trial))
             with trial.ambient.entered(), spending("building"):
-                trial.build(self._job, self._arrays)
+                trial.build(self._job, self._data)
                 with spending("compiling"):
                     engine = Engine(trial, self._job.engine)
             self._residents[trial.id] = engine
@@ -163,10 +163,13 @@ class Trainer:
         self._has_garbage = True
         if engine := self._residents.pop(trial, None):
             engine.is_gone = True
+            engine.trial.let_go_of_data()
         return engine
 
     def _on_epoch(self, checkpoints: Checkpoints, logged: protocol.EpochLogged) -> None:
         engine = self._residents[logged.trial]
+        while engine.trial.notices:
+            self._line.send(protocol.Lacking(engine.trial.notices.pop()))
         self._line.send(logged)
         if logged.awaits_verdict and engine.compiled:
             self._at_rung.append((logged, checkpoints))

@@ -13,7 +13,7 @@ from manyfit.training.plan import weights_so_far
 from manyfit.training.worker.compat import IS_KERAS_2
 from manyfit.training.worker.spread.base import Block
 from manyfit.training.worker.spread.hooks import wrapping
-from manyfit.training.worker.state import optimizers_of
+from manyfit.training.worker.structure import optimizers_of
 
 
 def without_strategies() -> Block:

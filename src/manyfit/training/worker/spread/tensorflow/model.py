@@ -21,7 +21,8 @@ from manyfit.training.worker.spread.base import AroundMethods
 from manyfit.training.worker.spread.chunks import balance
 from manyfit.training.worker.spread.hooks import wrapping
 from manyfit.training.worker.spread.tensorflow import base, graph
-from manyfit.training.worker.state import optimizers_of, slots_of
+from manyfit.training.worker.state import slots_of
+from manyfit.training.worker.structure import optimizers_of
 
 
 class SplitModel(AroundMethods):
