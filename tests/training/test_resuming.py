@@ -291,7 +291,7 @@ def test_on_a_data_set_a_short_trial_starts_over_and_a_long_one_goes_on(is_long,
     (straight,) = call(epochs=2)
     call(epochs=1, directory="run")
     notes()
-    warning = pytest.warns(RuntimeWarning, match="lacks the data set's place.* may differ")
+    warning = pytest.warns(RuntimeWarning, match="lacks the data set's random state.* may differ")
     with warning if is_long else contextlib.nullcontext():
         (continued,) = call(epochs=2, directory="run")
     assert notes() == (["1"] if is_long else ["0", "1"])

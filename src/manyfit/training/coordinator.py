@@ -135,6 +135,8 @@ class Coordinator:
                 self._ledger.checkpoint(report.trial, report.snapshot)
                 self.errands.on_checkpoint(report.trial)
                 self.tell(report)
+            case protocol.Observed():
+                self._ledger.observe(report)
             case protocol.ErrandsDone():
                 self.errands.on_done(report.trial, report.outcomes)
             case events.Paused() if self._job.holds_trials:

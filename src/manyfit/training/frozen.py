@@ -32,6 +32,8 @@ class Frozen:
     mode: str = "auto"
     #: What it lacks, for which a trial that goes on from it may differ from one that never paused.
     lacks: str | None = None
+    #: The number of epochs by which a callback has planned those done, if one has.
+    planned_epochs: int | None = None
 
     def open(self) -> Any:
         """The `Snapshot`, in a process that has Keras."""

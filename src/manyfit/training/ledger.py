@@ -15,7 +15,7 @@ from manyfit.runs import Results, RunDirectory, Trial, attachments, files
 from manyfit.runs.trial import history_of
 from manyfit.training.frozen import Frozen
 from manyfit.training.plan import Planned
-from manyfit.training.protocol import Failed, Finished, SavedModel, Skipped
+from manyfit.training.protocol import Failed, Finished, Observed, SavedModel, Skipped
 from manyfit.training.resuming import reviving
 from manyfit.training.resuming.archive import Archive, Logs
 
@@ -45,6 +45,8 @@ class Ledger:
         #: The trials at each point; and the points whose trials have all ended, and have models.
         self._points: defaultdict[str, list[int]] = defaultdict(list)
         self._leaders: set[str] = set()
+        #: By path, the trial whose callback writes there.
+        self._writers: dict[str, int] = {}
 
     def add(self, plan: Sequence[Planned]) -> range:
         """Their numbers. Any that an earlier call has finished are in `trials` at once."""
@@ -79,6 +81,17 @@ class Ledger:
         with files.explaining(folder):
             folder.mkdir(parents=True, exist_ok=True)
         return folder, snapshot
+
+    def observe(self, report: Observed) -> None:
+        """Raises where the trial does not belong beside the others."""
+        for path in report.outputs:
+            if (other := self._writers.setdefault(path, report.trial)) != report.trial:
+                raise ValueError(
+                    f"The `callbacks` of trials {self.plan[other].spec.name} and "
+                    f"{self.plan[report.trial].spec.name} would overwrite each other's {path}. "
+                    "Have the function put it in `manyfit.current().directory`."
+                )
+        self._archive.observe(report)
 
     def log_epoch(self, index: int, logs: dict[str, Any]) -> None:
         self._logs[index].append(logs)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from manyfit.scheduler import events
+from manyfit.training.file_use import FileUse
 from manyfit.training.frozen import Frozen
 from manyfit.workers.packing import Failure, Parcel
 
@@ -91,6 +92,10 @@ class Job:
     holds_trials: bool = False
     #: The key of the logs that get what the worker prints.
     logs: str = ""
+    #: As in `Observed`, of the trials that the directory holds.
+    received: Mapping[str, str] = field(default_factory=dict)
+    #: What the callbacks have in common with the data: see `shared_state.py`.
+    overlap: Mapping[Any, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -163,6 +168,21 @@ class EpochLogged(events.Report):
     mode: str = "auto"
     #: Whether a `Plea` follows.
     awaits_verdict: bool = False
+
+
+@dataclass(frozen=True)
+class Observed(events.Report):
+    """What the trial has been seen to depend on since its last such report."""
+
+    files: FileUse
+    #: The digests of what its data functions gave, and the names of those that gave earlier
+    #: trials something else.
+    received: Mapping[str, str]
+    changed: Sequence[str]
+    #: The paths that its callbacks need to themselves.
+    outputs: Sequence[str]
+    #: Whether callbacks that seem only to watch have changed what the model reads.
+    callbacks_act: bool
 
 
 @dataclass(frozen=True)

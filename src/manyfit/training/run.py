@@ -18,7 +18,7 @@ from manyfit import cluster
 from manyfit.display import watching
 from manyfit.runs import Results, RunDirectory, journal, logs, progress
 from manyfit.scheduler import events
-from manyfit.training import in_place, inputs, limits
+from manyfit.training import in_place, inputs, kinds, limits
 from manyfit.training.arguments import Arguments
 from manyfit.training.coordinator import Coordinator
 from manyfit.training.cores import Cores
@@ -31,6 +31,7 @@ from manyfit.training.plan import Planned, Planner, named_models
 from manyfit.training.protocol import Job
 from manyfit.training.pruning import Referee, referee_for
 from manyfit.training.resuming.archive import Archive
+from manyfit.training.shared_state import overlap_of
 from manyfit.workers.packing import one_submission
 
 
@@ -125,6 +126,7 @@ class Run:
         # Workers import Keras while the data is shared.
         crew = self.crew = stack.enter_context(hire(count, given))
         own = stack.enter_context(pipelines_for(own, given.callbacks, each, count))
+        piped = {name: each for name, each in self._data.others.items() if own[name] is not each}
         with one_submission():
             self.planner = Planner(
                 self._models,
@@ -136,6 +138,7 @@ class Run:
                 pack=crew.pack,
             )
             plan = self.planner.plan(self._first_points)
+            _check_batch_sizes(plan, self._data.others.get("x"))
             job = Job(
                 data=crew.pack_arrays(dataclasses.replace(self._data, others={})),
                 monitor=monitor,
@@ -146,11 +149,13 @@ class Run:
                 split=given.split,
                 has_many_trials=count > 1,
                 holds_trials=self._holds > 0,
+                overlap=overlap_of(given.callbacks, arrays | piped),
             )
         self.directory = stack.enter_context(RunDirectory.claim(given.directory, monitor))
-        keeping = Archive.of(self.directory, given, arrays, holds=self._holds > 0)
-        self.ledger = Ledger(self.directory, stack.enter_context(keeping), arrays, given.keep_best)
-        job = dataclasses.replace(job, logs=self._watch_from_now(stack))
+        keeping = Archive.of(self.directory, given, self._data, holds=self._holds > 0)
+        archive = stack.enter_context(keeping)
+        self.ledger = Ledger(self.directory, archive, arrays, given.keep_best)
+        job = dataclasses.replace(job, logs=self._watch_from_now(stack), received=archive.received)
         self.scheduler = scheduler_for(crew, given, self._part_of(self._holds))
         cores = Cores(
             crew.placements, are_lent=self._has_all_points and may_lend_cores(crew, given)
@@ -199,6 +204,18 @@ class Run:
     def _watch(self, event: progress.Progress) -> None:
         self._note(event)
         self._show(event)
+
+
+def _check_batch_sizes(plan: Sequence[Planned], x: Any) -> None:
+    """Refuse trials that would differ in `batch_size` only by their names."""
+    if kinds.kind_of(x) in (None, kinds.Kind.TORCH_ROWS, kinds.Kind.TORCH_STREAM):
+        return
+    is_taken = any("batch_size" in names for each in plan for names in each.spec.takes.values())
+    if len({each.spec.options["batch_size"] for each in plan}) > 1 and not is_taken:
+        raise ValueError(
+            "`x` makes its own batches, so the parameter `batch_size` would not change them. Pass "
+            "a function instead, as in `x=lambda batch_size: dataset_of(batch_size)`."
+        )
 
 
 def _monitor_of(given: Arguments, fractions: Sequence[float]) -> str:

@@ -27,10 +27,14 @@ class Context:
 
 # Not per thread: a data loader's threads belong to the same trial.
 _current: Context | None = None
+#: How often `current` has been called. Code that calls it may act otherwise in each trial.
+times_asked = 0
 
 
 def current() -> Context:
     """The devices of the running code and, in a trial, which trial it is and its rows."""
+    global times_asked
+    times_asked += 1
     if _current is not None:
         return _current
     from manyfit.devices.gpus import visible_gpus

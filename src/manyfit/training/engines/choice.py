@@ -47,7 +47,7 @@ class Engine:
             identity = repr((steps.fingerprint, trial.train.identity))
             self.program = hashlib.sha256(identity.encode()).hexdigest()
             self.company = company_for(trial, steps, is_asked_for=self.is_fusion_asked_for)
-            # A trace reads the globals that the builder left, which the next builder may change.
+            # With `processes=0`, the next builder may change the globals that a trace reads.
             if trial.validation is not None and not has_own_hooks(trial):
                 is_traced = self.compiled.steps("test") is not None
                 self.company = self.company if is_traced or self.is_fusion_asked_for else 1

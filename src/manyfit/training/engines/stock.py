@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from manyfit.training.engines.batches import batches_for
+from manyfit.training.engines.replay import skipping
 from manyfit.training.worker.compat import IS_KERAS_2, keras, overrides
 from manyfit.training.worker.feed import Feed
 from manyfit.training.worker.resident import Resident
@@ -95,6 +96,7 @@ def _training(trial: Resident, stack: contextlib.ExitStack) -> dict[str, Any]:
     if isinstance(data, Feed):
         x, steps = (_epoch_by_epoch if IS_KERAS_2 else _lap_by_lap)(trial, data)
         return {"x": x, "steps_per_epoch": steps, "shuffle": False}
+    _catch_up(trial, data.x, stack)
     if isinstance(data.x, Stream):
         stack.callback(data.x.leave)
         x = stack.enter_context(data.x.for_keras(lambda: trial.epoch))
@@ -105,6 +107,18 @@ def _training(trial: Resident, stack: contextlib.ExitStack) -> dict[str, Any]:
     # Keras warns of `shuffle=True`, its own default, for data that it cannot shuffle.
     can_shuffle = isinstance(data.x, keras.utils.Sequence) or data.y is not None
     return {**_as_given(data), **options, "shuffle": can_shuffle and trial.options["shuffle"]}
+
+
+def _catch_up(trial: Resident, dataset: Any, stack: contextlib.ExitStack) -> None:
+    """Take the data set through the epochs that the trial did before it was rebuilt."""
+    epochs, trial.data_epoch = trial.epoch - trial.data_epoch, trial.epoch
+    if epochs > 0 and not IS_KERAS_2:
+        stack.enter_context(skipping(epochs, reads_every_batch=trial.reads_every_batch_again))
+    elif epochs > 0 and isinstance(dataset, Stream):
+        dataset.skip_on_keras_2(epochs)
+    elif isinstance(dataset, keras.utils.Sequence):
+        for _ in range(epochs):
+            dataset.on_epoch_end()
 
 
 def _lap_by_lap(trial: Resident, feed: Feed) -> tuple[Any, int | None]:

@@ -19,7 +19,7 @@ _CONFIGURED = (
 #: Entries of a config that tell of the process, or of how far building has come.
 _INCIDENTAL = ("name", "shared_object_id", "build_config", "build_input_shape", "compile_config")
 #: What Keras keeps on every layer or model, also on one of the user's classes.
-_KERAS_ATTRIBUTES = {
+KERAS_ATTRIBUTES = {
     *("name", "built", "build", "call", "quantize", "input_spec", "history", "compiled"),
     *("stop_training", "stop_evaluating", "stop_predicting", "compiled_loss", "compiled_metrics"),
     *("train_function", "test_function", "predict_function", "train_tf_function", "optimizer"),
@@ -96,7 +96,7 @@ def _attributes_of(obj: Any) -> dict[str, Any]:
     return {
         f".{name}": value
         for name, value in vars(obj).items()
-        if name not in _KERAS_ATTRIBUTES
+        if name not in KERAS_ATTRIBUTES
         and (name in ("_fn", "_function", "_learning_rate") or not name.startswith("_"))
         and not (name == "_learning_rate" and not callable(value))
         and (not is_keras_own or isinstance(value, FunctionType | MethodType | functools.partial))

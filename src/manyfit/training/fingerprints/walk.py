@@ -68,6 +68,8 @@ class Fingerprinter:
         self.folders: set[str] = set()
         #: The first texts that it met, any of which may name a file.
         self.texts: dict[str, None] = {}
+        #: If this is set to a list, it gets every text that is a value, and no part of code.
+        self.held_texts: list[str] | None = None
         self.weights: list[str] = []
         #: The user's code and the libraries' classes that it met.
         self.codes: set[CodeType] = set()
@@ -92,6 +94,8 @@ class Fingerprinter:
     def _of_text(self, text: str) -> str:
         """A script that was moved has another `__file__`, and so other paths."""
         self._note_text(text)
+        if self.held_texts is not None:
+            self.held_texts.append(text)
         if not self._is_exact and os.path.isabs(text) and len(text) > 1:
             self.folders.add(os.path.dirname(text))
             return f"path {os.path.basename(text)!a}"
@@ -170,6 +174,8 @@ class Fingerprinter:
     def _of_array(self, array: Any) -> str:
         if array.dtype.hasobject:
             return self.of(array.tolist())
+        if array.dtype.kind in "UT" and self.held_texts is not None:
+            self.held_texts += array.ravel().tolist()
         if self._samples and array.nbytes > _STATE_BYTES:
             return checksum(array.flat[np.linspace(0, array.size - 1, 1 << 14, dtype=np.int64)])
         may_be_order = self._is_data_set and array.ndim == 1 and array.dtype.kind in "iu"

@@ -6,7 +6,6 @@ import contextlib
 import io
 import multiprocessing
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -77,13 +76,6 @@ def _check(
         raise ValueError(f"`{name}` is an empty data set. Is its batch larger than its data?")
     if source.is_infinite and not all(each[steps] for each in options):
         raise ValueError(f"`{name}` never ends, so neither would the first pass. Pass `{steps}`.")
-    sizes = {each["batch_size"] for each in options}
-    if name == "x" and len(sizes) > 1 and not source.has_single_rows:
-        warnings.warn(
-            "`x` makes its own batches, so the parameter `batch_size` does not change them. Pass "
-            "a function instead, as in `x=lambda batch_size: dataset_of(batch_size)`.",
-            stacklevel=8,
-        )
 
 
 def _run_here(dataset: Any, trials: int, start_method: str | None) -> Tap:

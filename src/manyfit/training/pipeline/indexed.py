@@ -18,6 +18,7 @@ from manyfit.training.pipeline.batches import decode, encode
 from manyfit.training.pipeline.copies import Original
 from manyfit.training.pipeline.sources import Batches, Source
 from manyfit.training.pipeline.wire import BEGIN, END, Request
+from manyfit.training.places import GENERATORS, Finder
 
 _HOOKS = {BEGIN: "on_epoch_begin", END: "on_epoch_end"}
 #: Copies of a `PyDataset` that wait for their next epoch, unless more were at work together.
@@ -61,11 +62,6 @@ class _Copy:
     #: Those that were called on it.
     hooks: str = ""
 
-    def call(self, hooks: str) -> None:
-        for hook in hooks:
-            getattr(self.dataset, _HOOKS[hook], lambda: None)()
-            self.hooks += hook
-
 
 class KerasDataset(Source):
     """A `PyDataset`, or Keras 2's `Sequence`.
@@ -85,6 +81,10 @@ class KerasDataset(Source):
         self.has_processes = bool(getattr(dataset, "use_multiprocessing", False))
         self._has_hooks = any(_overrides(dataset, hook) for hook in _HOOKS.values())
         self._original: Original | None = None
+        self._copies = 0
+        #: The globals and the closure variables that making a batch reads. All copies share them.
+        self._shared = Finder().find("", type(dataset).__getitem__) if self._has_hooks else {}
+        self._changed_by_hooks: set[Any] = set()
         self._resting: list[_Copy] = []
         self._at_work, self._most_resting = 0, _MOST_RESTING
 
@@ -120,11 +120,11 @@ class KerasDataset(Source):
         indices = _indices(copy.dataset, request)
         for epoch, first in enumerate(indices):
             with self.alone:
-                copy.call(END + BEGIN if epoch else "")
+                self._call(copy, END + BEGIN if epoch else "")
             rest = itertools.islice(indices, request.steps - 1 if request.steps else None)
             yield from self._fetch(copy.dataset, itertools.chain([first], rest))
         with self.alone:
-            copy.call(END)
+            self._call(copy, END)
 
     @contextlib.contextmanager
     def _copy_after(self, hooks: str) -> Iterator[_Copy]:
@@ -135,7 +135,8 @@ class KerasDataset(Source):
             else:
                 self._original = self._original or Original(self.dataset)
                 copy = _Copy(self._original.copy())
-            copy.call(hooks[len(copy.hooks) :])
+                self._copies += 1
+            self._call(copy, hooks[len(copy.hooks) :])
             self._at_work += 1
             self._most_resting = max(self._most_resting, self._at_work)
         try:
@@ -146,6 +147,22 @@ class KerasDataset(Source):
                 self._at_work -= 1
         with self.alone:
             self._resting = [*self._resting, copy][-self._most_resting :]
+
+    def _call(self, copy: _Copy, hooks: str) -> None:
+        places = [p for p in self._shared.values() if hooks and not isinstance(p.owner, GENERATORS)]
+        before = [place.read() for place in places]
+        for hook in hooks:
+            getattr(copy.dataset, _HOOKS[hook], lambda: None)()
+            copy.hooks += hook
+        for place, values in zip(places, before, strict=True):
+            self._changed_by_hooks.update(place.differences(values, place.read()))
+        if self._changed_by_hooks and self._copies > 1:
+            raise ValueError(
+                f"A hook of {type(self.dataset).__name__} changes a global or a closure's variable "
+                "that its `__getitem__` reads, so trials in different epochs would get each "
+                "other's batches. Keep that value in an attribute, or pass a function that "
+                "returns the data set."
+            )
 
     def _fetch(self, dataset: Any, indices: Iterable[int]) -> Batches:
         """Yield these batches as Keras packs those of a `PyDataset`: as a tuple or a dict."""

@@ -12,8 +12,11 @@ from typing import Any
 from manyfit.runs import RunDirectory, Trial, checkpoint, files
 from manyfit.training.arguments import Arguments
 from manyfit.training.frozen import Frozen
+from manyfit.training.inputs import Data
+from manyfit.training.kinds import kind_of
 from manyfit.training.plan import Planned
-from manyfit.training.protocol import SavedModel
+from manyfit.training.protocol import Observed, SavedModel
+from manyfit.training.resuming.dependencies import Dependencies, received_by
 from manyfit.training.resuming.interrupts import Interrupts, saying_how_to_resume
 from manyfit.training.resuming.marks import Mark
 from manyfit.training.resuming.origins import Origins
@@ -33,6 +36,7 @@ class Archive:
         self,
         run: RunDirectory,
         origins: Origins,
+        dependencies: Dependencies,
         interrupts: Interrupts,
         scribe: Scribe,
         *,
@@ -42,24 +46,30 @@ class Archive:
         self._run, self.origins, self._interrupts, self._scribe = run, origins, interrupts, scribe
         self._timeout, self.holds = timeout, holds
         self.last_mark = Mark.read(run.path) if holds else Mark()
-        self._shelf = Shelf(run, origins, timeout, self.last_mark if holds else None)
+        self._dependencies = dependencies
+        self._shelf = Shelf(run, origins, dependencies, timeout, self.last_mark if holds else None)
+        #: What data functions gave the trials that the directory holds.
+        self.received = received_by(self._shelf.inputs)
         self._plan: list[Planned] = []
         self.entries: list[Entry] = []
 
     @classmethod
     @contextlib.contextmanager
     def of(
-        cls, run: RunDirectory, given: Arguments, arrays: Mapping[str, Any], *, holds: bool
+        cls, run: RunDirectory, given: Arguments, data: Data, *, holds: bool
     ) -> Iterator[Archive]:
         """For the length of a run. However that ends, the checkpoints are on disk by then."""
+        datasets = list(filter(kind_of, data.others.values()))
         with (
             Interrupts() as interrupts,
             saying_how_to_resume(run.path),
-            contextlib.closing(Origins(given, arrays, run.monitor, holds=holds)) as origins,
+            contextlib.closing(Origins(given, data.arrays, run.monitor, holds=holds)) as origins,
+            Dependencies.of(run.path, datasets) as dependencies,
         ):
             scribe = Scribe()
             try:
-                yield cls(run, origins, interrupts, scribe, timeout=given.timeout, holds=holds)
+                parts = origins, dependencies, interrupts, scribe
+                yield cls(run, *parts, timeout=given.timeout, holds=holds)
             finally:
                 with interrupts.deferred():
                     scribe.close()
@@ -68,6 +78,8 @@ class Archive:
         entries, folders = self._shelf.match(plan)
         self._run.mode = self._run.mode or self._shelf.mode
         self._run.add(folders)
+        for index, entry in enumerate(entries, len(self.entries)):
+            self._dependencies.inherit(index, entry.inputs)
         self._plan += plan
         self.entries += entries
 
@@ -82,6 +94,13 @@ class Archive:
         if not trial.model_path and (left_by_a_kill := self.entries[index].notes["model_file"]):
             files.remove(trial.directory / os.path.basename(left_by_a_kill))
         return trial
+
+    def observe(self, report: Observed) -> None:
+        changes = [f"the function for `{name}` gives other data now" for name in report.changed]
+        if report.callbacks_act:
+            changes += self.origins.changes_to_watchers
+        self.origins.refuse(changes, self._run.path)
+        self._dependencies.add(report)
 
     def train_again(self, index: int) -> None:
         """Have a kept trial start from its first epoch."""
@@ -131,6 +150,7 @@ class Archive:
             notes = {
                 "key": entry.key,
                 "origin": self.origins.of(planned),
+                "inputs": self._dependencies.of_trial(index),
                 "epoch": options["initial_epoch"]
                 + max(map(len, trial.history.values()), default=0),
                 "epochs": options["epochs"],
@@ -145,6 +165,7 @@ class Archive:
     def _write(self, index: int, snapshot: Frozen, logs: Logs, mark: int | None) -> None:
         origin, key = self.origins.of(self._plan[index]), self.entries[index].key
         about = {"key": key, "origin": origin, "logs": logs}
+        about["inputs"] = self._dependencies.of_trial(index)
         about |= {name: getattr(snapshot, name) for name in FROZEN_NOTES}
         path = self._run.folder(index) / checkpoint.file_name(mark)
         with files.explaining(path.parent):

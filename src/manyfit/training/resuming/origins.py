@@ -8,7 +8,7 @@ import os
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -60,8 +60,12 @@ class Origins:
                 started[id(leaf)] = self._checksums.start(leaf)
         self._arrays, self._started = arrays, started
         self._models = _labelled(given.models)
+        #: The absolute paths that the code holds.
+        self.named_paths: set[str] = set()
+        #: How the callbacks that seem only to watch differ from those of stored trials, in words.
+        self.changes_to_watchers: list[str] = []
         self._facts = {**self._of_objects(), **_of_settings(given, monitor, holds)}
-        self._own = {id(model): _of_model(label, model) for label, model in self._models}
+        self._own = {id(m): _of_model(label, m, self.named_paths) for label, m in self._models}
         self._data: Origin | None = None
         self._warned: set[str] = set()
         #: Facts that are recorded as they were before this process changed them.
@@ -76,7 +80,7 @@ class Origins:
 
     def note_change_of(self, model: Any) -> None:
         label = next(label for label, each in self._models if each is model)
-        _note_changes(self._own[id(model)], _of_model(label, model))
+        _note_changes(self._own[id(model)], _of_model(label, model, set()))
 
     def name_of(self, planned: Planned) -> str:
         """That of its model, with a number if another model has the same."""
@@ -110,23 +114,30 @@ class Origins:
             for label, text in changes
             if not (label.startswith(_DOUBTS) or (is_upgraded and now[label].startswith(_CODE)))
         ]
-        if certain and os.environ.get(ACCEPTING) != "1":
+        self.changes_to_watchers += [text for label, text in changes if label == _WATCHERS]
+        self.refuse(certain, directory)
+        if doubts := [text for _, text in changes if text not in certain]:
+            self._warn(doubts, directory)
+
+    def refuse(self, changes: Sequence[str], directory: Path) -> None:
+        """Raise for these changes, if there are any, unless the user has accepted them."""
+        if changes and os.environ.get(ACCEPTING) != "1":
             raise ValueError(
-                f"{directory} holds trials that were trained otherwise: {'; '.join(certain)}. "
-                "Their results would not compare with new ones, so nothing was done. Undo the "
-                "change, or pass another `directory`. If the change does not affect training, "
-                f"set the environment variable {ACCEPTING}=1."
+                f"{directory} holds trials that were trained otherwise: "
+                f"{'; '.join(dict.fromkeys(changes))}. Their results would not compare with new "
+                "ones, so the call was refused. Undo the change, or pass another `directory`. If "
+                f"the change does not affect training, set the environment variable {ACCEPTING}=1."
             )
         if changes:
-            text = "; ".join(text for _, text in changes)
-            self._warn(f"The run in {directory} goes on from what it holds, although {text}.")
+            self._warn(changes, directory)
 
     def check_begins_alike(self, planned: Planned) -> None:
         """For a trial that starts from its first epoch, beside others of an earlier call."""
         if is_model(planned.model) and self._adopted.keys() & self._own[id(planned.model)].values():
-            self._warn(
-                f"Model {planned.model_name!r} has been trained in place since this run began, and "
-                "trials that begin now start from those weights. Pass a builder to avoid that."
+            raise ValueError(
+                f"Model {planned.model_name!r} has been trained in place since this run began, so "
+                f"trial {planned.spec.name} would start ahead of the others. Build and compile the "
+                "model anew, or pass another `directory` to train it further."
             )
 
     def _changes(self, now: Origin, stored: Origin) -> Iterator[tuple[str, str]]:
@@ -136,7 +147,8 @@ class Origins:
             elif before != fact:
                 yield label, _told(label, before, fact)
 
-    def _warn(self, text: str) -> None:
+    def _warn(self, changes: Sequence[str], directory: Path) -> None:
+        text = f"The run in {directory} goes on from what it holds, although {'; '.join(changes)}."
         if text not in self._warned:
             self._warned.add(text)
             warnings.warn(text, RuntimeWarning, stacklevel=1)
@@ -157,7 +169,13 @@ class Origins:
         for name in DATA_ARGUMENTS:
             if name not in self._arrays:
                 value = getattr(given, name)
-                facts |= _of_code(f"`{name}`", value, reads=True, is_data_set=not callable(value))
+                facts |= _of_code(
+                    f"`{name}`",
+                    value,
+                    self.named_paths,
+                    reads=True,
+                    is_data_set=not callable(value),
+                )
         steering, watching = sort_out(given.callbacks)
         trained_in_place = [model for _, model in self._models if is_model(model)]
         for label, value in (
@@ -165,7 +183,7 @@ class Origins:
             (_WATCHERS, watching),
             (_AFTER, given.after),
         ):
-            facts |= _of_code(label, value, known=_with_parts(trained_in_place))
+            facts |= _of_code(label, value, self.named_paths, known=_with_parts(trained_in_place))
         return facts
 
 
@@ -187,9 +205,9 @@ def _labelled(models: Any) -> list[tuple[str, Any]]:
     return labelled
 
 
-def _of_model(name: str, model: Any) -> Origin:
+def _of_model(name: str, model: Any, paths: set[str]) -> Origin:
     if not is_model(model):
-        return _of_code(f"the builder `{name}`", model)
+        return _of_code(f"the builder `{name}`", model, paths)
     # Unless a script sets a seed, it draws other first weights each time.
     walk = Fingerprinter(weights_apart=True)
     return {
@@ -198,16 +216,19 @@ def _of_model(name: str, model: Any) -> Origin:
     }
 
 
-def _of_code(label: str, value: Any, *, reads: bool = False, **leniency: Any) -> Origin:
-    """With `reads`, the files that it names count too."""
+def _of_code(
+    label: str, value: Any, paths: set[str], *, reads: bool = False, **leniency: Any
+) -> Origin:
+    """With `reads`, the files that it names count too. `paths` gets its absolute paths."""
     walk = Fingerprinter(**leniency)
     facts = {label: _fact_of(digest(walk.of(value)), walk.variables)}
     if wires := walk.tripwires:
         facts[f"the conditions for raising in {label}"] = _fact_of(digest(wires), wires)
     if walk.folders:
         facts[f"the folders named in {label}"] = _CODE + digest(sorted(walk.folders))
-    paths = (text for text in walk.texts if reads and os.path.isfile(text))
-    for path in itertools.islice(paths, _NAMED_FILES):
+    paths.update(filter(os.path.isabs, walk.texts))
+    named = (text for text in walk.texts if reads and os.path.isfile(text))
+    for path in itertools.islice(named, _NAMED_FILES):
         facts[f"the contents of {os.path.basename(path)}, named in {label},"] = _CODE + glance_at(
             path
         )

@@ -15,11 +15,12 @@ from manyfit.training.fingerprints import Fingerprinter
 from manyfit.training.fingerprints.arrays import digest
 from manyfit.training.frozen import Frozen
 from manyfit.training.plan import Planned
+from manyfit.training.resuming.dependencies import Dependencies, Inputs
 from manyfit.training.resuming.marks import Mark
 from manyfit.training.resuming.origins import Origin, Origins, of_training
 
 #: The fields of `Frozen` that a checkpoint has among its notes.
-FROZEN_NOTES = ("epoch", "mode", "lacks")
+FROZEN_NOTES = ("epoch", "mode", "lacks", "planned_epochs")
 
 
 @dataclass
@@ -35,6 +36,8 @@ class Entry:
     #: The file that it goes on from, and the logs of the epochs up to there.
     checkpoint: Path | None = None
     logs: list[dict[str, Any]] = field(default_factory=list)
+    #: What those epochs depended on.
+    inputs: Inputs = field(default_factory=dict)
 
     @property
     def has_results(self) -> bool:
@@ -49,7 +52,9 @@ class Entry:
             return None
         try:
             about, (state, arrays) = checkpoint.read_about(path), checkpoint.read_state(path)
-            return Frozen(state=state, arrays=arrays, **{n: about[n] for n in FROZEN_NOTES})
+            return Frozen(
+                state=state, arrays=arrays, **{n: about[n] for n in FROZEN_NOTES if n in about}
+            )
         except (files.Damaged, FileNotFoundError) as error:
             _warn(f"{error} That trial starts again from its first epoch.")
             return None
@@ -59,7 +64,12 @@ class Shelf:
     """`mark` is given for a run whose trials are held."""
 
     def __init__(
-        self, run: RunDirectory, origins: Origins, timeout: float | None, mark: Mark | None
+        self,
+        run: RunDirectory,
+        origins: Origins,
+        dependencies: Dependencies,
+        timeout: float | None,
+        mark: Mark | None,
     ) -> None:
         self._run, self._origins, self._timeout = run, origins, timeout or math.inf
         self._mark, self._holds = mark, mark is not None
@@ -67,6 +77,9 @@ class Shelf:
         self._entries = {e.key: e for folder in run.earlier if (e := self._read(folder))}
         with_results = [entry.notes for entry in self._entries.values() if entry.has_results]
         self._stored = {repr(notes["origin"]): notes["origin"] for notes in with_results}
+        self._dependencies = dependencies
+        #: What the trials that have results depended on.
+        self.inputs: list[Inputs] = [notes.get("inputs", {}) for notes in with_results]
         #: Whether the highest or the lowest score wins, as earlier calls have found.
         self.mode = next(filter(None, (notes.get("mode") for notes in with_results)), None)
         self._checked: set[object] = set()
@@ -79,11 +92,15 @@ class Shelf:
 
     def match(self, plan: Sequence[Planned]) -> tuple[list[Entry], list[str]]:
         """An entry and a folder's name for each. It writes nothing, and raises for a change."""
+        if self._stored and not self._checked:
+            self._check_files()
         for planned in plan if self._stored else ():
             if (kind := (id(planned.model), frozenset(planned.params))) not in self._checked:
                 for origin in self._stored.values():
                     self._origins.check(planned, origin, self._run.path)
                 self._checked.add(kind)
+        if any(inputs.get("callbacks_act") for inputs in self.inputs):
+            self._origins.refuse(self._origins.changes_to_watchers, self._run.path)
         values = {id(value): value for planned in plan for value in planned.params.values()}
         digests = {n: Fingerprinter(is_exact=True).of(value) for n, value in values.items()}
         keys = [self._key_of(planned, digests) for planned in plan]
@@ -93,6 +110,10 @@ class Shelf:
         self._warn_of_namesakes(plan)
         wishes = zip(entries, names.folders([planned.spec.name for planned in plan]), strict=True)
         return entries, [e.folder.name if e.folder else self._claim(w, e.key) for e, w in wishes]
+
+    def _check_files(self) -> None:
+        changed = self._dependencies.changed_files(self.inputs, self._origins.named_paths)
+        self._origins.refuse([changed] if changed else [], self._run.path)
 
     def _key_of(self, planned: Planned, digests: Mapping[int, str]) -> str:
         params = sorted((str(name), digests[id(value)]) for name, value in planned.params.items())
@@ -129,7 +150,8 @@ class Shelf:
         about = self._about(folder)
         if about is None:
             return None
-        return Entry(about["key"], folder, None, {"origin": of_training(about["origin"])})
+        notes = {"origin": of_training(about["origin"]), "inputs": about.get("inputs", {})}
+        return Entry(about["key"], folder, None, notes)
 
     def _about(self, folder: Path) -> dict[str, Any] | None:
         try:
@@ -152,10 +174,19 @@ class Shelf:
             is_within = self._holds or about["epoch"] <= planned.spec.options["epochs"]
             has_scores = entry.trial is not None and entry.has_results
             origin = about["origin"] if has_scores else of_training(about["origin"])
-            if is_within and self._is_valid(planned, entry, origin):
+            is_as_planned = about.get("planned_epochs") in (None, planned.spec.options["epochs"])
+            inputs, named = about.get("inputs", {}), self._origins.named_paths
+            is_stale = not entry.has_results and self._dependencies.changed_files([inputs], named)
+            if (
+                is_within
+                and is_as_planned
+                and not is_stale
+                and self._is_valid(planned, entry, origin)
+            ):
                 if not entry.has_results:  # A failed trial's doubtful changes have not been named.
                     self._origins.check(planned, origin, self._run.path)
                 entry.checkpoint, entry.logs = entry.folder / self._checkpoint, about["logs"]
+                entry.inputs = inputs
                 return
         if self._stored:
             self._origins.check_begins_alike(planned)

@@ -6,14 +6,15 @@ directory that has been moved since.
 
 from __future__ import annotations
 
-from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from manyfit.training.fingerprints import Fingerprinter
 from manyfit.training.frozen import is_plain
-from manyfit.training.kinds import is_a
+from manyfit.training.places import is_variable
 from manyfit.training.worker.compat import is_keras_own, keras, to_numpy
+from manyfit.training.worker.side_state import callbacks_by_name
 from manyfit.training.worker.state import COMPARISONS, slots_of
 from manyfit.training.worker.structure import optimizers_of
 
@@ -33,36 +34,37 @@ class CallbackStates:
 
     def __init__(self, callbacks: list[Any], model: Any) -> None:
         self._model = model
-        seen: Counter[str] = Counter()
-        # By class, since a later call may have one more that only watches.
-        self._callbacks: dict[str, Any] = {}
-        for callback in callbacks:
-            seen[name := type(callback).__name__] += 1
-            self._callbacks[f"{name} {seen[name]}"] = callback
+        self._callbacks = callbacks_by_name(callbacks)
+        #: By id, the objects that `SideState` takes care of.
+        self._elsewhere: Mapping[int, Any] = {}
         self._made = self._begun = self._digests()
         #: The numbers that each callback begins with.
         self._counters: dict[str, dict[str, Any]] = {}
 
-    def on_begun(self) -> None:
+    def on_begun(self, elsewhere: Mapping[int, Any]) -> None:
+        self._elsewhere = elsewhere
         self._begun = self._digests()
         self._counters = {
             name: {k: v for k, v in vars(callback).items() if _is_counter(k, v)}
             for name, callback in self._callbacks.items()
         }
 
-    def take(self, *, leaves_out: bool) -> dict[str, dict[str, Any]] | None:
-        """None if there is state that cannot be seen, unless it `leaves_out` all that is odd."""
+    def take(self, *, only_plain: bool) -> tuple[dict[str, dict[str, Any]], list[str]]:
+        """Return the states, and the names of the attributes that are left out of them."""
         states: dict[str, dict[str, Any]] = {name: {} for name in self._callbacks}
+        left_out = []
         for (name, attribute), now in self._digests().items():
             value = vars(self._callbacks[name])[attribute]
-            if now is None and not leaves_out:
-                return None
             made, begun = self._made.get((name, attribute)), self._begun.get((name, attribute))
-            if now is None or now == begun == made:
+            if now is not None and now == begun and (now == made or id(value) in self._elsewhere):
                 continue
-            value = to_numpy(value) if _is_variable(value) else value
+            value = to_numpy(value) if is_variable(value) else value
             # What `on_train_begin` makes, it makes again. A plain value may be a time or chance.
-            if is_plain(value, COMPARISONS) or not (now == begun or leaves_out):
+            if now is not None and is_plain(value, COMPARISONS):
+                states[name][attribute] = value
+            elif now is None or (now != begun and only_plain):
+                left_out.append(f"`{attribute}`")
+            elif now != begun:
                 states[name][attribute] = value
         for name, callback in self._callbacks.items():
             if (
@@ -70,7 +72,7 @@ class CallbackStates:
                 and Path(callback.filename).is_file()
             ):
                 states[name][_ROWS] = Path(callback.filename).read_bytes()
-        return states
+        return states, left_out
 
     def restore(self, states: dict[str, dict[str, Any]]) -> None:
         """Call this after `on_train_begin`, in which callbacks reset themselves."""
@@ -80,7 +82,7 @@ class CallbackStates:
             for attribute, value in states.get(name, {}).items():
                 if attribute == _ROWS:
                     continue
-                if _is_variable(vars(callback).get(attribute)):
+                if is_variable(vars(callback).get(attribute)):
                     vars(callback)[attribute].assign(value)
                 else:
                     vars(callback)[attribute] = value
@@ -92,7 +94,7 @@ class CallbackStates:
         model, digests = self._model, {}
         optimizers = [optimizer for optimizer in optimizers_of(model) if optimizer is not None]
         layers = list(model._flatten_layers())
-        known = [*layers, *optimizers, *self._callbacks.values()]
+        known = [*layers, *optimizers, *self._callbacks.values(), *self._elsewhere.values()]
         known += [weight for layer in layers for weight in _own_weights(layer)]
         known += [slot for optimizer in optimizers for slot in slots_of(optimizer)]
         walk = Fingerprinter(is_exact=True, known=known)
@@ -117,10 +119,6 @@ def _is_counter(attribute: str, value: Any) -> bool:
     is_file = any(attribute in attributes for attributes in _FILES.values())
     is_number = value is None or isinstance(value, int | float)
     return is_number and not is_file and attribute not in _ATTACHMENTS
-
-
-def _is_variable(value: Any) -> bool:
-    return any(is_a(value, package, "Variable") for package in ("keras", "tensorflow"))
 
 
 def _go_on_logging(logger: Any, rows: bytes) -> None:

@@ -13,7 +13,7 @@ from manyfit.training.protocol import Spec
 from manyfit.training.worker import compat, probing
 from manyfit.training.worker.compat import BACKEND, IS_KERAS_2, keras, to_numpy
 from manyfit.training.worker.feed import Feed
-from manyfit.training.worker.resident import Resident
+from manyfit.training.worker.resident import Resident, refuse_loss
 from manyfit.training.worker.state import (
     assign,
     build_optimizer,
@@ -71,12 +71,13 @@ def measure(engine: Engine, others: list[Any] | None, on_training_data: bool) ->
 
 
 def is_learning_rate(engine: Engine, spec: Spec, name: str) -> bool:
-    return probing.is_only_the_learning_rate(spec, name)
+    with engine.trial.undoing_globals():
+        return probing.is_only_the_learning_rate(spec, name)
 
 
 def shapes_at(engine: Engine, spec: Spec) -> Shapes:
     """Those of the weights that another point has. It raises what its builder raises."""
-    with probing.built(spec, _sample(engine.trial)) as model:
+    with engine.trial.undoing_globals(), probing.built(spec, _sample(engine.trial)) as model:
         return _shapes(model.weights)
 
 
@@ -90,6 +91,7 @@ def graft(engine: Engine, changes: Graft) -> Layout:
         snapshot = changes.snapshot.open()
         values = _inherited(model, layout, snapshot.variables, changes)
         callbacks = snapshot.callbacks if changes.keeps_callback_states else {}
+        refuse_loss(snapshot.lost, "is copied or rebuilt")
         trial.restore(dataclasses.replace(snapshot, variables=values, callbacks=callbacks))
         trial.judge = snapshot.judge
     if changes.former is not None:
@@ -173,7 +175,7 @@ def _new_settings(trial: Resident, former: Spec) -> list[tuple[Any, Any]]:
 
     The state that it is about to take over would undo them.
     """
-    with probing.built(former, _sample(trial)) as model:
+    with trial.undoing_globals(), probing.built(former, _sample(trial)) as model:
         before = {role: to_numpy(variable) for role, variable in _settings(model).items()}
     return [
         (variable, to_numpy(variable))

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from manyfit.training.protocol import Spec
+from manyfit.training.protocol import Recipe, Spec
 from manyfit.training.worker import compat
 from manyfit.training.worker.ambient import Ambient, set_seed
 from manyfit.workers.context import current
@@ -28,7 +28,7 @@ def built(spec: Spec, sample: Any) -> Iterator[Any]:
     """A model to look at, with its weights. No trial's random numbers go into it."""
     params = spec.params.open()
     with _apart(params):
-        model = _build(spec, params)
+        model = _build(spec.recipe.open(), spec, params)
         make_weights(model, sample)
         yield model
 
@@ -57,8 +57,11 @@ def is_only_the_learning_rate(spec: Spec, name: str) -> bool:
     params = {**spec.params.open(), name: _stand_in(uses)}
     stand_in = weakref.ref(params[name])
     with _apart(params):
+        recipe = (
+            spec.recipe.open()
+        )  # It stays, with any global in which the builder left the value.
         try:
-            model = _build(spec, params)
+            model = _build(recipe, spec, params)
         except (Exception, _Used):
             return False
     del params[name]
@@ -95,7 +98,7 @@ def _apart(params: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
     return Ambient(dataclasses.replace(current(), params=params)).entered()
 
 
-def _build(spec: Spec, params: dict[str, Any]) -> Any:
-    model = spec.recipe.open().model
+def _build(recipe: Recipe, spec: Spec, params: dict[str, Any]) -> Any:
+    model = recipe.model
     set_seed(spec.seed)
     return model if spec.is_in_place else model(**spec.arguments_of("model", params))

@@ -25,6 +25,9 @@ class Listener(Protocol):
     def on_begun(self) -> None:
         """After the callbacks' `on_train_begin`."""
 
+    def beginning_an_epoch(self) -> contextlib.AbstractContextManager[None]:
+        """Around the callbacks' `on_epoch_begin`."""
+
     def on_batch(self) -> None: ...
 
     def on_measured(self) -> None:
@@ -69,6 +72,11 @@ class Relay(keras.callbacks.CallbackList):
                 return type(callback).__name__
         return None
 
+    @property
+    def has_read_epochs(self) -> bool:
+        """Whether a callback has looked up how many epochs the training will have."""
+        return bool(self.params.has_given_epochs)
+
     def runs_users_code(self, hook: str) -> bool:
         """Whether anything at all may happen in this hook, such as a change of the model."""
         return any(not is_keras_own(getattr(callback, hook)) for callback in self.given)
@@ -76,7 +84,7 @@ class Relay(keras.callbacks.CallbackList):
     def set_params(self, params: Any) -> None:
         """Only once: as an item of a list, it is told of each call of `fit`."""
         if not getattr(self, "params", None):
-            super().set_params(params)
+            super().set_params(_Params(params))
 
     def set_model(self, model: Any) -> None:
         if getattr(self, "model", None) is not model:
@@ -97,7 +105,8 @@ class Relay(keras.callbacks.CallbackList):
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self.open_epoch != epoch:
             self.open_epoch = epoch
-            super().on_epoch_begin(epoch, logs)
+            with self._listener.beginning_an_epoch():
+                super().on_epoch_begin(epoch, logs)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._listener.on_batch()
@@ -220,6 +229,19 @@ def _inside(folder: Path, path: Path) -> str:
     if "{" not in str(moved.parent):  # Else it is a pattern, whose folders Keras makes.
         moved.parent.mkdir(parents=True, exist_ok=True)
     return str(moved)
+
+
+class _Params(dict[str, Any]):
+    """`Callback.params`, which notes whether "epochs" was looked up."""
+
+    has_given_epochs = False
+
+    def __getitem__(self, name: str) -> Any:
+        self.has_given_epochs |= name == "epochs"
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
 
 
 class _Forward(keras.callbacks.Callback):

@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 from manyfit.training import inputs
 from manyfit.training.columns import columns_in
+from manyfit.training.fingerprints.steering import sort_out
 from manyfit.training.frozen import Frozen
 from manyfit.training.options import validates_after
 from manyfit.training.protocol import (
     EpochLogged,
     Finished,
     Job,
+    Observed,
     OpenTrial,
     Recipe,
     SavedModel,
+    SetupError,
 )
+from manyfit.training.shared_state import SharedState
 from manyfit.training.worker import compat, relay, saving, spread
 from manyfit.training.worker.after import call_after
 from manyfit.training.worker.ambient import Ambient, set_seed
 from manyfit.training.worker.callback_states import CallbackStates
 from manyfit.training.worker.compat import BACKEND
-from manyfit.training.worker.drift import Drift
 from manyfit.training.worker.feed import Feed
 from manyfit.training.worker.feeding import (
     Source,
@@ -36,7 +40,10 @@ from manyfit.training.worker.feeding import (
     parts_of,
 )
 from manyfit.training.worker.judge import Judge
+from manyfit.training.worker.observer import Observer
+from manyfit.training.worker.own_globals import OwnGlobals
 from manyfit.training.worker.returned import check_model, note_trained
+from manyfit.training.worker.side_state import SideState
 from manyfit.training.worker.state import HandBack, Snapshot
 from manyfit.training.worker.stream import Stream
 from manyfit.workers.context import current
@@ -44,6 +51,8 @@ from manyfit.workers.packing import Parcel
 
 #: A trial that cannot go on exactly starts over, unless that would cost more seconds than these.
 _MOST_TO_REPEAT = 60.0
+#: Keras 3 keeps so many of a generator's first batches, and begins every validation with them.
+_KEPT_BY_KERAS = 2
 
 
 class Resident:
@@ -72,7 +81,11 @@ class Resident:
         self._snapshot: Snapshot | None = order.snapshot.open() if order.snapshot else None
         self._rungs = order.rungs
         self._cheap_to_repeat_until = time.monotonic() + (0 if order.snapshot else _MOST_TO_REPEAT)
-        self._drift: Drift | None = None
+        self._side: SideState | None = None
+        self._globals: OwnGlobals | None = None
+        self._has_traced = False
+        #: The epoch up to which this process has read the trial's data set.
+        self.data_epoch = self.epoch
         self.train: Source
         self._params: dict[str, Any] = {}
         self.ambient = Ambient(
@@ -85,7 +98,9 @@ class Resident:
             )
         )
 
-    def build(self, job: Job, data: inputs.Data) -> None:
+    def build(self, job: Job, data: inputs.Data, *, is_inline: bool) -> None:
+        if self._snapshot is not None:
+            refuse_loss([*self._snapshot.lost, *self._snapshot.traced], "is rebuilt")
         self.spread = spread.spread_for(job.split)
         self.ambient.include(self.spread.entered)
         # Only now, so that the layers inside reserve their names in this trial's counters.
@@ -93,17 +108,32 @@ class Resident:
             self._params.update(self.spec.params.open())
             recipe: Recipe = self.spec.recipe.open()
         self._after = recipe.arguments["after"]
+        # The caller's own process keeps what a trial does to it, unless trials take turns there.
+        if not is_inline or job.holds_trials or job.engine == "fused":
+            self._globals = OwnGlobals(
+                (recipe.model, *recipe.arguments.values()), is_inline=is_inline
+            )
+            self.ambient.include(self._globals.entered)
+        self.observer = Observer(self.id, self.attempt, job.received)
+        self.observer.see_parameters(self._params)
+        self.ambient.include(self.observer.files.listening)
         if any(role not in ("model", "after") for role in self.spec.takes):
             set_seed(self.spec.seed)
         self._make_feeds(recipe, data)
         self.spread.see_data(self.train, self.validation)
         callbacks = self._make_callbacks(recipe.arguments["callbacks"], job)
+        self._callbacks_steer = bool(sort_out(callbacks)[0])
+        self.observer.see_callbacks(callbacks, steer=self._callbacks_steer)
+        given = recipe.arguments["callbacks"]
+        self._shared = SharedState(given if callable(given) else callbacks, job.overlap)
         callbacks = self.spread.own_callbacks(callbacks)
 
         set_seed(self.spec.seed)  # Last, so that the model is the one that a plain script gets.
         with self.spread.building():
             model = recipe.model if self.spec.is_in_place else self._call("model", recipe.model)
         check_model(model)
+        if self._globals:
+            self._globals.on_built()
         self.model = model
         self.spread.adopt(model)
         self.train = in_whole_executions(self.train, model)
@@ -135,6 +165,27 @@ class Resident:
         """At most. A held trial has no end, and is taken to have come half of its way."""
         return self.epoch + 1 if self._is_held else self.options["epochs"] - self.epoch
 
+    @property
+    def has_a_place_in_its_data(self) -> bool:
+        """Whether an epoch's batches may depend on how many the earlier epochs have read."""
+        return bool(self.options["steps_per_epoch"]) or batches_in(self.train) is None
+
+    @property
+    def reads_every_batch_again(self) -> bool:
+        """Whether, when rebuilt, it has to read the finished epochs of its data set in full."""
+        return self.has_a_place_in_its_data and not self._is_held
+
+    @property
+    def _can_replay_data(self) -> bool:
+        has_keras_3_loop = not (compat.IS_KERAS_2 or compat.overrides(self.model, "fit"))
+        return isinstance(self.train, Feed) or has_keras_3_loop or not self.has_a_place_in_its_data
+
+    @property
+    def _sees_all_shapes_in_an_epoch(self) -> bool:
+        parts = [part for part in (self.train, self.validation) if part is not None]
+        is_whole = self.options["validation_freq"] == 1 and not self.options["steps_per_epoch"]
+        return is_whole and all(isinstance(part, Feed) for part in parts)
+
     def validates_in(self, epoch: int) -> bool:
         return self.validation is not None and validates_after(epoch + 1, self.options)
 
@@ -148,28 +199,56 @@ class Resident:
     def snapshot(self) -> Frozen | None:
         """None where a rebuilt trial could not go on exactly, and so has to go further back.
 
-        A held trial cannot, so it gets what there is.
+        A held trial cannot, so it gets what there is, and is refused only if it is rebuilt.
         """
-        if not self.judge.logs or self._drift is None or self._drift.has_other_variables:
+        if not self.judge.logs or self._side is None or self._side.has_other_variables:
             return None
         lacks = None if self._is_held else _lacking_in_snapshots(self.train)
-        if lacks and time.monotonic() < self._cheap_to_repeat_until:
+        if lacks and (time.monotonic() < self._cheap_to_repeat_until or not self._can_replay_data):
             return None
-        if not self._is_held and self._drift.has_happened:
+        changes = self._side.changes()
+        states, left_out = self._states.take(only_plain=self._is_held)
+        lost = [*changes.lost, *left_out]
+        if not self._is_held and (lost or changes.traced):
             return None
-        if (states := self._states.take(leaves_out=self._is_held)) is None:
-            return None
-        return Snapshot.take(self.epoch, self.model, states, self.judge).freeze(lacks)
+        callbacks_act = self._callbacks_steer or changes.reach_the_model
+        frozen = dataclasses.replace(
+            Snapshot.take(self.epoch, self.model, states, self.judge),
+            side_state=changes.restorable,
+            lost=lost if callbacks_act else [],
+            traced=changes.traced,
+            validation_batches=self._validation_batches,
+        ).freeze()
+        is_planned = callbacks_act and self.callbacks.has_read_epochs and not self._is_held
+        planned_epochs = self.options["epochs"] if is_planned else None
+        return frozen and dataclasses.replace(frozen, lacks=lacks, planned_epochs=planned_epochs)
 
     def restore(self, snapshot: Snapshot) -> None:
         """Take on its variables, its random state and that of its callbacks, once begun."""
+        assert self._side is not None
         self._states.restore(snapshot.callbacks)
         snapshot.restore(self.model)
+        self._side.restore(snapshot.side_state)
+        if not self._has_traced:
+            self._side.pin()
+
+    def observed(self) -> Observed | None:
+        """Return what the trial has been seen to depend on since the last call."""
+        is_doubtful = self._side and self.callbacks.given and not self._callbacks_steer
+        if is_doubtful and self._side and self._side.changes().reach_the_model:
+            self.observer.note_that_callbacks_act()
+        return self.observer.news()
+
+    def undoing_globals(self) -> contextlib.AbstractContextManager[None]:
+        """Around a call of the builder whose model is only looked at."""
+        return self._globals.undoing() if self._globals else contextlib.nullcontext()
 
     def finish(self, engine: str, reason: str, evaluate: Callable[[bool], Any]) -> Finished:
         """End the training as `Model.fit` does, then score and save the model."""
         if self._snapshot is not None:  # It was stopped before it could go on.
             self.callbacks.on_train_begin()
+        if self._side is not None:
+            self._side.unpin()
         model, judge = self.model, self.judge
         # A trial that was stopped may be in the middle of an epoch.
         snapshot = None if self.was_stopped or self._is_held else self.snapshot()
@@ -236,7 +315,8 @@ class Resident:
     # As the `Listener` of its callbacks:
 
     def on_begun(self) -> None:
-        self._states.on_begun()
+        self._side = SideState(self.model, self.callbacks.given, self._after)
+        self._states.on_begun(self._side.objects)
         if self._snapshot is None:
             # Where `BackupAndRestore` says which epoch it has restored.
             self.epoch = getattr(self.model, "_initial_epoch", None) or self.epoch
@@ -245,17 +325,27 @@ class Resident:
             setattr(self.model, "_training_state" if compat.IS_KERAS_2 else "_initial_epoch", None)
             self.restore(self._snapshot)
             self.judge, self._snapshot = self._snapshot.judge, None
-        self._drift = Drift(self.model)
         self.check_monitor()
+
+    def beginning_an_epoch(self) -> contextlib.AbstractContextManager[None]:
+        assert self._side is not None
+        return self._side.unpinned()
 
     def on_batch(self) -> None:
         self._look_for_stop()
 
     def on_measured(self) -> None:
+        assert self._side is not None
+        if not self._has_traced and self._sees_all_shapes_in_an_epoch:
+            self._side.on_traced()
+        self._has_traced = True
+        self._side.unpin()
         self.judge.see_weights(self.model)
 
     def on_epoch(self, epoch: int, logs: dict[str, Any]) -> None:
-        self.epoch, logs = epoch + 1, compat.plain(logs)
+        self._shared.check()
+        self.epoch = self.data_epoch = epoch + 1
+        logs = compat.plain(logs)
         self.model._initial_epoch = None  # Else each later call of `fit` would begin there again.
         is_complete = self.validation is None or self.validates_in(epoch)
         self.judge.see_logs(self.model, logs, is_complete=is_complete)
@@ -287,14 +377,32 @@ class Resident:
         columns = dict(shared.columns)
         if functions := [name for name in inputs.DATA_ARGUMENTS if name not in data]:
             self._tell_rows(data, *foreseen_parts(data, self.spec, shared.folds))
+        arguments = {name: self.spec.arguments_of(name, self._params) for name in functions}
         for name in functions:
-            value = self._call(name, given[name])
+            function = functools.partial(given[name], **arguments[name])
+            value = self.observer.receive(name, function, (arguments, self.spec.fold))
             data[name], columns[name] = inputs.normalize(name, value), columns_in(name, value)
         data, columns = inputs.with_columns_matched(data, columns)
         self._columns = inputs.trained_on(columns)
         parts = parts_of(data, self.spec, shared.folds)
         self._tell_rows(data, *parts)
         self.train, self.validation = feeds_of(data, *parts, self.spec)
+        self._validation_batches = 0
+        if isinstance(part := self.validation, inputs.Part) and isinstance(part.x, Generator):
+            self.validation = dataclasses.replace(part, x=self._going_on(part.x))
+
+    def _going_on(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Return a generator for validation that goes on where the snapshot's was."""
+        drawn = self._snapshot.validation_batches if self._snapshot else 0
+
+        def rest() -> Iterator[Any]:
+            for number, batch in enumerate(batches):
+                self._validation_batches = max(number + 1, drawn)
+                if number < _KEPT_BY_KERAS or number >= drawn:
+                    yield batch
+
+        self._validation_batches = drawn
+        return rest()
 
     def _tell_rows(
         self, data: Mapping[str, Any], train: inputs.Part | None, validation: inputs.Part | None
@@ -326,7 +434,16 @@ class Resident:
             compat.build_like_fit(self.model, batch)
 
 
+def refuse_loss(names: list[str], when: str) -> None:
+    if names:
+        raise SetupError(
+            f"A callback has changed {', '.join(dict.fromkeys(names))} in a way that is lost when "
+            f"a member {when}. Keep that value in a weight of the model that does not train, or "
+            "make it a parameter and change it with `set`."
+        )
+
+
 def _lacking_in_snapshots(train: object) -> str | None:
     if not isinstance(train, Feed):
-        return "the data set's place and random state"
+        return "the data set's random state"
     return "Keras 2's random state, such as that of dropout" if compat.IS_KERAS_2 else None

@@ -58,6 +58,14 @@ class Snapshot:
     #: The values of its `untracked` state.
     others: list[Any] = field(default_factory=list)
     structure: Structure | None = None
+    #: The restorable changes of its `SideState`.
+    side_state: list[Any] = field(default_factory=list)
+    #: The names of the changes that it does not hold, and of those that it holds but that a
+    #: rebuilt trial would trace into its steps. Only a population's snapshots have any.
+    lost: list[str] = field(default_factory=list)
+    traced: list[str] = field(default_factory=list)
+    #: The batches that have been drawn from a generator of the trial's own for validation.
+    validation_batches: int = 0
 
     @classmethod
     def take(cls, epoch: int, model: Any, callbacks: dict[str, Any], judge: Judge) -> Snapshot:
@@ -69,8 +77,8 @@ class Snapshot:
         rest = has_stopped, config, others, structure_of(model)
         return cls(epoch, values, randomness, seed, callbacks, judge, *rest)
 
-    def freeze(self, lacks: str | None = None) -> Frozen | None:
-        """None where something inside cannot be copied. `lacks` is as in `Frozen`."""
+    def freeze(self) -> Frozen | None:
+        """None where something inside cannot be copied."""
         parts = {"randomness": vars(self.randomness), "judge": vars(self.judge)}
         try:
             frozen = freeze(self.epoch, vars(self) | parts, COMPARISONS)
@@ -79,7 +87,7 @@ class Snapshot:
         # A copy of a layer, held by a callback, would not be the one that trains.
         if frozen.extras and frozen.extras.holds_keras:
             return None
-        return replace(frozen, mode=self.judge.mode, lacks=lacks)
+        return replace(frozen, mode=self.judge.mode)
 
     @classmethod
     def thaw(cls, frozen: Frozen) -> Snapshot:

@@ -66,6 +66,10 @@ class Stream:
     def note(self, hook: str) -> None:
         self.request = dataclasses.replace(self.request, hooks=self.request.hooks + hook)
 
+    def skip_on_keras_2(self, epochs: int) -> None:
+        for _ in range(epochs):
+            self.note(END + BEGIN if self.request.hooks else BEGIN)
+
     def batches(
         self, lap: int | None = None, *, is_peek: bool = False
     ) -> Generator[Any, None, None]:

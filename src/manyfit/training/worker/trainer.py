@@ -93,14 +93,15 @@ class Trainer:
         with self._reporting_failure(order.trial, order.attempt):
             if self._has_gpus:
                 self._meters[order.trial] = Meter(order.trial, order.attempt, self._line.send)
-            on_epoch = functools.partial(self._on_epoch, Checkpoints(self._line.send))
+            on_epoch = functools.partial(self._on_epoch, Checkpoints(self._send_checkpoint))
             trial = Resident(order, on_epoch, functools.partial(self._between_steps, order.trial))
             with trial.ambient.entered(), spending("building"):
-                trial.build(self._job, self._data)
+                trial.build(self._job, self._data, is_inline=self._raises)
                 with spending("compiling"):
                     engine = Engine(trial, self._job.engine)
             self._residents[trial.id] = engine
             self._pass_on_warnings()
+            self._report_observations(trial)
             self._line.send(
                 events.Opened(trial.id, trial.attempt, trial.epoch, engine.program, engine.company)
             )
@@ -123,7 +124,9 @@ class Trainer:
             if self._job.holds_trials:
                 with spending("saving"):
                     if snapshot := trial.snapshot():
-                        self._line.send(protocol.Checkpoint(trial.id, trial.attempt, snapshot))
+                        self._send_checkpoint(
+                            protocol.Checkpoint(trial.id, trial.attempt, snapshot)
+                        )
             self._line.send(protocol.Spent(take_seconds()))
             self._line.send(events.Paused(trial.id, trial.attempt, trial.epoch))
 
@@ -149,6 +152,7 @@ class Trainer:
         finished = None
         with self._turn(engine), spending("saving"):
             finished = trial.finish(engine.name, engine.reason, engine.evaluate)
+            self._report_observations(trial)
         self._pass_on_warnings()
         if finished is not None:
             with self._reporting_failure(trial.id, trial.attempt):
@@ -192,7 +196,7 @@ class Trainer:
         with self._turn(engine):
             threads = None if trial.is_over else better_threads(engine, offer.threads)
             if threads and (snapshot := trial.snapshot()):
-                self._line.send(protocol.Checkpoint(trial.id, trial.attempt, snapshot))
+                self._send_checkpoint(protocol.Checkpoint(trial.id, trial.attempt, snapshot))
                 self._line.send(protocol.Spent(take_seconds()))
                 self._line.send(events.Outgrown(trial.id, trial.attempt, threads))
                 self._let_go(trial.id)
@@ -213,6 +217,14 @@ class Trainer:
         while not isinstance(command := self._line.receive(), protocol.Verdict):
             self._defer(command)
         return command
+
+    def _send_checkpoint(self, checkpoint: protocol.Checkpoint) -> None:
+        self._report_observations(self._residents[checkpoint.trial].trial)
+        self._line.send(checkpoint)
+
+    def _report_observations(self, trial: Resident) -> None:
+        if observed := trial.observed():
+            self._line.send(observed)
 
     def _pass_on_warnings(self) -> None:
         """A pool would give them when the task ends, which for `fit` is too late."""

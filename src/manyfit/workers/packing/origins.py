@@ -64,9 +64,9 @@ def is_library(name: str, file: str | None) -> bool:
         return (
             package in sys.stdlib_module_names
             or package in sys.builtin_module_names
-            or (any(map(_is_installed, getattr(sys.modules.get(name), "__path__", ()))))
+            or (any(map(is_installed, getattr(sys.modules.get(name), "__path__", ()))))
         )
-    if _is_installed(file) or not file.endswith((".py", ".pyc")):
+    if is_installed(file) or not file.endswith((".py", ".pyc")):
         return True
     depth = name.count(".") + os.path.basename(file).startswith("__init__.")
     return _is_install_target(os.path.normpath(os.path.join(file, *[os.pardir] * (depth + 1))))
@@ -79,7 +79,7 @@ def current_directory() -> str | None:
         return None
 
 
-def _is_installed(path: str) -> bool:
+def is_installed(path: str) -> bool:
     return path.startswith(_STANDARD_LIBRARY) or "site-packages" in path or "dist-packages" in path
 
 
