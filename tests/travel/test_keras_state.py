@@ -172,3 +172,52 @@ def test_a_task_on_another_backend_keeps_that_backends_defaults(run_script, ours
         """,
         backend=ours,
     )
+
+
+def test_pytorchs_old_and_new_precision_switches_arrive_and_are_taken_back(run_script):
+    run_script(
+        """
+        import operator, warnings
+        import torch, manyfit
+        warnings.simplefilter("error", RuntimeWarning)
+
+        NEW = ["", "cudnn.", "cuda.matmul.", "cudnn.conv.", "cudnn.rnn.", "mkldnn.matmul."]
+        SWITCHES = [f"backends.{part}fp32_precision" for part in NEW]
+        SWITCHES += ["backends.cudnn.allow_tf32", "backends.cuda.matmul.allow_tf32"]
+
+        def look():
+            found = []
+            readers = [lambda torch: torch.get_float32_matmul_precision()]
+            for read in [*readers, *map(operator.attrgetter, SWITCHES)]:
+                try:
+                    found.append(read(torch))
+                except (RuntimeError, AttributeError):  # It is ambiguous, or PyTorch is older.
+                    found.append(None)
+            return found
+
+        def check():
+            assert pool.apply(look) == look(), (pool.apply(look), look())
+
+        with manyfit.Pool(1) as pool:
+            if hasattr(torch.backends, "fp32_precision"):
+                torch.backends.cuda.matmul.fp32_precision = "tf32"
+                check()
+                torch.backends.cuda.matmul.fp32_precision = "none"
+                check()
+                torch.backends.fp32_precision = "ieee"
+                check()
+                torch.backends.fp32_precision = "none"
+            check()
+            pool.apply(lambda: torch.set_float32_matmul_precision("medium"))
+            check()
+            torch.backends.cudnn.allow_tf32 = False
+            check()
+            torch.set_float32_matmul_precision("medium")
+            check()
+            torch.backends.cuda.matmul.allow_tf32 = True
+            check()
+            torch.backends.cudnn.allow_tf32 = True
+            torch.set_float32_matmul_precision("highest")
+            check()
+        """
+    )

@@ -4,7 +4,8 @@
     environment  environment variables, and Keras's backend
     settings     how a setting is read there and written here, once its module is imported
     standard     the settings of the standard library and of NumPy
-    frameworks   those of TensorFlow, JAX and PyTorch; `keras_settings` has Keras's
+    frameworks   those of TensorFlow, JAX and PyTorch; `keras_settings` has Keras's,
+                 and `torch_precision` PyTorch's switches for TF32
     sources      the text of the script and of the user's modules, which the next two search
     patches      assignments to a library's attributes, such as `Image.MAX_IMAGE_PIXELS = None`
     side_effects plug-ins, and calls that set something in a library that is not listed here

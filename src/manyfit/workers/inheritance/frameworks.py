@@ -11,6 +11,7 @@ from typing import Any
 from manyfit.workers.inheritance import keras_settings
 from manyfit.workers.inheritance.settings import Library, Setting, Values, accessors, attribute
 from manyfit.workers.inheritance.standard import plain_items
+from manyfit.workers.inheritance.torch_precision import FLOAT32_PRECISION
 
 # TensorFlow
 
@@ -150,7 +151,10 @@ TORCH = Library(
         ),
         lambda torch, value: torch.use_deterministic_algorithms(value[0], warn_only=value[1]),
     ),
-    accessors("get_float32_matmul_precision", "set_float32_matmul_precision"),
+    FLOAT32_PRECISION,
+    attribute("backends.cuda.matmul.allow_fp16_reduced_precision_reduction"),
+    attribute("backends.cuda.matmul.allow_bf16_reduced_precision_reduction"),
+    attribute("backends.cuda.matmul.allow_fp16_accumulation"),
     accessors("is_grad_enabled", "set_grad_enabled"),
     accessors("is_anomaly_enabled", "set_anomaly_enabled"),
     attribute("backends.cudnn.benchmark"),

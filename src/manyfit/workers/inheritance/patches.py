@@ -30,6 +30,8 @@ Patch = Shipped | str
 _ASSIGNMENT = re.compile(r"^[ \t]*(?!self\.|cls\.)(\w+(?:\.\w+)+)[ \t]*=(?!=)", re.MULTILINE)
 #: A worker has its own streams and hooks, and its environment is seen to elsewhere.
 _NOT_OURS = ("sys", "os", "manyfit")
+#: These travel together, as a setting. One that is read or assigned alone can raise or undo others.
+_TORCH_PRECISION = re.compile(r"torch\.backends\..*(allow_tf32|fp32_precision)")
 
 _searched: object = None
 #: Each target, and the module that assigns to it.
@@ -104,7 +106,9 @@ def _targets_in(module_name: str, source: str) -> Iterator[Target]:
         while len(path) > 1 and _is_module(vars(found).get(path[0])):
             found = vars(found)[path.pop(0)]
         name = found.__name__
-        if origin_of(name) is Origin.LIBRARY and name.partition(".")[0] not in _NOT_OURS:
+        if name.partition(".")[0] in _NOT_OURS or _TORCH_PRECISION.match(".".join([name, *path])):
+            continue
+        if origin_of(name) is Origin.LIBRARY:
             yield name, ".".join(path)
 
 
