@@ -13,7 +13,7 @@ import time
 import traceback
 import warnings
 import xml.dom.minidom
-from multiprocessing.pool import MaybeEncodingError
+from multiprocessing.pool import MaybeEncodingError, RemoteTraceback
 
 import numpy as np
 import pytest
@@ -61,7 +61,8 @@ def test_a_cells_source_is_there_for_inspect_and_tracebacks(pool):
     assert pool.apply(cell["divide"], (1,)) == inspect.getsource(cell["divide"])
     with pytest.raises(ZeroDivisionError) as caught:
         pool.apply(cell["divide"], (0,))
-    lines = str(caught.value.__cause__).strip().splitlines()
+    assert type(caught.value.__cause__) is RemoteTraceback
+    lines = caught.value.__cause__.tb.strip().splitlines()
     assert lines[1] == '  File "<cell 1>", line 3, in divide'
     assert lines[2].endswith("# The culprit.")
 
@@ -428,6 +429,36 @@ def test_an_object_that_refuses_has_its_reason_quoted(pool):
 
     with pytest.raises(pickle.PicklingError, match=r"Stubborn.*KeyError: 'not me'"):
         pool.apply(id, (Stubborn(),))
+
+
+class Refused(Exception):
+    def __init__(self, *, code):
+        super().__init__(f"code {code}")
+        self.code = code
+
+
+@pytest.mark.parametrize(
+    ("error", "attribute"),
+    [
+        (RuntimeError("no"), "args"),
+        (FileNotFoundError(2, "gone", "a.txt"), "filename"),
+        (Refused(code=7), "code"),
+    ],
+)
+def test_what_pickling_an_argument_raises_is_caught_as_its_own_type(pool, error, attribute):
+    class Stubborn:
+        def __reduce__(self):
+            raise error
+
+    def in_a_nested_pool():
+        pack(Stubborn())
+
+    for call in (lambda: pool.map(id, [Stubborn()] * 3), lambda: pool.apply(in_a_nested_pool)):
+        with pytest.raises(type(error), match="Stubborn.*cannot be sent to a worker") as caught:
+            call()
+        assert isinstance(caught.value, pickle.PicklingError)
+        assert isinstance(caught.value, TypeError)
+        assert getattr(caught.value, attribute) == getattr(error, attribute)
 
 
 def test_a_generator_as_a_result_fails_that_task_alone(pool):

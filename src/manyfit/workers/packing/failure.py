@@ -10,18 +10,13 @@ import sys
 import traceback
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 from manyfit.workers.packing.pickler import Pickler, Trip, loads
 
+Error = TypeVar("Error", bound=BaseException)
+
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-
-
-class WorkerTraceback(Exception):
-    """The `__cause__` of an error from a worker, so that Python prints where it happened."""
-
-    def __str__(self) -> str:
-        return f"\n{self.args[0].rstrip()}"
 
 
 @dataclass(frozen=True)
@@ -63,6 +58,8 @@ class Failure:
 
     def exception(self) -> BaseException:
         """The error as itself or, failing that, a stand-in with its name and message."""
+        from multiprocessing.pool import RemoteTraceback  # type: ignore[attr-defined]
+
         error = None
         if self.data is not None:
             with contextlib.suppress(Exception):
@@ -70,7 +67,7 @@ class Failure:
         if not isinstance(error, BaseException):
             error = self._stand_in()
         # Not by assignment, which a frozen dataclass forbids.
-        BaseException.__setattr__(error, "__cause__", WorkerTraceback(self.text))
+        BaseException.__setattr__(error, "__cause__", RemoteTraceback(f"\n{self.text.rstrip()}"))
         return error
 
     def _stand_in(self) -> BaseException:
@@ -92,17 +89,24 @@ def reduce_exception(pickler: Pickler, error: BaseException) -> Any:
     definer = next(base for base in kind.__mro__ if "__reduce__" in vars(base))
     if definer.__module__ != "builtins" and _try_reduce(error):
         return NotImplemented
-    base = next(base for base in kind.__mro__ if base.__module__ == "builtins")
-    arguments = base.__reduce__(error)[1]  # type: ignore[call-arg]
-    state = dict(vars(error))
-    slots = [name for cls in kind.__mro__ for name in vars(cls).get("__slots__", ())]
-    for name in (*slots, *(("name", "path") if isinstance(error, ImportError) else ())):
-        if not name.startswith("__") and hasattr(error, name):
-            state[name] = getattr(error, name)
+    base, arguments, state = _parts_of(error)
     if pickler.forgiving:
         arguments = tuple(_or_description(pickler, value) for value in arguments)
         state = {name: _or_description(pickler, value) for name, value in state.items()}
     return _make_exception, (kind, base, arguments), state, None, None, _fill_exception
+
+
+def _parts_of(error: BaseException) -> tuple[type, tuple[Any, ...], dict[str, Any]]:
+    """An error's nearest built-in class, the arguments for that class, and its attributes."""
+    classes = type(error).__mro__
+    base = next(base for base in classes if base.__module__ == "builtins")
+    arguments: Any = base.__reduce__(error)[1]  # type: ignore[call-arg]
+    state = dict(vars(error))
+    slots = [name for cls in classes for name in vars(cls).get("__slots__", ())]
+    for name in (*slots, *(("name", "path") if isinstance(error, ImportError) else ())):
+        if not name.startswith("__") and hasattr(error, name):
+            state[name] = getattr(error, name)
+    return base, arguments, state
 
 
 def _try_reduce(error: BaseException) -> bool:
@@ -118,6 +122,14 @@ def _make_exception(kind: Any, base: Any, arguments: tuple[Any, ...]) -> Any:
     error = base.__new__(kind, *arguments)
     base.__init__(error, *arguments)
     return error
+
+
+def copy_as(kind: type[Error], error: BaseException) -> Error:
+    """Copy an error's arguments and attributes into an instance of a subclass of its class."""
+    base, arguments, state = _parts_of(error)
+    copy: Error = _make_exception(kind, base, arguments)
+    _fill_exception(copy, state)
+    return copy
 
 
 def _fill_exception(error: BaseException, state: dict[str, Any]) -> None:

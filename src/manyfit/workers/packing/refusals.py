@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import pickle
@@ -11,6 +12,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from manyfit.workers.packing.definitions import is_filled, is_found_by_name, names_in
+from manyfit.workers.packing.failure import copy_as
 from manyfit.workers.packing.origins import Origin, origin_of
 from manyfit.workers.packing.pickler import ATOMS
 
@@ -49,9 +51,10 @@ class CannotTravel(pickle.PicklingError, TypeError):
 def refusal(root: object, culprit: object, error: Exception, *, outbound: bool) -> CannotTravel:
     """The error for `culprit`, which failed to pickle somewhere inside `root`."""
     if isinstance(error.__cause__ or error, RecursionError):
-        return CannotTravel(
+        return _also_of_its_type(
+            error.__cause__ or error,
             f"This {type(root).__name__} is nested too deeply to be sent between processes. "
-            "Flatten it, or raise `sys.setrecursionlimit`."
+            "Flatten it, or raise `sys.setrecursionlimit`.",
         )
     trail = _trail(root, culprit)
     # The first thing that we have advice for: a `Dataset`, not the tensor deep inside it.
@@ -64,9 +67,22 @@ def refusal(root: object, culprit: object, error: Exception, *, outbound: bool) 
         remedy = "Return a list instead."
     direction = "to a worker" if outbound else "back from a worker"
     what = _full_name(type(culprit)).removeprefix("builtins.")
-    return CannotTravel(
-        f"{_subject(trail, outbound)} a `{what}`, which cannot be sent {direction}. {remedy}"
-    )
+    message = f"{_subject(trail, outbound)} a `{what}`, which cannot be sent {direction}. {remedy}"
+    return _also_of_its_type(error, message)
+
+
+def _also_of_its_type(error: BaseException, message: str) -> CannotTravel:
+    """A `CannotTravel` that is also an instance of `error`'s class, with its attributes.
+
+    `multiprocessing` raises what pickling raised, and programs catch that.
+    """
+    if not issubclass(CannotTravel, type(error)):
+        members = {"__module__": __name__, "__str__": lambda _: message}
+        with contextlib.suppress(Exception):  # The class may refuse subclasses.
+            kind: Any = type("CannotTravel", (type(error), CannotTravel), members)
+            both: CannotTravel = copy_as(kind, error)
+            return both
+    return CannotTravel(message)
 
 
 def _subject(trail: list[tuple[str, object]], outbound: bool) -> str:
