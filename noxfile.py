@@ -23,7 +23,7 @@ PYTEST = ["hypothesis", "multiprocess", "pandas", "pytest", "pytest-timeout", "p
 NOTEBOOK = ["ipykernel", "jupyter-client", "nbclient"]
 USERS_LIBRARIES = [
     *("hdf5plugin", "joblib", "matplotlib", "optuna", "pillow", "scikit-learn", "scipy"),
-    "tensorboard",
+    *("tensorboard", "tqdm"),
 ]
 MLFLOW = ["alembic", "mlflow-skinny", "sqlalchemy"]
 FOR_THE_TESTS = [*PYTEST, *NOTEBOOK, *USERS_LIBRARIES, *MLFLOW]

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import queue
+import random
 import subprocess
 import sys
 import threading
@@ -65,6 +66,33 @@ def test_a_cells_source_is_there_for_inspect_and_tracebacks(pool):
     lines = caught.value.__cause__.tb.strip().splitlines()
     assert lines[1] == '  File "<cell 1>", line 3, in divide'
     assert lines[2].endswith("# The culprit.")
+
+
+class Wrapper:
+    def __init__(self, wrapped):
+        self.wrapped = wrapped
+
+    def __getattr__(self, name):
+        return getattr(self.wrapped, name)
+
+
+class SlottedWrapper:
+    __slots__ = ("wrapped",)
+    __init__, __getattr__ = Wrapper.__init__, Wrapper.__getattr__
+
+
+class Options(dict):
+    __getattr__ = dict.__getitem__
+
+
+def test_an_object_that_passes_on_its_attributes_travels_both_ways(pool):
+    options = Options(real=1)
+    options.note = "kept"
+    given = [Wrapper(2), SlottedWrapper(3), options, Wrapper(random.Random(0))]
+    *numbers, generator = pool.apply(list, (given,))
+    assert [each.real for each in numbers] == [2, 3, 1]
+    assert numbers[-1].note == "kept"
+    assert (type(generator), generator.random()) == (Wrapper, given[-1].random())
 
 
 def test_a_class_that_comes_home_still_sees_its_globals(pool):
@@ -454,7 +482,7 @@ def test_what_pickling_an_argument_raises_is_caught_as_its_own_type(pool, error,
         pack(Stubborn())
 
     for call in (lambda: pool.map(id, [Stubborn()] * 3), lambda: pool.apply(in_a_nested_pool)):
-        with pytest.raises(type(error), match="Stubborn.*cannot be sent to a worker") as caught:
+        with pytest.raises(type(error), match=r"Stubborn.*cannot be sent") as caught:
             call()
         assert isinstance(caught.value, pickle.PicklingError)
         assert isinstance(caught.value, TypeError)

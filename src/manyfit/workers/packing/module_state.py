@@ -17,7 +17,7 @@ from manyfit.workers.packing import initializer
 from manyfit.workers.packing.hazards import Hazard
 from manyfit.workers.packing.notices import note_missing
 from manyfit.workers.packing.origins import GENERATION
-from manyfit.workers.packing.pickler import ATOMS, Pickler, Trip, dumps_atom, loads
+from manyfit.workers.packing.pickler import ATOMS, Pickler, Trip, dumps_atom, is_plain, loads
 
 #: A module's name, the qualified name of a class in it or "", and an attribute's name.
 Place = tuple[str, str, str]
@@ -106,20 +106,12 @@ def _become(own: Any, new: Any) -> bool:
     elif kind in (dict, set):
         own.clear()
         own.update(new)
-    elif _is_plain(own):
+    elif is_plain(own) and not callable(own):
         vars(own).clear()
         vars(own).update(vars(new))
     else:
         return False
     return True
-
-
-def _is_plain(instance: object) -> bool:
-    """Whether its `__dict__` is all that there is to it."""
-    kind: Any = type(instance)
-    special = {"__reduce__", "__reduce_ex__", "__getstate__", "__slots__", "__call__"}
-    ordinary = kind.__new__ is object.__new__ and hasattr(instance, "__dict__")
-    return ordinary and all(special.isdisjoint(vars(base)) for base in kind.__mro__[:-1])
 
 
 def digest(value: object) -> bytes | None:

@@ -179,7 +179,44 @@ def _reducer_for(kind: type) -> Reducer | None:
         from manyfit.workers.packing.failure import reduce_exception
 
         return reduce_exception
-    return keras_objects.reducer_for(kind) or tensors.reducer_for(kind)
+    if reducer := keras_objects.reducer_for(kind) or tensors.reducer_for(kind):
+        return reducer
+    own = {name for base in kind.__mro__ for name in vars(base)}
+    return _reduce_wrapper if "__getattr__" in own and "__setstate__" not in own else None
+
+
+def _reduce_wrapper(pickler: Pickler, obj: Any) -> Any:
+    """Pickle an object whose class has `__getattr__`, without calling that method.
+
+    Pickle asks the new, empty instance for `__setstate__`. A wrapper passes the question on to an
+    attribute that it does not have yet, and recurses for ever. Before Python 3.11, pickle also asks
+    for `__getstate__`, and gets that of the wrapped object.
+    """
+    kind: Any = type(obj)
+    if kind in pickler.dispatch_table:
+        return NotImplemented
+    if sys.version_info < (3, 11) and is_plain(obj):
+        return object.__new__, (kind,), vars(obj), None, None, _fill_wrapper
+    recipe = obj.__reduce_ex__(5)
+    if isinstance(recipe, str) or len(recipe) not in (3, 4, 5):
+        return recipe
+    return *recipe, *[None] * (5 - len(recipe)), _fill_wrapper
+
+
+def _fill_wrapper(obj: Any, state: Any) -> None:
+    attributes, slots = state if isinstance(state, tuple) else (state, None)
+    if attributes:
+        object.__getattribute__(obj, "__dict__").update(attributes)
+    for name, value in (slots or {}).items():
+        object.__setattr__(obj, name, value)
+
+
+def is_plain(instance: object) -> bool:
+    """Whether an instance's `__dict__` is all of its state."""
+    kind: Any = type(instance)
+    special = {"__reduce__", "__reduce_ex__", "__getstate__", "__slots__"}
+    ordinary = kind.__new__ is object.__new__ and hasattr(instance, "__dict__")
+    return ordinary and all(special.isdisjoint(vars(base)) for base in kind.__mro__[:-1])
 
 
 def _reduce_parcel(pickler: Pickler, parcel: Any) -> Any:
