@@ -37,6 +37,8 @@ def sort_out(callbacks: Any) -> tuple[Any, Any]:
 
 def _is_keras_observer(callback: Any) -> bool:
     kind = type(callback)
+    if (kind.__module__, kind.__name__) == ("tqdm.keras", "TqdmCallback"):  # It holds the time.
+        return True
     return kind.__name__ in _OBSERVERS and kind.__module__.startswith(("keras.", "tf_keras."))
 
 
