@@ -6,6 +6,7 @@ import os
 import sys
 import textwrap
 import threading
+import types
 import warnings
 
 import numpy as np
@@ -198,6 +199,45 @@ def test_a_module_loaded_by_its_path_travels_by_value(pool, tmp_path, monkeypatc
     spec.loader.exec_module(plugin)
     plugin.K = 3
     assert pool.apply(lambda: plugin.Box().get()) == 3
+
+
+def test_a_module_that_travels_by_value_shares_its_globals_with_its_functions(pool):
+    settings = types.ModuleType("settings")
+    exec("RATE = 1\ndef rate(): return RATE", vars(settings))
+
+    def task():
+        settings.RATE = 2
+        return settings.rate()
+
+    assert pool.apply(task) == 2
+
+
+def test_a_task_can_import_a_module_that_is_only_in_sys_modules(pool, write, monkeypatch):
+    def register(name, **values):
+        vars(module := types.ModuleType(name)).update(values)
+        monkeypatch.setitem(sys.modules, name, module)
+        return module
+
+    def task():
+        from made.by_hand import rate
+
+        return rate
+
+    register("made")
+    by_hand = register("made.by_hand")
+    for by_hand.rate in (1, 2):
+        assert pool.apply(task) == by_hand.rate
+
+    write("hidden", "rate = 'of the file'", load=False)
+    register("hidden", rate=3)
+    assert pool.apply(write("user", "import hidden\ndef rate(): return hidden.rate").rate) == 3
+
+    register("locked", lock=threading.Lock())
+    for name in ("locked", "made"):
+        with pytest.raises(ModuleNotFoundError, match=f"'{name}'. The caller has it.*sys.path"):
+            pool.apply(importlib.import_module, (name,))
+    with pytest.raises(ModuleNotFoundError, match=r"^No module named 'nowhere'$"):
+        pool.apply(importlib.import_module, ("nowhere",))
 
 
 def test_a_module_may_open_a_pool_while_it_is_imported(write):

@@ -9,6 +9,7 @@ from manyfit.system.process import bookmark
 from manyfit.workers.inheritance import reset_after_task
 from manyfit.workers.packing import Parcel, SharedArrays, Watch, pack
 from manyfit.workers.packing.definitions import withdraw_functions
+from manyfit.workers.packing.registered import withdraw_modules
 
 Action = Callable[[Sequence[Parcel]], list[Parcel]]
 
@@ -85,6 +86,7 @@ ACTIONS: dict[str, Action] = {
 
 def clean_up() -> None:
     withdraw_functions()
+    withdraw_modules()
     reset_after_task()
 
 

@@ -23,7 +23,7 @@ from manyfit.workers.inheritance import (
 )
 from manyfit.workers.inheritance.imports import observe_imports
 from manyfit.workers.inheritance.settings import Values
-from manyfit.workers.packing import initializer
+from manyfit.workers.packing import initializer, registered
 from manyfit.workers.packing.origins import current_directory
 
 _LIBRARIES = (*standard.LIBRARIES, *frameworks.LIBRARIES, *keras_settings.REGISTRIES)
@@ -103,6 +103,7 @@ class Inheritance:
             observe_imports(_importing)
         else:
             environment.apply(previous.variables, self.variables)
+        registered.callers_modules.update(self.imports.packages, self.imports.versions)
         for library, values in zip(_LIBRARIES, self.settings, strict=True):
             library.inherit(values)
         patches.inherit(self.patches)

@@ -23,6 +23,7 @@ _START = time.time_ns() - 2 * 10**9
 
 
 class Imports(NamedTuple):
+    #: The top-level modules, and those without a file.
     packages: frozenset[str]
     versions: Mapping[str, Version]
 
@@ -68,7 +69,9 @@ def capture() -> Imports:
             names += modules.copy().keys() - _libraries - _specs.keys()
         if names:
             news = {name: version for name in names if (version := _look_at(name))}
-            packages = _imports.packages | {name for name in names if "." not in name}
+            packages = _imports.packages | {
+                name for name in names if "." not in name or file_of(modules.get(name)) is None
+            }
             _imports = Imports(packages, {**_imports.versions, **news})
         return _imports
 

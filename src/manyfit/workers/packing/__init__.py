@@ -12,6 +12,7 @@ The modules:
       failure          exceptions
     reach            finds the values in the user's modules that a task can read
     module_state     brings those up to date in the worker, which imports the modules afresh
+    registered       modules that exist only in the caller's `sys.modules`
     hazards          code that depends on what cannot travel, such as the order of a set
     initializer      the globals that a pool's initializer bound
     writes           notices a task's writes to the script's globals and classes

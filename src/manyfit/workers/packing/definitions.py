@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from manyfit.workers.packing.pickler import Pickler
 
 _IMPORT_MACHINERY = ("__builtins__", "__loader__", "__spec__")
+_IDENTITY = ("__name__", "__package__", "__file__")
 _MERE_CALLING = ("CALL", "PRECALL", "PUSH_NULL", "EXTENDED_ARG")
 
 #: The names under which arrivals were entered in the worker's `__main__`.
@@ -119,7 +120,31 @@ def reduce_module(pickler: Pickler, module: Any) -> Any:
         pickler.touch(module, origin)
         return importlib.import_module, (name,)
     contents = {k: v for k, v in vars(module).items() if k not in _IMPORT_MACHINERY}
-    return ModuleType, (name,), contents
+    return _same, (stand_in_for(pickler, vars(module)),), contents
+
+
+def stand_in_for(pickler: Pickler, source: dict[str, Any]) -> Any:
+    """What unpickles as a new module, once in a parcel for each `source`.
+
+    So a module that travels by value shares its globals with its functions, as the original does.
+    """
+    from manyfit.workers.packing.pickler import Call
+
+    if id(source) not in pickler.stand_ins:
+        identity = {key: source[key] for key in _IDENTITY if key in source}
+        pickler.stand_ins[id(source)] = Call(make_module, identity)
+    return pickler.stand_ins[id(source)]
+
+
+def make_module(identity: dict[str, Any]) -> ModuleType:
+    module = ModuleType("")
+    vars(module).clear()
+    vars(module).update(identity)
+    return module
+
+
+def _same(module: ModuleType) -> ModuleType:
+    return module
 
 
 def is_found_by_name(definition: Any) -> bool:

@@ -13,6 +13,7 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 from manyfit.workers.packing.pickler import Pickler, Trip, loads
+from manyfit.workers.packing.registered import explain_missing
 
 Error = TypeVar("Error", bound=BaseException)
 
@@ -41,6 +42,7 @@ class Failure:
 
             if explanation := explain_read_only(error):
                 error.args = (f"{error}. {explanation}",)
+        explain_missing(error)
         kind = type(error)
         try:
             text = "".join(traceback.format_exception(kind, error, _from_users_code(error)))

@@ -22,9 +22,11 @@ from manyfit.workers.packing.definitions import (
     is_filled,
     is_found_by_name,
     make_code,
+    make_module,
     names_in,
     needs_only_modules,
     publish,
+    stand_in_for,
 )
 from manyfit.workers.packing.origins import Origin, origin_of
 
@@ -32,7 +34,6 @@ if TYPE_CHECKING:
     from manyfit.workers.packing.pickler import Pickler
 
 _COPIED = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
-_IDENTITY = ("__name__", "__package__", "__file__")
 
 
 def reduce_function(pickler: Pickler, function: FunctionType) -> Any:
@@ -66,12 +67,12 @@ def _by_value(pickler: Pickler, function: FunctionType, origin: Origin, own: set
     """`own` names the globals to copy even though the worker can import their module."""
     used, mentioned = names_in(function.__code__)
     values = {name: function.__globals__[name] for name in used if name in function.__globals__}
-    namespace: str | dict[str, Any]
+    namespace: object
     borrowed: list[str] = []
     if origin is Origin.SCRIPT or needs_only_modules(function):
-        namespace = _namespace(pickler, function.__globals__)
+        namespace = stand_in_for(pickler, function.__globals__)
     elif own:
-        namespace, borrowed = _namespace(pickler, function.__globals__), sorted(set(used) - own)
+        namespace, borrowed = stand_in_for(pickler, function.__globals__), sorted(set(used) - own)
         values = {name: values[name] for name in sorted(own)}
     else:
         namespace, values = function.__globals__["__name__"], {}
@@ -96,13 +97,6 @@ def _by_value(pickler: Pickler, function: FunctionType, origin: Origin, own: set
     return _make_function, arguments, state, None, None, _fill
 
 
-def _namespace(pickler: Pickler, source: dict[str, Any]) -> Any:
-    """The dict that is to be the globals of this parcel's functions from `source`."""
-    if id(source) not in pickler.stand_ins:
-        pickler.stand_ins[id(source)] = {key: source[key] for key in _IDENTITY if key in source}
-    return pickler.stand_ins[id(source)]
-
-
 def _globals_of(module: str) -> dict[str, Any]:
     return vars(importlib.import_module(module))
 
@@ -121,13 +115,14 @@ def _submodules(values: Iterable[object], names: frozenset[str]) -> Iterator[Mod
 def _make_function(
     code: bytes,
     lines: list[str] | None,
-    namespace: str | dict[str, Any],
+    home: str | ModuleType,
     importable: bool,
     boxes: list[list[CellType]],
 ) -> FunctionType:
-    if isinstance(namespace, str):
-        namespace = _globals_of(namespace)
+    if isinstance(home, str):
+        namespace = _globals_of(home)
     else:
+        namespace = vars(home)
         namespace["__builtins__"] = vars(builtins)
         # AutoGraph runs a `def` again, and names that only annotate it did not travel. It takes a
         # global that comes from `__future__` for that import, and then leaves annotations alone.
@@ -169,4 +164,4 @@ def _cached(function: Any, options: dict[str, Any]) -> Any:
     return functools.lru_cache(**options)(function)
 
 
-BUILDERS = (_make_function, _fill)
+BUILDERS = (_make_function, _fill, make_module)

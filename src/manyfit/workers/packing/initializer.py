@@ -40,6 +40,10 @@ def opening() -> Iterator[None]:
         _watched[key] = (owner, {k: (v, _contents(v)) for k, v in _items(owner).items()})
 
 
+def is_opening() -> bool:
+    return _opening
+
+
 def settle() -> bool:
     """Note what the initializer changed. Returns whether one has run since the last call."""
     global _unsettled

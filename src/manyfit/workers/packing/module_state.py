@@ -8,12 +8,13 @@ changed, which leaves a cache that tasks fill in the worker alone.
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import importlib
 import pickle
 from typing import Any, NamedTuple
 
-from manyfit.workers.packing import initializer
+from manyfit.workers.packing import initializer, registered
 from manyfit.workers.packing.hazards import Hazard
 from manyfit.workers.packing.notices import note_missing
 from manyfit.workers.packing.origins import GENERATION
@@ -40,6 +41,8 @@ class State(NamedTuple):
     modules: list[str]
     values: dict[Place, Value]
     hazards: list[Hazard]
+    #: By name, the file and the pickle of each module that is only in the caller's `sys.modules`.
+    registered: dict[str, tuple[str | None, bytes]]
 
 
 def adopt(data: Any) -> None:
@@ -49,6 +52,10 @@ def adopt(data: Any) -> None:
         return
     for hazard in state.hazards:
         hazard.report()
+    for name, (file, module_data) in state.registered.items():
+        if registered.is_needed(name, file):
+            with contextlib.suppress(Exception):  # If the task does import it, that error says why.
+                registered.register(name, loads(module_data))
     for name in state.modules:
         initializer.adopt_module(importlib.import_module(name))
     opened: dict[int, object] = {}  # Two names for one object stay so.

@@ -17,8 +17,9 @@ from manyfit.workers.packing.definitions import (
 )
 from manyfit.workers.packing.hazards import Hazard, hazards_in
 from manyfit.workers.packing.module_state import Place, State, Value
-from manyfit.workers.packing.origins import GENERATION, Origin, origin_of, package_of
+from manyfit.workers.packing.origins import GENERATION, Origin, file_of, origin_of, package_of
 from manyfit.workers.packing.pickler import ATOMS, Pickler, Trip, dumps_atom
+from manyfit.workers.packing.registered import is_only_registered
 
 #: Code that names one of these may reach any attribute of a module.
 _DYNAMIC = frozenset({"getattr", "vars", "globals", "__dict__", "eval"})
@@ -37,6 +38,7 @@ class Reach:
         self._modules: list[ModuleType] = []
         self._names: set[str] = set()
         self._values: dict[Place, Value] = {}
+        self._registered: dict[str, tuple[str | None, bytes]] = {}
         self._hazards: list[Hazard] = []
         self._packed: dict[int, tuple[object, Value]] = {}
         self._segments: dict[str, Any] = {}
@@ -69,9 +71,11 @@ class Reach:
                 self._visit(self._waiting.pop())
             for module in self._modules:
                 self._visit_attributes(module)
-        if not self._values and not self._hazards:
+        if not (self._values or self._registered or self._hazards):
             return None
-        return pickle.dumps(State(GENERATION, sorted(self._homes), self._values, self._hazards), 5)
+        homes = sorted(self._homes)
+        state = State(GENERATION, homes, self._values, self._hazards, self._registered)
+        return pickle.dumps(state, 5)
 
     def globals_with_keras(self, function: FunctionType, *callers: FunctionType) -> set[str]:
         """The globals through which `function` reaches a Keras object."""
@@ -119,6 +123,8 @@ class Reach:
             for module in (name, f"{package}.{name}") if package else (name,):
                 if module in sys.modules and origin_of(module) is Origin.USER:
                     self.touch(sys.modules[module])
+                elif module in sys.modules:
+                    self._note_if_only_registered(module)
         if origin is Origin.USER and vars(sys.modules[home]) is function.__globals__:
             if names & _DYNAMIC - {"getattr"}:
                 self.touch(sys.modules[home])
@@ -171,8 +177,10 @@ class Reach:
         if place in self._values:
             return
         if isinstance(value, ModuleType):
-            if origin_of(vars(value).get("__name__")) is Origin.USER:
+            if origin_of(name := vars(value).get("__name__", "")) is Origin.USER:
                 self.touch(value)
+            else:
+                self._note_if_only_registered(name)
             return
         if callable(value) and isinstance(getattr(value, "__wrapped__", None), FunctionType):
             self.touch(value.__wrapped__)
@@ -184,6 +192,12 @@ class Reach:
             self.touch(value)
         else:
             self._values[place] = self._pack(value)
+
+    def _note_if_only_registered(self, name: str) -> None:
+        if name not in self._registered and is_only_registered(name):
+            self._note_if_only_registered(name.rpartition(".")[0])
+            if (data := self._pack(sys.modules[name]).data) is not None:
+                self._registered[name] = file_of(sys.modules[name]), data
 
     def _pack(self, value: object) -> Value:
         if type(value) in ATOMS:
