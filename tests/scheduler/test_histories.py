@@ -122,6 +122,9 @@ class World:
 
     def train(self, worker, trial, to_epoch):
         report, size = self.reports[worker.slot].append, self.sizes[trial]
+        if not self.calm and self.luck.random() < 0.05:
+            report(on.StickyError(trial, worker.residents.pop(trial)))
+            return
         others = self.held_on(worker.device) - worker.held
         if size > min(worker.limit, worker.device.memory - others):
             self.shortages += 1

@@ -21,6 +21,7 @@ from manyfit.scheduler.events import (
     Paused,
     SlotLost,
     SlotReady,
+    StickyError,
     Tick,
     Wanted,
 )
@@ -160,3 +161,19 @@ def test_a_new_worker_has_compiled_nothing():
     scheduler.handle(SlotLost(0))
     scheduler.handle(Added({2: "a", 3: "b"}))
     assert scheduler.handle(Ended(1, 1)) == [Open(1, 2, attempt=1)]
+
+
+def test_a_sticky_error_fails_a_trial_that_had_its_worker_to_itself():
+    scheduler = running(trials=2)
+    assert scheduler.handle(StickyError(0, 1)) == [Abandon(0, 0, Cause.WORKER_LOST), Kill(0)]
+    assert scheduler.handle(SlotLost(0)) == [Start(0)]
+    assert scheduler.handle(SlotReady(0)) == [Open(0, trial=1, attempt=1)]
+
+
+def test_a_sticky_error_that_an_earlier_trial_may_have_left_is_tried_in_the_new_worker():
+    scheduler = running(trials=2)
+    scheduler.handle(Ended(0, 1))
+    assert scheduler.handle(StickyError(1, 1)) == [Postpone(0, 1, Cause.WORKER_LOST), Kill(0)]
+    assert scheduler.handle(SlotReady(1)) == []
+    scheduler.handle(SlotLost(0))
+    assert scheduler.handle(SlotReady(0)) == [Open(0, trial=1, attempt=2)]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import keras
@@ -132,6 +133,38 @@ def test_a_gpu_that_fails_is_taken_out_and_its_work_moves(machine):
         )
     assert trial.device not in str(caught[0].message)
     assert_went_on_elsewhere(trial, epochs=4)
+
+
+def use_cuda(*, breaks=False):
+    """After a device-side assert, every CUDA call of the process raises."""
+    if hasattr(sys, "has_lost_cuda"):
+        raise ValueError("The step failed.") from RuntimeError("device-side assert triggered")
+    if breaks:
+        sys.has_lost_cuda = True  # CUDA reports it at a later call, which may be another trial's.
+
+
+class OnCuda(keras.callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs=None):
+        use_cuda(breaks=epoch == 1 and manyfit.current().params["lr"] == 0.02)
+
+    def on_epoch_end(self, epoch, logs=None):
+        use_cuda()
+
+
+@pytest.mark.parametrize("together", [pytest.param("group", marks=pytest.mark.soak), "population"])
+def test_a_sticky_cuda_error_fails_only_the_trial_at_fault(together):
+    points = manyfit.grid(lr=[0.01, 0.02, 0.03])
+    options = {"params": points, "callbacks": [OnCuda()], "shuffle": False, "verbose": 0}
+    with pytest.warns(RuntimeWarning, match="The step failed"):  # noqa: PT031
+        if together == "group":
+            results = manyfit.fit(mlp, X, Y, epochs=2, engine="fused", processes=1, **options)
+        else:
+            with manyfit.Population(mlp, X, Y, processes=1, **options) as population:
+                population.train(2)
+            results = population.finish()
+    assert [trial.status for trial in results] == ["completed", "failed", "completed"]
+    assert "device-side assert" in results[1].error
+    kit.assert_matches(results[0], kit.stock(results[0], mlp, X, Y, epochs=2))
 
 
 def test_a_framework_that_sees_no_gpu_ends_the_run_at_once(machine):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from manyfit.pool.task import Ending, Task
 from manyfit.workers.death import WorkerDied
@@ -10,14 +11,17 @@ from manyfit.workers.inheritance import Inheritance
 from manyfit.workers.messages import Kind
 from manyfit.workers.packing import Parcel, pack
 
+OnLoss = Callable[[BaseException, list[Any]], None]
+
 # When this many items in a row have each killed a worker, the others would too.
 _MOST_DEATHS_IN_A_ROW = 3
 
 
 class Chunk(Task):
-    """A death goes to `on_loss`, and the items that had not begun go to the next worker.
+    """Outlives a worker that dies or loses CUDA: the items that had not begun go to the next.
 
-    The chunk then ends with the results of those alone.
+    The error goes to `on_loss`, with the results before it that have arrived. The chunk then ends
+    with the results of the later items alone.
     """
 
     def __init__(
@@ -27,13 +31,15 @@ class Chunk(Task):
         function: str,
         items: range,
         on_end: Callable[[Ending], None],
-        on_loss: Callable[[WorkerDied], None],
+        on_loss: OnLoss,
     ) -> None:
         kind, parcels = packed
         super().__init__(kind, [pack(0), *parcels], inheritance, _name(function, items), on_end)
         self._function = function
         self._items = items
-        self._on_loss: Callable[[WorkerDied], None] | None = on_loss
+        self._on_loss: OnLoss | None = on_loss
+        #: From earlier workers, since the last error.
+        self._results: list[Any] = []
         self._skipped = 0
         self._deaths_in_a_row = 0
 
@@ -43,24 +49,48 @@ class Chunk(Task):
     def survives(self, error: WorkerDied, begun: int) -> bool:
         rest = self._items[begun:]
         self._deaths_in_a_row = self._deaths_in_a_row + 1 if begun == self._skipped + 1 else 1
-        with self._lock:
-            if not begun or not rest or self.aborted or (on_loss := self._on_loss) is None:
-                return False
-            if self._deaths_in_a_row == _MOST_DEATHS_IN_A_ROW:
-                dropped = f"{_name(self._function, rest)} did not run"
-                error.args = (
-                    f"{error}\nAfter {self._deaths_in_a_row} deaths in a row, {dropped}.",
-                )
-                return False
-            self.parcels = [pack(begun), *self.parcels[1:]]
-        self.name, self._skipped, self.refusals = _name(self._function, rest), begun, 0
-        on_loss(error)
-        return True
+        if not begun or not rest or self.aborted:
+            return False
+        if self._deaths_in_a_row == _MOST_DEATHS_IN_A_ROW:
+            dropped = f"{_name(self._function, rest)} did not run"
+            error.args = (f"{error}\nAfter {self._deaths_in_a_row} deaths in a row, {dropped}.",)
+            return False
+        self._pass_on(error)
+        return self._skip(begun)
+
+    def on_cuda_lost(self, results: list[Any], error: BaseException | None, begun: int) -> bool:
+        if not begun or self.aborted:
+            return super().on_cuda_lost(results, error, begun)
+        self._deaths_in_a_row = 0
+        self._results += results
+        if error is not None:
+            self._pass_on(error)
+        if self._skip(begun):
+            return True
+        self.end([])
+        return False
 
     def end(self, ending: Ending) -> None:
         with self._lock:
             self._on_loss = None
-        super().end(ending)
+            earlier, self._results = self._results, []
+        super().end(earlier + ending if earlier and isinstance(ending, list) else ending)
+
+    def _skip(self, begun: int) -> bool:
+        """Drop the calls that have begun. Returns whether any are left to be made."""
+        rest = self._items[begun:]
+        with self._lock:
+            if not rest or self._on_loss is None:
+                return False
+            self.parcels = [pack(begun), *self.parcels[1:]]
+        self.name, self._skipped, self.refusals = _name(self._function, rest), begun, 0
+        return True
+
+    def _pass_on(self, error: BaseException) -> None:
+        with self._lock:
+            on_loss, results, self._results = self._on_loss, self._results, []
+        if on_loss is not None:
+            on_loss(error, results)
 
 
 def _name(function: str, items: range) -> str:

@@ -96,7 +96,7 @@ class AsyncResult(Generic[T]):
         elif self.ready():
             self._pool = None
 
-    def _on_loss(self, error: BaseException) -> None:
+    def _on_loss(self, error: BaseException, earlier_results: object = ()) -> None:
         """The first error is raised when all tasks have ended, but a death at once."""
         is_death = isinstance(error, WorkerDied)
         with self._lock:

@@ -9,10 +9,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from manyfit.devices import Placement
 from manyfit.pool.backlog import Backlog, Terminated
-from manyfit.pool.task import Ending, Task
+from manyfit.pool.task import Task
 from manyfit.workers.death import Death, HostLost
 from manyfit.workers.inheritance import Inheritance
 from manyfit.workers.launch import Launcher, Worker
@@ -219,25 +220,31 @@ class Slot:
             task.end(error)
         else:
             task.unassign()
-            bloated = reply.detail.bloated and self._terms.may_repeat_initializer
-            spent = task.aborted or bloated  # An abort has sent its kill already.
-            task.end(self._ending(reply))
+            outcome: Outcome = reply.detail
+            bloated = outcome.bloated and self._terms.may_repeat_initializer
+            # An abort has sent its kill already.
+            spent = task.aborted or bloated or outcome.has_lost_cuda
+            results, failure = self._unpack(reply)
+            if not outcome.has_lost_cuda:
+                task.end(results if failure is None else failure)
+            elif task.on_cuda_lost(results, failure, outcome.begun):
+                self._backlog.put([task], first=True)
             self._served += 1
             if spent or self._served == self._terms.tasks_per_worker:
                 self._retire()
 
-    def _ending(self, reply: Message) -> Ending:
+    def _unpack(self, reply: Message) -> tuple[list[Any], BaseException | None]:
+        """The results of a task's calls, and the error that has ended them."""
         outcome: Outcome = reply.detail
         try:
             for notice in outcome.warnings:
                 self._terms.warn(notice)
-            if outcome.failure is not None:
-                return outcome.failure.exception()
-            return [result for parcel in reply.parcels for result in parcel.open()]
+            results = [result for parcel in reply.parcels for result in parcel.open()]
+            return results, None if outcome.failure is None else outcome.failure.exception()
         except Exception as error:
-            return error
+            return [], error
         except BaseException as error:  # Unpickling ran code that asked the caller to exit.
-            return RuntimeError(f"Unpacking a result raised {error!r}.")
+            return [], RuntimeError(f"Unpacking a result raised {error!r}.")
 
     def _on_death(self, task: Task, taken: bool, sys_exit: str | None) -> None:
         task.unassign()

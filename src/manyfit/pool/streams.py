@@ -74,7 +74,7 @@ class _Stream:
         self._changed = threading.Condition()
         self._running: dict[int, Task] = {}
         self._early: dict[int, Ending] = {}  # Chunks that ended before their turn.
-        self._losses: dict[int, list[Ending]] = {}  # The deaths in chunks that went on.
+        self._losses: dict[int, list[Ending]] = {}  # What chunks that went on have given so far.
         self._turn = 0
         self._unread: deque[Ending] = deque()  # An error, or a list of one result.
         self._is_feeding = True
@@ -219,9 +219,10 @@ class _Stream:
             self._early[index if self._ordered else self._turn] = ending
             self._deliver()
 
-    def _on_loss(self, index: int, error: BaseException) -> None:
+    def _on_loss(self, index: int, error: BaseException, earlier_results: list[Any]) -> None:
         with self._changed:
-            self._losses.setdefault(index if self._ordered else self._turn, []).append(error)
+            endings = self._losses.setdefault(index if self._ordered else self._turn, [])
+            endings += [*([result] for result in earlier_results), error]
             self._deliver()
 
     def _deliver(self) -> None:

@@ -70,6 +70,14 @@ class Task:
         """Whether it has passed the error on, and has calls left for another worker."""
         return False
 
+    def on_cuda_lost(self, results: list[Any], error: BaseException | None, begun: int) -> bool:
+        """End the task, or return True if it has calls left for another worker.
+
+        `results` are those of the calls that returned, and `error` that of the last one to begin.
+        """
+        self.end(results if error is None else error)
+        return False
+
     def abort(self) -> None:
         """Drop it if it waits. If it runs, kill its worker: it ends when that is gone."""
         with self._lock:

@@ -112,6 +112,11 @@ class OutOfMemory(Report):
 
 
 @dataclass(frozen=True)
+class StickyError(Report):
+    """The trial met a CUDA error that leaves its worker unusable. Another may have caused it."""
+
+
+@dataclass(frozen=True)
 class Outgrown(Report):
     """The trial would end sooner in a worker with so many threads. Its own has let go of it."""
 

@@ -41,7 +41,7 @@ class Life:
     #: When to stop it; once it is `stopped_for` something, when to kill its worker.
     deadline: float = math.inf
     stopped_for: Cause | None = None
-    #: The workers that died while they worked on it alone.
+    #: The workers that died, or met a sticky error, while they worked on it alone.
     deaths: int = 0
     #: One died while it trained in a group. Apart, the members show whose fault that is.
     trains_alone: bool = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 
 from manyfit.scheduler import decisions as do
@@ -45,6 +46,8 @@ class Scheduler:
         self._residents: dict[int, list[Life]] = {s: [] for d in devices for s in d.slots}
         self._timed: dict[int, Life] = {}
         self._dying: set[int] = set()
+        #: How many trials each slot's present worker has been given.
+        self._opened: Counter[int] = Counter()
         #: Slots without a worker, and the room to start one with when there is work again.
         self._vacant: dict[int, int | None] = {}
         # Dicts for their order: the slots that an event has touched, and those with nothing to do.
@@ -167,10 +170,9 @@ class Scheduler:
                 else:
                     yield from self._postpone(trial, do.Cause.OUT_OF_MEMORY)
                 # Its framework keeps all that it took, and may be in no state to go on.
-                for neighbour in list(self._residents[slot]):
-                    self._packer.release(slot, neighbour.id)
-                    yield from self._postpone(neighbour, do.Cause.WORKER_LOST)
-                yield from self._dismiss(slot)
+                yield from self._replace_worker(slot)
+            case on.StickyError():
+                yield from self._on_sticky_error(trial)
             case on.Outgrown():
                 self._packer.release(slot, trial.id)
                 yield from self._postpone(trial, do.Cause.OUTGROWN, destination=slot)
@@ -180,10 +182,33 @@ class Scheduler:
                 self._evict(trial)
                 del self._unfinished[trial.id]
 
+    def _on_sticky_error(self, trial: Life) -> Iterator[do.Decision]:
+        """Fail the trial only if the error is its own. CUDA reports errors late, to any caller.
+
+        It is the trial's own if the worker has had no other, or if it recurs outside a group.
+        """
+        slot = trial.slot
+        group = [other for other in self._residents[slot] if other.phase is Phase.ADVANCING]
+        suspects = group if trial in group else [trial]
+        _blame(suspects)
+        self._packer.release(slot, trial.id)
+        if self._opened[slot] == 1 or (len(suspects) == 1 and trial.deaths > 1):
+            yield self._abandon(trial, do.Cause.WORKER_LOST)
+        else:  # In the new worker, where a second error costs no other trial its place.
+            yield from self._postpone(trial, do.Cause.WORKER_LOST, destination=slot)
+        yield from self._replace_worker(slot)
+
+    def _replace_worker(self, slot: int) -> Iterator[do.Decision]:
+        for resident in list(self._residents[slot]):
+            self._packer.release(slot, resident.id)
+            yield from self._postpone(resident, do.Cause.WORKER_LOST)
+        yield from self._dismiss(slot)
+
     def _on_slot_lost(self, slot: int) -> Iterator[do.Decision]:
+        del self._opened[slot]
         residents = list(self._residents[slot])
         if slot not in self._dying:
-            _blame(residents)
+            _blame(_at_work(residents))
         self._dying.discard(slot)
         for trial in residents:
             self._packer.release(slot, trial.id)
@@ -228,6 +253,7 @@ class Scheduler:
         trial = self._unfinished[admit.trial]
         trial.phase, trial.slot, trial.attempt = Phase.OPENING, admit.slot, trial.attempt + 1
         self._residents[admit.slot].append(trial)
+        self._opened[admit.slot] += 1
         self._resting.pop(admit.slot, None)
         self._start_clock(trial)
         yield do.Open(admit.slot, trial.id, trial.attempt)
@@ -312,10 +338,14 @@ def _runs(trial: Life) -> bool:
     return trial.stopped_for is None
 
 
-def _blame(residents: Sequence[Life]) -> None:
-    """Their worker has died unasked, of what it was doing: it obeys in order."""
+def _at_work(residents: Sequence[Life]) -> list[Life]:
+    """The trials that a worker was busy with when it died. It obeys its commands in order."""
     advancing = [trial for trial in residents if trial.phase is Phase.ADVANCING]
-    suspects = advancing or [trial for trial in residents if trial.phase is not Phase.PAUSED][:1]
+    return advancing or [trial for trial in residents if trial.phase is not Phase.PAUSED][:1]
+
+
+def _blame(suspects: Sequence[Life]) -> None:
+    """Count a lost worker against a lone suspect. Several train apart, which shows the culprit."""
     for trial in suspects:
         trial.deaths += len(suspects) == 1
         trial.trains_alone = True

@@ -175,6 +175,10 @@ class Coordinator:
         self._ledger.keep_model(report.trial, report.model)
         if self._has_gpu_failed(slot, text):
             return
+        if report.failure.is_sticky:
+            self._trouble = report.failure.exception()
+            self.tell(events.StickyError(report.trial, report.attempt))
+            return
         if faults.may_be_out_of_memory(text):
             self._on_out_of_memory(report, report.failure.exception())
             return

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from manyfit.system.process import bookmark
+from manyfit.workers.cuda_errors import cuda_is_broken, is_sticky
 from manyfit.workers.inheritance import reset_after_task
 from manyfit.workers.packing import Parcel, SharedArrays, Watch, pack
 from manyfit.workers.packing.definitions import withdraw_functions
 from manyfit.workers.packing.registered import withdraw_modules
 
-Action = Callable[[Sequence[Parcel]], list[Parcel]]
+#: Gives the results, in packed lists.
+Action = Callable[[Sequence[Parcel]], Iterable[Parcel]]
 
 
 def _apply(parcels: Sequence[Parcel]) -> list[Parcel]:
@@ -25,36 +27,44 @@ def _apply(parcels: Sequence[Parcel]) -> list[Parcel]:
 # counts the calls that have begun, so that after a death the caller knows which have not.
 
 
-def _map(parcels: Sequence[Parcel]) -> list[Parcel]:
+def _map(parcels: Sequence[Parcel]) -> Iterator[Parcel]:
     """Each call has a parcel, and gets its own copy of the function."""
     skipped, function, *calls = parcels
-    return [_call_alone(n, function, calls[n], 0) for n in range(skipped.open(), len(calls))]
+    for n in _while_cuda_works(range(skipped.open(), len(calls))):
+        yield _call_alone(n, function, calls[n], 0)
 
 
-def _map_apart(parcels: Sequence[Parcel]) -> list[Parcel]:
+def _map_apart(parcels: Sequence[Parcel]) -> Iterator[Parcel]:
     """One parcel has all calls, and the last their number. Each gets its own copy of all."""
     skipped, function, calls, count = parcels
-    return [_call_alone(n, function, calls, n) for n in range(skipped.open(), count.open())]
+    for n in _while_cuda_works(range(skipped.open(), count.open())):
+        yield _call_alone(n, function, calls, n)
 
 
-def _map_together(parcels: Sequence[Parcel]) -> list[Parcel]:
+def _map_together(parcels: Sequence[Parcel]) -> Iterator[Parcel]:
     """One parcel has all calls, which share one copy of it and of the function.
 
     After a write to an array in that copy, each further call gets its own. To put the array back
     would not do: a flag beside it may say that it has been filled.
     """
     skipped, function, calls = parcels
-    packed, rest = _call_until_a_write(skipped.open(), function, calls)
+    packed: list[Parcel] = []
+    try:
+        rest = _call_until_a_write(skipped.open(), function, calls, packed)
+    except BaseException:
+        yield from packed
+        raise
+    yield from packed
+    rest = range(0) if cuda_is_broken() else rest
     fresh = calls.open() if rest else []
-    for n in rest:
-        packed.append(_call_alone(n, function, pack([fresh[n]], share_large=False), 0))
-    return packed
+    for n in _while_cuda_works(rest):
+        yield _call_alone(n, function, pack([fresh[n]], share_large=False), 0)
 
 
 def _call_until_a_write(
-    first: int, packed_function: Parcel, packed_calls: Parcel
-) -> tuple[list[Parcel], range]:
-    """The results, and the calls that are left."""
+    first: int, packed_function: Parcel, packed_calls: Parcel, packed: list[Parcel]
+) -> range:
+    """Add the results to `packed`, and return the calls that are left."""
     with _Call() as watch:
         function, in_function = watch.open_listing(packed_function)
         calls, in_calls = watch.open_listing(packed_calls)
@@ -62,18 +72,32 @@ def _call_until_a_write(
         watch.start()
         results: list[Any] = []
         last, rest = [], range(0)
-        for n in range(first, len(calls)):
+        for n in _while_cuda_works(range(first, len(calls))):
             bookmark.move_to(n + 1)
             if results:
                 reset_after_task()
-            result = function(*calls[n])
+            try:
+                result = function(*calls[n])
+            except Exception as error:
+                if is_sticky(error) or cuda_is_broken():  # It costs this call alone.
+                    packed.append(_pack_results(results))
+                raise
             if arrays and arrays.were_written_by(n):
                 last, rest = [_pack_results([result])], range(n + 1, len(calls))
                 arrays.restore_after(n)  # Earlier results may hold them too.
                 break
             results.append(result)
         arrays.report()
-        return [_pack_results(results), *last], rest
+        packed += [_pack_results(results), *last]
+        return rest
+
+
+def _while_cuda_works(calls: range) -> Iterator[int]:
+    """End a chunk after a call that has broken CUDA. The caller sends the rest to a new worker."""
+    for n in calls:
+        yield n
+        if cuda_is_broken():
+            return
 
 
 ACTIONS: dict[str, Action] = {

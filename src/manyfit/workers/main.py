@@ -16,6 +16,7 @@ from manyfit.system.process import bookmark
 from manyfit.workers.calls import ACTIONS, Action, clean_up
 from manyfit.workers.channel import Channel
 from manyfit.workers.context import Context, using
+from manyfit.workers.cuda_errors import cuda_is_broken
 from manyfit.workers.growth import Growth
 from manyfit.workers.inheritance import take_warnings
 from manyfit.workers.messages import Message, Notice, Outcome, Setup
@@ -98,23 +99,28 @@ class _Worker:
         action = self._converse if message.kind == "converse" else ACTIONS[message.kind]
         results, failure = self._attempt(action, message.parcels)
         bloated = self._growth.is_excessive(in_transit=(*message.parcels, *results))
-        outcome = Outcome(failure, self._warnings(), bloated)
-        if message.kind.startswith("map"):
-            bookmark.move_to(0)  # Before the answer, or it could be read as the next task's.
+        has_lost_cuda = failure.is_sticky if failure else cuda_is_broken()
+        # Before the answer, or the bookmark could be read as the next task's.
+        begun = bookmark.move_to(0) if message.kind.startswith("map") else 0
+        outcome = Outcome(failure, self._warnings(), bloated, has_lost_cuda, begun)
         self._channel.send(Message("done", results, outcome))
         return True
 
     def _attempt(
         self, action: Action, parcels: Sequence[Parcel]
     ) -> tuple[list[Parcel], Failure | None]:
+        results: list[Parcel] = []
         try:
             _reopen_closed_streams()
             self._inheritance.apply()
-            return action(parcels), None
+            for result in action(parcels):
+                results.append(result)  # One by one, to keep those that precede an error.
+            return results, None
         except SystemExit:
             raise  # Raised again in the caller, it would end the user's script without a word.
         except BaseException as error:
-            return [], Failure.capture(error)
+            failure = Failure.capture(error)
+            return results if failure.is_sticky else [], failure
         finally:
             _flush_streams()
 

@@ -56,6 +56,10 @@ class Outcome(NamedTuple):
     warnings: Sequence[Notice] = ()
     bloated: bool = False
     """The worker has grown so much that it should be replaced."""
+    has_lost_cuda: bool = False
+    """A sticky error has left CUDA unusable, so the worker has to be replaced."""
+    begun: int = 0
+    """Of a chunk, the calls that have begun. Without CUDA a worker begins no more."""
 
 
 class Undelivered(EOFError):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 
 _own: int | None = None
+_number = 0
 
 
 def create() -> int:
@@ -29,6 +30,10 @@ def adopt(descriptor: int | None) -> None:
     _own = descriptor
 
 
-def move_to(number: int) -> None:
+def move_to(number: int) -> int:
+    """Set the number, and return the previous one."""
+    global _number
+    previous, _number = _number, number
     if _own is not None:
         os.lseek(_own, number, os.SEEK_SET)
+    return previous

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, TypeVar
 
+from manyfit.workers import cuda_errors
 from manyfit.workers.packing.pickler import Pickler, Trip, loads
 from manyfit.workers.packing.registered import explain_missing
 
@@ -33,6 +34,8 @@ class Failure:
     builtin: str
     #: The exception itself, if it could be packed.
     data: bytes | None
+    #: Whether it has left CUDA unusable in its process, which therefore has to be replaced.
+    is_sticky: bool = False
 
     @classmethod
     def capture(cls, error: BaseException) -> Failure:
@@ -56,6 +59,7 @@ class Failure:
             kind.__name__,
             builtin.__name__,
             _try_dumps(error),
+            cuda_errors.is_sticky(error) or cuda_errors.cuda_is_broken(),
         )
 
     def exception(self) -> BaseException:
