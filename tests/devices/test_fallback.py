@@ -1,12 +1,15 @@
 """The driver shows a GPU and the frameworks here cannot use it, as with any CPU build."""
 
 import os
+import sys
+from dataclasses import replace
 
 import pytest
 
 import manyfit
 from kit import X, Y, mlp
 from leaks import no_leaks  # noqa: F401
+from manyfit.devices import frameworks, plan
 from manyfit.devices.frameworks import TITLES, has_cuda_build
 from manyfit.workers.fallback import require_gpu
 
@@ -102,3 +105,60 @@ def test_a_framework_that_sees_the_gpu_runs_and_may_have_a_helper_on_the_cpu(poo
         return data, len(layers), int(jax.numpy.ones(2).sum())
 
     assert pool.apply(task) == (2, 2, 2)
+
+
+@pytest.fixture
+def advice(machine, caplog):
+    """Gives what has been logged on a machine with two GPUs that no framework is built for."""
+    machine("tt", simulated=False)
+    frameworks.tell_of_cpu_build.cache_clear()
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "manyfit"]
+
+
+@pytest.mark.parametrize("backend", TITLES)
+def test_a_cpu_build_gets_the_workers_of_a_cpu_machine_unless_gpus_are_asked_for(advice, backend):
+    for options in ({}, {"per_gpu": 5}, {"processes": 3}, {"at_most": 1}):
+        planned = [replace(p, cpu_builds=frozenset()) for p in plan(backend=backend, **options)]
+        assert planned == plan(devices="cpu", **options)
+    (text,) = advice()
+    assert f"installed {TITLES[backend]} is a build without CUDA" in text
+    for options in ({"devices": [0, 1]}, {"gpus_per_task": 2}):
+        assert all(p.uuids and not p.cpu_builds for p in plan(backend=backend, **options))
+
+
+@pytest.mark.parametrize(
+    ("backend", "file", "text"),
+    [
+        ("jax", "jax_plugins/xla_cuda12/__init__.py", ""),
+        ("torch", "torch/version.py", "cuda: Optional[str] = '12.8'"),
+        ("tensorflow", "tensorflow/python/platform/build_info.py", "[('is_cuda_build', True)]"),
+    ],
+)
+def test_a_cuda_build_keeps_the_gpus(advice, tmp_path, monkeypatch, backend, file, text):
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text(text)
+    (tmp_path / file.partition("/")[0] / "__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, file.partition("/")[0], raising=False)
+    assert all(p.uuids and backend not in p.cpu_builds for p in plan(backend=backend))
+    assert advice() == []
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+def test_without_devices_a_cpu_build_trains_and_predicts_and_is_told_once(advice, tmp_path):
+    results = manyfit.fit(mlp, X, Y, directory=tmp_path, verbose=0)
+    assert (results[0].status, results[0].device) == ("completed", "cpu")
+    assert results.predict(X)[0].shape == (len(X), 3)
+    assert len(advice()) == 1
+
+
+@pytest.mark.every_backend
+@pytest.mark.old_stack
+def test_a_pool_keeps_its_gpus_for_other_libraries_and_lets_a_cpu_build_run(advice, tmp_path):
+    with manyfit.Pool(1) as pool:
+        assert pool.apply(os.getenv, ("CUDA_VISIBLE_DEVICES",)).startswith("GPU-")
+        assert advice() == []
+        assert pool.apply(lambda: mlp()(X).shape[0]) == len(X)
+        assert len(advice()) == 1
+        (trial,) = manyfit.fit(mlp, X, Y, pool=pool, directory=tmp_path, verbose=0)
+    assert (trial.status, trial.device, len(advice())) == ("completed", "cpu", 1)

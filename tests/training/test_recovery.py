@@ -167,10 +167,10 @@ def test_a_sticky_cuda_error_fails_only_the_trial_at_fault(together):
     kit.assert_matches(results[0], kit.stock(results[0], mlp, X, Y, epochs=2))
 
 
-def test_a_framework_that_sees_no_gpu_ends_the_run_at_once(machine):
+def test_a_framework_that_does_not_see_a_named_gpu_ends_the_run_at_once(machine):
     machine("t", simulated=False)
     with pytest.raises(RuntimeError, match="sees only the CPU"):
-        manyfit.fit(mlp, X, Y, verbose=0)
+        manyfit.fit(mlp, X, Y, devices=[0], verbose=0)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,8 @@ class Request:
     trials: int | None = None
     #: Where workers train in gangs, of one on each host: the gangs, and so the most on a host.
     gangs: int | None = None
+    #: For `fit`: Keras's backend.
+    backend: str | None = None
 
     def __post_init__(self) -> None:
         checked(self.processes, self.per_gpu, self.gpus_per_task, may_pack=self.trials is not None)
@@ -51,6 +53,7 @@ class Request:
             at_most=self.trials,
             may_pack=self.trials is not None,
             share=share,
+            backend=self.backend,
         )
 
 

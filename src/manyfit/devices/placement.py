@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from manyfit.devices import limits, nvml
 
@@ -39,6 +39,14 @@ class Placement:
     """Where the workers of other hosts reach that host."""
     is_remote: bool = False
     """Whether that host is another than the caller's."""
+    cpu_builds: frozenset[str] = frozenset()
+    """The frameworks that cannot use its host's GPUs, and may use the CPU: nobody named GPUs."""
+
+    def for_backend(self, backend: str) -> Placement:
+        """The same worker without its GPUs, if this backend of Keras may do without them."""
+        if backend not in self.cpu_builds:
+            return self
+        return replace(self, devices=("cpu",), uuids=(), memory=None, memory_limit=None)
 
     @property
     def label(self) -> str:

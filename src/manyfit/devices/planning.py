@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from manyfit.devices.frameworks import cpu_builds, tell_of_cpu_build
 from manyfit.devices.gpus import Devices, chosen_gpus
 from manyfit.devices.nvml import Gpu
 from manyfit.devices.placement import CONTEXT_BYTES, Placement
@@ -46,22 +47,30 @@ def plan(
     at_most: int | None = None,
     may_pack: bool = False,
     share: Share | None = None,
+    backend: str | None = None,
 ) -> list[Placement]:
     """Place the workers. `at_most` caps their number, which leaves each more threads.
 
     A caller that packs by measurement passes `may_pack`. For `per_gpu="auto"` it gets the most
     workers that it may ever use, and sets their memory limits itself.
+
+    A caller whose workers compute with Keras passes its `backend`. Unless GPUs were asked for, a
+    build of it without CUDA gets the workers of a machine without GPUs.
     """
     sharing, size = checked(processes, per_gpu, gpus_per_task, may_pack=may_pack)
     packs = isinstance(per_gpu, str)
     most = UNBOUNDED if at_most is None else max(1, at_most)
 
     gpus = chosen_gpus(devices, None if share is None else share.uuids)
+    lacking = cpu_builds() if gpus and devices is None and size == 1 else frozenset()
+    if backend is not None and backend in lacking:
+        tell_of_cpu_build(backend)
+        gpus = {}
     groups = _group(_with_room(gpus, named=devices is not None), size)
     cores = usable_cores() if share is None else share.cores
     if not groups:
         count = min(processes, most) if processes else _fit_host(min(cores, most), at_least=1)
-        return [Placement(("cpu",), _threads(cores, count))] * count
+        return [Placement(("cpu",), _threads(cores, count), cpu_builds=lacking)] * count
     if processes:
         seats = _seat_all(groups, min(processes, most))
     elif packs:
@@ -70,7 +79,10 @@ def plan(
         seats = _seat_each(groups, sharing, most)
     limits = {group: None if packs else _limit(group, n) for group, n in Counter(seats).items()}
     threads = _threads(cores, len(seats))
-    return [Placement(g.devices, threads, g.uuids, g.memory, limits[g]) for g in seats]
+    return [
+        Placement(g.devices, threads, g.uuids, g.memory, limits[g], cpu_builds=lacking)
+        for g in seats
+    ]
 
 
 def checked(

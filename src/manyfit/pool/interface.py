@@ -20,7 +20,7 @@ from manyfit.pool.results import AsyncResult, Callback, Future, FutureTask
 from manyfit.pool.streams import IMapIterator
 from manyfit.pool.task import Task
 from manyfit.workers import Port
-from manyfit.workers.inheritance import Inheritance
+from manyfit.workers.inheritance import Inheritance, keras_backend
 from manyfit.workers.launch import LocalWorker
 from manyfit.workers.packing import Parcel, one_submission, pack
 
@@ -218,7 +218,8 @@ class Pool:
         cluster: str | None,
         gangs: int | None = None,
     ) -> Pool:
-        request = Request(processes, devices, per_gpu, gpus_per_task, max(1, trials), gangs)
+        where = processes, devices, per_gpu, gpus_per_task
+        request = Request(*where, max(1, trials), gangs, keras_backend())
         pool = cls.__new__(cls)
         pool._start(_places(request, cluster), [], None)
         return pool

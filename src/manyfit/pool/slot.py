@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from manyfit.devices import Placement
+from manyfit.devices.frameworks import tell_of_cpu_build
 from manyfit.pool.backlog import Backlog, Terminated
 from manyfit.pool.task import Task
 from manyfit.workers.death import Death, HostLost
@@ -140,8 +141,8 @@ class Slot:
         self._worker = worker = self._terms.launch(self._placement, self._inheritance)
         if self._terminated:
             worker.kill()
-        number, devices = next(self._terms.numbers), self._placement.devices
-        setup = Setup(number, devices, self._inheritance, tuple(self._legacy))
+        number, place, legacy = next(self._terms.numbers), self._placement, tuple(self._legacy)
+        setup = Setup(number, place.devices, self._inheritance, legacy, place.cpu_builds)
         worker.send(Message("start", self._terms.initializer, setup))
         while (reply := worker.receive()).kind != "done":
             if reply.kind == "took" and reply.detail is None:  # Too many to hand over.
@@ -236,6 +237,8 @@ class Slot:
     def _unpack(self, reply: Message) -> tuple[list[Any], BaseException | None]:
         """The results of a task's calls, and the error that has ended them."""
         outcome: Outcome = reply.detail
+        for framework in outcome.fell_back:
+            tell_of_cpu_build(framework)
         try:
             for notice in outcome.warnings:
                 self._terms.warn(notice)

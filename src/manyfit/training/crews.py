@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
+from manyfit.devices.frameworks import cpu_builds, tell_of_cpu_build
 from manyfit.devices.placement import CONTEXT_BYTES, Placement
 from manyfit.pool import Conversation, Ended, HostLost, Pool
 from manyfit.runs.framework import import_keras
@@ -18,6 +19,7 @@ from manyfit.training.luggage import Luggage
 from manyfit.training.protocol import Line, OpenTrial, Packed, Quit, Ready
 from manyfit.training.worker.serving import serve
 from manyfit.workers.context import current
+from manyfit.workers.inheritance import keras_backend
 from manyfit.workers.packing import CannotTravel, Parcel, pack
 
 Deliver = Callable[[int, object], None]
@@ -167,7 +169,10 @@ class PoolCrew:
             living = [n for n, place in enumerate(everyone) if place.host not in crew.lost_hosts]
             wanted = self._at_most - len(taken.intersection(living))
             self._numbers += [n for n in living if n not in taken][:wanted]
-            self.placements = [everyone[n] for n in self._numbers]
+            backend = keras_backend()
+            self.placements = [everyone[n].for_backend(backend) for n in self._numbers]
+            if any(backend in placement.cpu_builds for placement in self.placements):
+                tell_of_cpu_build(backend)
         return range(before, len(self._numbers))
 
 
@@ -175,7 +180,10 @@ class InlineCrew:
     """One slot, whose commands run inside `pump`."""
 
     def __init__(self) -> None:
-        self.placements: Sequence[Placement] = [Placement(current().devices, threads=1)]
+        devices = current().devices
+        if devices != ("cpu",) and keras_backend() in cpu_builds():
+            devices = ("cpu",)
+        self.placements: Sequence[Placement] = [Placement(devices, threads=1)]
         self.is_packed, self.hired_at = False, time.monotonic()
         self._commands: deque[object] = deque()
         self._trainer: Any = None

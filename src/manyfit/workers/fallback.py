@@ -2,17 +2,24 @@
 
 A task is stopped at the first sign that it computes with such a framework, and no sooner: by
 then it has configured its devices. Importing one is no such sign, and nor is reading data with it.
+
+Where nobody has named the GPUs, a build without CUDA is not stopped, and the caller is told of it.
 """
 
 from __future__ import annotations
 
 import functools
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from manyfit.devices.frameworks import TITLES, diagnose, gpus_seen, has_cuda_build
+from manyfit.devices.frameworks import (
+    TITLES,
+    diagnose,
+    gpus_are_simulated,
+    gpus_seen,
+    has_cuda_build,
+)
 from manyfit.workers.inheritance import keras_backend, when_imported
 from manyfit.workers.inheritance.imports import imported
 
@@ -20,6 +27,9 @@ from manyfit.workers.inheritance.imports import imported
 _given: tuple[str, ...] = ()
 #: The frameworks that were used, and saw a GPU.
 _cleared: set[str] = set()
+#: The frameworks that may compute on the CPU, and those of them that have.
+_cpu_builds: frozenset[str] = frozenset()
+fell_back: set[str] = set()
 
 
 class GpuNotSeen(RuntimeError):
@@ -36,18 +46,13 @@ def require_gpu() -> None:
     backend = _backend_in_use()
     names = [backend] if backend else [name for name in TITLES if imported(name)]
     if names and not any(map(gpus_seen, names)):
-        raise _error(names[0])
+        _stop(names[0])
 
 
-def gpus_are_simulated() -> bool:
-    """Whether logical CPU devices stand in for the GPUs of a stand-in driver."""
-    return os.environ.get("MANYFIT_SIMULATED_GPUS") == "1"
-
-
-def watch_for_fallback(devices: tuple[str, ...]) -> None:
-    global _given
+def watch_for_fallback(devices: tuple[str, ...], cpu_builds: frozenset[str]) -> None:
+    global _given, _cpu_builds
     if not gpus_are_simulated():
-        _given = devices
+        _given, _cpu_builds = devices, cpu_builds
         when_imported("tensorflow", _watch_tensorflow)
         when_imported("jax", _watch_jax)
         when_imported("torch", _watch_torch)
@@ -118,7 +123,13 @@ def _check(name: str, sees_a_gpu: Callable[[str], object] = gpus_seen) -> None:
     if sees_a_gpu(name):
         _cleared.add(name)
     elif name == _backend_in_use() or not any(_has_gpu(other) for other in TITLES if other != name):
+        _stop(name)
+
+
+def _stop(name: str) -> None:
+    if name not in _cpu_builds:
         raise _error(name)
+    fell_back.add(name)
 
 
 def _has_gpu(name: str) -> bool:

@@ -17,6 +17,7 @@ from manyfit.workers.calls import ACTIONS, Action, clean_up
 from manyfit.workers.channel import Channel
 from manyfit.workers.context import Context, using
 from manyfit.workers.cuda_errors import cuda_is_broken
+from manyfit.workers.fallback import fell_back
 from manyfit.workers.growth import Growth
 from manyfit.workers.inheritance import take_warnings
 from manyfit.workers.messages import Message, Notice, Outcome, Setup
@@ -63,7 +64,7 @@ class _Worker:
         self._channel = channel
         self._inheritance = setup.inheritance
         self._legacy = setup.legacy
-        self._pin = Pin(setup.devices)
+        self._pin = Pin(setup.devices, setup.cpu_builds)
         self._growth = Growth()
         self._had_segments = False
         behave_like_a_pool_worker(setup.number)
@@ -102,7 +103,7 @@ class _Worker:
         has_lost_cuda = failure.is_sticky if failure else cuda_is_broken()
         # Before the answer, or the bookmark could be read as the next task's.
         begun = bookmark.move_to(0) if message.kind.startswith("map") else 0
-        outcome = Outcome(failure, self._warnings(), bloated, has_lost_cuda, begun)
+        outcome = Outcome(failure, self._warnings(), bloated, has_lost_cuda, begun, (*fell_back,))
         self._channel.send(Message("done", results, outcome))
         return True
 

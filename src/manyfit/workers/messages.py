@@ -42,6 +42,8 @@ class Setup(NamedTuple):
     inheritance: Inheritance
     legacy: Sequence[bytes] = ()
     """What the initializer took from queues in the worker that this one replaces."""
+    cpu_builds: frozenset[str] = frozenset()
+    """As in its `Placement`."""
 
 
 class Notice(NamedTuple):
@@ -60,6 +62,8 @@ class Outcome(NamedTuple):
     """A sticky error has left CUDA unusable, so the worker has to be replaced."""
     begun: int = 0
     """Of a chunk, the calls that have begun. Without CUDA a worker begins no more."""
+    fell_back: Sequence[str] = ()
+    """The frameworks that have computed on the CPU in a worker with GPUs."""
 
 
 class Undelivered(EOFError):

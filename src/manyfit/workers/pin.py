@@ -22,7 +22,7 @@ _GPU = re.compile(r"gpu:(\d+)", re.IGNORECASE)
 class Pin:
     """Guards the variables and `tf.device`, and notes each choice that it overrules."""
 
-    def __init__(self, devices: tuple[str, ...]) -> None:
+    def __init__(self, devices: tuple[str, ...], cpu_builds: frozenset[str]) -> None:
         self._devices = devices
         self._gpus = sum(device != "cpu" for device in devices)
         self._pinned = {_VARIABLE: os.environ[_VARIABLE]}
@@ -34,7 +34,7 @@ class Pin:
         self._guard_variables()
         when_imported("tensorflow", self._guard_tensorflow)
         if self._gpus:
-            watch_for_fallback(devices)
+            watch_for_fallback(devices, cpu_builds)
 
     def after_task(self) -> str | None:
         """The warning to give, if the task was overruled."""
