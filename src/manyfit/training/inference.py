@@ -17,6 +17,7 @@ from manyfit.training.arguments import check_pool
 from manyfit.training.kinds import Kind, kind_of
 from manyfit.training.options import whole_number
 from manyfit.training.worker.applying import Request, apply, apply_in_worker
+from manyfit.workers.inheritance import keras_backend
 
 
 def evaluate(
@@ -106,7 +107,9 @@ def _workers(
 ) -> Iterator[Pool]:
     check_pool(pool)
     if pool is None:
-        with Pool._on(plan(processes, devices, per_gpu, at_most=models)) as own:
+        with Pool._on(
+            plan(processes, devices, per_gpu, at_most=models, backend=keras_backend())
+        ) as own:
             yield own
     elif processes is not None or devices is not None or per_gpu != 1:
         raise ValueError("Pass `processes`, `devices` and `per_gpu` to the `Pool`, not beside it.")

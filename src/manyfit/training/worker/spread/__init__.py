@@ -20,13 +20,14 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+from manyfit.devices.frameworks import gpus_are_simulated
 from manyfit.training.protocol import SetupError
 from manyfit.training.worker import enlisting
 from manyfit.training.worker.compat import BACKEND
 from manyfit.training.worker.spread import hosts
 from manyfit.training.worker.spread.base import Spread
 from manyfit.workers import context
-from manyfit.workers.fallback import gpus_are_simulated, require_gpu
+from manyfit.workers.fallback import require_gpu
 
 __all__ = ["Spread", "prepare", "spread_for"]
 
