@@ -37,7 +37,8 @@ class Conversation(Task):
         inbox: Callable[[object], None],
         placement: Placement | None = None,
     ) -> None:
-        super().__init__("converse", [pack(serve)], Inheritance.capture(), "a trial", self._finish)
+        parcel, inheritance = pack(serve), Inheritance.for_training()
+        super().__init__("converse", [parcel], inheritance, "a trial", self._finish)
         self.slot, self.placement = slot, placement
         self._inbox = inbox
         self._outbox: queue.SimpleQueue[Parcel | None] = queue.SimpleQueue()

@@ -21,9 +21,9 @@ from manyfit.workers.inheritance import (
     side_effects,
     standard,
 )
-from manyfit.workers.inheritance.imports import observe_imports
+from manyfit.workers.inheritance.imports import observe_imports, pinned_sources
 from manyfit.workers.inheritance.settings import Values
-from manyfit.workers.packing import initializer, registered
+from manyfit.workers.packing import initializer, notices, registered
 from manyfit.workers.packing.origins import current_directory
 
 _LIBRARIES = (*standard.LIBRARIES, *frameworks.LIBRARIES, *keras_settings.REGISTRIES)
@@ -44,6 +44,8 @@ class Inheritance:
     patches: dict[patches.Target, patches.Patch]
     generators: dict[str, object]
     effects: side_effects.SideEffects
+    #: Only for a worker of `fit`, which has to train the model that the caller would.
+    sources: edits.Sources | None = None
 
     @classmethod
     def capture(cls) -> Inheritance:
@@ -63,6 +65,11 @@ class Inheritance:
             return earlier  # The same object compares at once.
         _captured = now
         return now
+
+    @classmethod
+    def for_training(cls) -> Inheritance:
+        """Also the text of the user's modules. A value that a trial lacks is then an error."""
+        return replace(cls.capture(), sources=edits.sources())
 
     def environment(self) -> dict[str, str]:
         """The environment to start a worker with."""
@@ -84,6 +91,7 @@ class Inheritance:
         return self is not previous and (
             environment.needs_restart(previous.variables, self.variables)
             or self.imports.outdate(previous.imports)
+            or bool(self.sources and self.sources.are_edited and not previous.sources)
         )
 
     def apply(self) -> None:
@@ -98,6 +106,9 @@ class Inheritance:
         if self is _applied:
             return
         previous, _applied = _applied, self
+        notices.set_strict(self.sources is not None)
+        pinned_sources.clear()
+        pinned_sources.update(self.sources.texts if self.sources else {})
         if previous is None:  # The worker was started with this environment.
             seeds.before_initializer()
             observe_imports(_importing)

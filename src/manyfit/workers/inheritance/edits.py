@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
@@ -9,9 +10,11 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping
 from importlib.machinery import SourceFileLoader
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
+from manyfit.workers.inheritance import imports
 from manyfit.workers.packing.notices import note_missing
 from manyfit.workers.packing.origins import file_of, is_library
 
@@ -42,7 +45,8 @@ class Imports(NamedTuple):
         """In a worker: note those of its modules that are newer than the caller's."""
         for name in modules:
             file = file_of(sys.modules.get(name))
-            if file and name in self.versions and _version(file) != self.versions[name]:
+            is_checked = file and name in self.versions and name not in imports.pinned_sources
+            if file and is_checked and _version(file) != self.versions[name]:
                 note_missing(
                     f"version of `{name}`",
                     f"{file} was edited after the caller imported it, and they run the new code",
@@ -50,7 +54,17 @@ class Imports(NamedTuple):
                 )
 
 
+class Sources(NamedTuple):
+    """The user's modules as the caller imported them, whatever has happened to their files."""
+
+    #: By name. None for a module whose file was edited before it could be read.
+    texts: Mapping[str, bytes | None]
+    #: Whether any file differs by now, so that an earlier task may have imported other code.
+    are_edited: bool
+
+
 _lock = threading.RLock()
+_texts: dict[str, bytes | None] = {}
 _module_count = 0
 _libraries: set[str] = set()
 #: Importing or reloading a module gives it a new spec.
@@ -76,6 +90,14 @@ def capture() -> Imports:
         return _imports
 
 
+def sources() -> Sources:
+    with _lock:
+        versions = capture().versions
+        files = {name: file for name in _texts if (file := file_of(sys.modules.get(name)))}
+        are_edited = any(_version(file) != versions.get(name) for name, file in files.items())
+        return Sources({name: _texts[name] for name in files}, are_edited)
+
+
 def _spec_of(module: object) -> object:
     return getattr(module, "__spec__", None)
 
@@ -91,7 +113,14 @@ def _look_at(name: str) -> Version | None:
         return None
     _specs[name] = _spec_of(module)
     version = _version(file)
-    return _OVERWRITTEN if version and _was_edited(module, file, version) else version
+    if version and _was_edited(module, file, version):
+        _texts[name] = None
+        return _OVERWRITTEN
+    _texts.pop(name, None)
+    if file.endswith(".py"):
+        with contextlib.suppress(OSError):
+            _texts[name] = Path(file).read_bytes()
+    return version
 
 
 def _version(file: str) -> Version | None:
@@ -115,16 +144,24 @@ def _was_edited(module: Any, file: str, version: Version) -> bool:
     try:
         with warnings.catch_warnings():  # The import has given them already.
             warnings.simplefilter("ignore")
-            on_disk = set(_code_in(loader.source_to_code(loader.get_data(file), file)))
+            on_disk = set(
+                map(_logic_of, _code_in(loader.source_to_code(loader.get_data(file), file)))
+            )
     except (OSError, SyntaxError, ValueError):
         return True
     classes = [value for value in vars(module).values() if isinstance(value, type)]
     return any(
-        value.__code__.co_filename == file and value.__code__ not in on_disk
+        value.__code__.co_filename == file and _logic_of(value.__code__) not in on_disk
         for owner in (module, *classes)
         for value in list(vars(owner).values())
         if isinstance(value, FunctionType)
     )
+
+
+def _logic_of(code: CodeType) -> object:
+    """Equal for code that only a comment or a blank line has moved."""
+    constants = [_logic_of(c) if isinstance(c, CodeType) else (type(c), c) for c in code.co_consts]
+    return code.co_name, code.co_code, code.co_names, code.co_varnames, *constants
 
 
 def _code_in(code: CodeType) -> Iterator[CodeType]:

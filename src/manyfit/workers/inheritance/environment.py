@@ -22,8 +22,8 @@ _READ_ONCE = (
 _SET_BY_IMPORTS = ("TF_CPP_MIN_LOG_LEVEL", "TF_FORCE_GPU_ALLOW_GROWTH", "TORCHINDUCTOR_CACHE_DIR")
 _DEFAULT_BACKEND = "tensorflow"
 #: Forked workers agree on the order of `set(labels)`. So do ours, though not with their caller,
-#: whose own seed cannot be asked for.
-_HASH_SEED = str(int.from_bytes(os.urandom(4), "big"))
+#: whose own seed cannot be asked for. It is fixed, so that a resumed trial keeps its order.
+_HASH_SEED = "1"
 
 _latest: tuple[object, str | None, dict[str, str]] = (None, None, {})
 

@@ -1,13 +1,18 @@
-"""Hooks into imports: after that of a given module, and around each one that a task sets off."""
+"""Hooks into imports: after that of a given module, and around each one that a task sets off.
+
+They also let a worker of `fit` run the user's modules as the caller imported them.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import importlib.util
+import linecache
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 Observer = Callable[[str], contextlib.AbstractContextManager[object]]
@@ -15,6 +20,8 @@ Observer = Callable[[str], contextlib.AbstractContextManager[object]]
 _waiting: dict[str, list[Callable[[Any], object]]] = {}
 _observer: Observer | None = None
 _observing = False
+#: By name, the text to run in place of a module's file. With None, importing it is an error.
+pinned_sources: dict[str, bytes | None] = {}
 
 
 def when_imported(name: str, callback: Callable[[Any], object]) -> None:
@@ -54,15 +61,35 @@ class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in _waiting and not (_observer and _is_observed()):
+        is_hooked = name in _waiting or (_observer and _is_observed())
+        if not is_hooked and name not in pinned_sources:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
-                if spec.loader and (name in _waiting or type(spec.loader) is SourceFileLoader):
+                is_source = type(spec.loader) is SourceFileLoader
+                if is_source and name in pinned_sources:
+                    spec.loader = _PinnedLoader(name, str(spec.origin))
+                if is_hooked and spec.loader and (name in _waiting or is_source):
                     spec.loader = _Loader(spec)  # type: ignore[assignment]
                 return spec
         return None
+
+
+class _PinnedLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType | None:
+        text = pinned_sources.get(fullname, on_disk := self.get_data(self.path))
+        if text == on_disk:
+            return super().get_code(fullname)
+        if text is None:
+            raise ValueError(
+                f"Workers lack the caller's version of `{fullname}`: {self.path} was edited after "
+                f"the caller imported it. Call `importlib.reload({fullname})`, or start again."
+            )
+        # For tracebacks and AutoGraph. Without a time, the entry is not checked against the file.
+        lines = importlib.util.decode_source(text).splitlines(keepends=True)
+        linecache.cache[self.path] = (len(text), None, lines, self.path)
+        return self.source_to_code(text, self.path)
 
 
 class _Loader:

@@ -14,11 +14,12 @@ The modules:
     module_state     brings those up to date in the worker, which imports the modules afresh
     registered       modules that exist only in the caller's `sys.modules`
     hazards          code that depends on what cannot travel, such as the order of a set
+    script_globals   `globals()` in a function that came by value
     initializer      the globals that a pool's initializer bound
     writes           notices a task's writes to the script's globals and classes
     overlap          undoes a call's writes to the arrays that its chunk shares
     refusals         the error for what cannot travel
-    notices          the warning for what a worker lacks
+    notices          the warning or error for what a worker lacks
 """
 
 from manyfit.workers.packing.failure import Failure

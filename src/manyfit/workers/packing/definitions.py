@@ -70,6 +70,10 @@ def lookups_in(code: CodeType) -> tuple[str | None, ...]:
     return tuple(found)
 
 
+def computes_global_names(code: CodeType) -> bool:
+    return "globals" in names_in(code)[0] and None in lookups_in(code)
+
+
 def _is_joined(code: CodeType, string: dis.Instruction) -> bool:
     """Whether a key is only the start of one, as in `f"lr_{name}"`."""
     for op in dis.get_instructions(code):

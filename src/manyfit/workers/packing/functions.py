@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from manyfit.workers.packing import initializer, writes
 from manyfit.workers.packing.definitions import (
+    computes_global_names,
     flatten_code,
     is_filled,
     is_found_by_name,
@@ -29,6 +30,7 @@ from manyfit.workers.packing.definitions import (
     stand_in_for,
 )
 from manyfit.workers.packing.origins import Origin, origin_of
+from manyfit.workers.packing.script_globals import checked_globals
 
 if TYPE_CHECKING:
     from manyfit.workers.packing.pickler import Pickler
@@ -71,6 +73,9 @@ def _by_value(pickler: Pickler, function: FunctionType, origin: Origin, own: set
     borrowed: list[str] = []
     if origin is Origin.SCRIPT or needs_only_modules(function):
         namespace = stand_in_for(pickler, function.__globals__)
+        if pickler.reach is not None and computes_global_names(function.__code__):
+            names = [name for name in function.__globals__ if not name.startswith("__")]
+            values.setdefault("globals", functools.partial(checked_globals, frozenset(names)))
     elif own:
         namespace, borrowed = stand_in_for(pickler, function.__globals__), sorted(set(used) - own)
         values = {name: values[name] for name in sorted(own)}

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
-from manyfit.workers.packing.definitions import is_filled, lookups_in, names_in
+from manyfit.workers.packing import script_globals
+from manyfit.workers.packing.definitions import computes_global_names, is_filled, names_in
 from manyfit.workers.packing.notices import note_missing
 
 _ORDERERS = frozenset({"list", "tuple", "enumerate", "zip"})
@@ -35,12 +36,12 @@ class Hazard(NamedTuple):
 
 def hazards_in(function: FunctionType, *, has_its_module: bool) -> Iterator[Hazard]:
     code = function.__code__
-    if not has_its_module and "globals" in names_in(code)[0] and None in lookups_in(code):
+    if not has_its_module and computes_global_names(code):
         yield Hazard(
             "other globals",
             f"`{function.__name__}` computes a name for `globals()`, and only the globals that "
             "its code spells out travel",
-            "Keep those values in a dict, and look them up there.",
+            script_globals.REMEDY,
         )
     if any(_is_set_of_strings(function, name) for name in _put_in_order(code)):
         yield Hazard(

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dis
+import functools
 import importlib
 from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
@@ -95,7 +96,7 @@ def bind(function: FunctionType, values: dict[str, Any]) -> None:
     namespace = function.__globals__
     namespace.update(without_kept(namespace, values))
     if _opening:
-        _assigned.update((id(namespace), name) for name in _assigned_in(function.__code__))
+        _assigned.update((id(namespace), name) for name in assigned_in(function.__code__))
 
 
 def without_kept(owner: Any, values: dict[str, Any]) -> dict[str, Any]:
@@ -105,11 +106,12 @@ def without_kept(owner: Any, values: dict[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in values.items() if k not in kept} if kept else values
 
 
-def _assigned_in(code: CodeType) -> Iterator[str]:
-    yield from (op.argval for op in dis.get_instructions(code) if op.opname == "STORE_GLOBAL")
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _assigned_in(constant)
+@functools.lru_cache(maxsize=4096)
+def assigned_in(code: CodeType) -> frozenset[str]:
+    """The globals that `code` assigns to."""
+    own = (op.argval for op in dis.get_instructions(code) if op.opname == "STORE_GLOBAL")
+    inner = (assigned_in(const) for const in code.co_consts if isinstance(const, CodeType))
+    return frozenset(own).union(*inner)
 
 
 def _items(owner: Any) -> Mapping[str, Any]:

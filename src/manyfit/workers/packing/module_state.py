@@ -14,9 +14,8 @@ import importlib
 import pickle
 from typing import Any, NamedTuple
 
-from manyfit.workers.packing import initializer, registered
+from manyfit.workers.packing import initializer, notices, registered, writes
 from manyfit.workers.packing.hazards import Hazard
-from manyfit.workers.packing.notices import note_missing
 from manyfit.workers.packing.origins import GENERATION
 from manyfit.workers.packing.pickler import ATOMS, Pickler, Trip, dumps_atom, is_plain, loads
 
@@ -34,6 +33,8 @@ class Value(NamedTuple):
     data: bytes | None
     shared: bool = False
     holds_keras: bool = False
+    #: If it cannot travel as a whole, its items or attributes, of which some can.
+    parts: tuple[tuple[Any, Value], ...] = ()
 
 
 class State(NamedTuple):
@@ -43,6 +44,8 @@ class State(NamedTuple):
     hazards: list[Hazard]
     #: By name, the file and the pickle of each module that is only in the caller's `sys.modules`.
     registered: dict[str, tuple[str | None, bytes]]
+    #: A trial fails if it lacks a value with one of these names.
+    needed: frozenset[str]
 
 
 def adopt(data: Any) -> None:
@@ -58,9 +61,9 @@ def adopt(data: Any) -> None:
                 registered.register(name, loads(module_data))
     for name in state.modules:
         initializer.adopt_module(importlib.import_module(name))
-    opened: dict[int, object] = {}  # Two names for one object stay so.
+    adoption = _Adoption(state.needed)
     for place, value in state.values.items():
-        stamp = hash(value.data or value.kind)
+        stamp = hash(value.data or (value, notices.is_strict()))
         if _seen.get(place) == stamp and not value.holds_keras:
             continue
         module, path, name = place
@@ -70,37 +73,76 @@ def adopt(data: Any) -> None:
             owner = getattr(owner, part)
             initializer.watch(owner)
         if not initializer.is_kept(owner if path else vars(owner), name):
-            _take(owner, place, value, opened)
+            adoption.take(owner, place, value)
         _seen[place] = stamp
 
 
-def _take(owner: Any, place: Place, value: Value, opened: dict[int, object]) -> None:
-    name = place[2]
-    own = vars(owner).get(name, _MISSING)
-    if value.data is None:
-        if type(own).__name__ != value.kind:
-            _note_missing(place, f"a {value.kind} cannot be sent")
-        return
-    if id(value.data) not in opened:
-        # An equal value stays, for others may hold it: a sentinel in a default argument, say.
-        comparable = own is not _MISSING and not value.shared and not value.holds_keras
-        if comparable and digest(own) == hashlib.sha1(value.data).digest():
+class _Adoption:
+    """Puts the values of one `State` in their places."""
+
+    def __init__(self, needed: frozenset[str]) -> None:
+        self._needed = needed
+        self._opened: dict[int, object] = {}  # Two names for one object stay so.
+
+    def take(self, owner: Any, place: Place, value: Value) -> None:
+        name, label = place[2], ".".join(filter(None, place))
+        own = vars(owner).get(name, _MISSING)
+        # An attribute that is None is often a cache, which the object's own code fills.
+        is_needed = name in self._needed and (own is not None or not place[1])
+        if (new := self._updated(own, value, label, is_needed=is_needed)) is not _MISSING:
+            setattr(owner, name, new)
+
+    def _updated(self, own: Any, value: Value, label: str, *, is_needed: bool) -> object:
+        """The object to put in place of `own`, or `_MISSING` if that stays."""
+        if value.data is None:
+            if type(own).__name__ == value.kind:
+                self._update_parts(own, value, label, is_needed=is_needed)
+            else:
+                _report(label, f"a {value.kind} cannot be sent", is_needed=is_needed)
+            return _MISSING
+        if id(value.data) not in self._opened:
+            # An equal value stays, for others may hold it: a sentinel in a default argument, say.
+            comparable = own is not _MISSING and not value.shared and not value.holds_keras
+            if comparable and digest(own) == hashlib.sha1(value.data).digest():
+                return _MISSING
+            try:
+                new = loads(value.data)
+            except MemoryError:
+                raise
+            except Exception as error:  # The task may well not need it.
+                _report(label, f"unpickling it raised {error!r}", is_needed=is_needed)
+                return _MISSING
+            in_place = not value.holds_keras and _become(own, new)
+            self._opened[id(value.data)] = own if in_place else new
+        return self._opened[id(value.data)]
+
+    def _update_parts(self, own: object, value: Value, label: str, *, is_needed: bool) -> None:
+        """One lock or file in a configuration must not keep its other entries from arriving."""
+        if (contents := contents_of(own)) is None:
             return
-        try:
-            new = loads(value.data)
-        except MemoryError:
-            raise
-        except Exception as error:  # The task may well not need it.
-            _note_missing(place, f"unpickling it raised {error!r}")
-            return
-        in_place = not value.holds_keras and _become(own, new)
-        opened[id(value.data)] = own if in_place else new
-    setattr(owner, name, opened[id(value.data)])
+        for key, part in value.parts:
+            held = contents.get(key, _MISSING)
+            if isinstance(own, dict):  # The many new entries of a cache share one warning.
+                path, is_read = f"{label}[{'...' if held is _MISSING else repr(key)}]", is_needed
+            else:
+                path, is_read = f"{label}.{key}", key in self._needed
+            may_be_cache = held is None or held is _MISSING
+            new = self._updated(held, part, path, is_needed=is_read and not may_be_cache)
+            if new is not _MISSING:
+                contents[key] = new
 
 
-def _note_missing(place: Place, reason: str) -> None:
-    name = ".".join(filter(None, place))
-    note_missing(f"value of `{name}`", f"{reason}, so it is as the module's import left it")
+def contents_of(value: object) -> dict[Any, Any] | None:
+    """A dict itself, or the attributes of an instance of the user's own class."""
+    if isinstance(value, dict):
+        return value
+    kind: Any = type(value)
+    return vars(value) if writes.is_users_data(kind) else None
+
+
+def _report(label: str, reason: str, *, is_needed: bool) -> None:
+    report = notices.require if is_needed else notices.note_missing
+    report(f"value of `{label}`", f"{reason}, so it is as the module's import left it")
 
 
 def _become(own: Any, new: Any) -> bool:

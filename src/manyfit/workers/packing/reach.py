@@ -16,7 +16,8 @@ from manyfit.workers.packing.definitions import (
     needs_only_modules,
 )
 from manyfit.workers.packing.hazards import Hazard, hazards_in
-from manyfit.workers.packing.module_state import Place, State, Value
+from manyfit.workers.packing.initializer import assigned_in
+from manyfit.workers.packing.module_state import Place, State, Value, contents_of
 from manyfit.workers.packing.origins import GENERATION, Origin, file_of, origin_of, package_of
 from manyfit.workers.packing.pickler import ATOMS, Pickler, Trip, dumps_atom
 from manyfit.workers.packing.registered import is_only_registered
@@ -74,8 +75,17 @@ class Reach:
         if not (self._values or self._registered or self._hazards):
             return None
         homes = sorted(self._homes)
-        state = State(GENERATION, homes, self._values, self._hazards, self._registered)
+        state = State(
+            GENERATION, homes, self._values, self._hazards, self._registered, self._needed()
+        )
         return pickle.dumps(state, 5)
+
+    def _needed(self) -> frozenset[str]:
+        """The names that the code reads, and does not fill by itself as it would a cache."""
+        if not self._packed:  # Numbers and strings always arrive.
+            return frozenset()
+        functions = (each for each in self._touched.values() if isinstance(each, FunctionType))
+        return frozenset(self._names).difference(*(assigned_in(f.__code__) for f in functions))
 
     def globals_with_keras(self, function: FunctionType, *callers: FunctionType) -> set[str]:
         """The globals through which `function` reaches a Keras object."""
@@ -211,12 +221,20 @@ class Reach:
             except MemoryError:
                 raise
             except Exception:  # A lock, say. The worker's own import probably makes one too.
-                return Value(kind, None)
+                parts = tuple((key, self._pack(part)) for key, part in _parts_of(value))
+                self._packed[id(value)] = (value, Value(kind, None, parts=parts))
+                return self._packed[id(value)][1]
             packed = Value(kind, data, bool(pickler.segments), pickler.holds_keras)
             self._packed[id(value)] = (value, packed)
             self._segments.update(pickler.segments)
             self._pinned += pickler.pinned
         return self._packed[id(value)][1]
+
+
+def _parts_of(value: object) -> list[tuple[Any, object]]:
+    """The items of a dict, or the attributes of an instance of the user's own class."""
+    items = contents_of(value) or {}
+    return [(key, part) for key, part in list(items.items()) if type(key) in ATOMS]
 
 
 def _globals_used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:

@@ -117,12 +117,12 @@ def _parts(obj: Any) -> Any:
         return dict.values(obj)
     if kind in (list, tuple, set, deque):
         return obj
-    is_ours = obj.__module__ == "__main__" if kind is FunctionType else _is_plain(kind)
+    is_ours = obj.__module__ == "__main__" if kind is FunctionType else is_users_data(kind)
     return vars(obj).values() if is_ours else None
 
 
 @functools.lru_cache(maxsize=256)
-def _is_plain(kind: type) -> bool:
+def is_users_data(kind: type) -> bool:
     """Whether its instances' attributes change only when the user's code changes them."""
     homes = [base.__module__ for base in kind.__mro__]
     return (
