@@ -43,7 +43,7 @@ class SharedState:
 
     def __init__(self, callbacks: Any, overlap: Mapping[Path, Any]) -> None:
         places = _places_of(callbacks) if overlap else {}
-        self._watched = [
+        self._watched: list[Any] = [
             (p, p.read(), *overlap[path]) for path, p in places.items() if path in overlap
         ]
 

@@ -16,9 +16,11 @@ from manyfit.workers.packing.definitions import (
     needs_only_modules,
 )
 from manyfit.workers.packing.hazards import Hazard, hazards_in
-from manyfit.workers.packing.module_state import Place, State, Value
-from manyfit.workers.packing.origins import GENERATION, Origin, origin_of, package_of
+from manyfit.workers.packing.initializer import assigned_in
+from manyfit.workers.packing.module_state import Place, State, Value, contents_of
+from manyfit.workers.packing.origins import GENERATION, Origin, file_of, origin_of, package_of
 from manyfit.workers.packing.pickler import ATOMS, Pickler, Trip, dumps_atom
+from manyfit.workers.packing.registered import is_only_registered
 
 #: Code that names one of these may reach any attribute of a module.
 _DYNAMIC = frozenset({"getattr", "vars", "globals", "__dict__", "eval"})
@@ -37,6 +39,7 @@ class Reach:
         self._modules: list[ModuleType] = []
         self._names: set[str] = set()
         self._values: dict[Place, Value] = {}
+        self._registered: dict[str, tuple[str | None, bytes]] = {}
         self._hazards: list[Hazard] = []
         self._packed: dict[int, tuple[object, Value]] = {}
         self._segments: dict[str, Any] = {}
@@ -69,9 +72,20 @@ class Reach:
                 self._visit(self._waiting.pop())
             for module in self._modules:
                 self._visit_attributes(module)
-        if not self._values and not self._hazards:
+        if not (self._values or self._registered or self._hazards):
             return None
-        return pickle.dumps(State(GENERATION, sorted(self._homes), self._values, self._hazards), 5)
+        homes = sorted(self._homes)
+        state = State(
+            GENERATION, homes, self._values, self._hazards, self._registered, self._needed()
+        )
+        return pickle.dumps(state, 5)
+
+    def _needed(self) -> frozenset[str]:
+        """The names that the code reads, and does not fill by itself as it would a cache."""
+        if not self._packed:  # Numbers and strings always arrive.
+            return frozenset()
+        functions = (each for each in self._touched.values() if isinstance(each, FunctionType))
+        return frozenset(self._names).difference(*(assigned_in(f.__code__) for f in functions))
 
     def globals_with_keras(self, function: FunctionType, *callers: FunctionType) -> set[str]:
         """The globals through which `function` reaches a Keras object."""
@@ -119,6 +133,8 @@ class Reach:
             for module in (name, f"{package}.{name}") if package else (name,):
                 if module in sys.modules and origin_of(module) is Origin.USER:
                     self.touch(sys.modules[module])
+                elif module in sys.modules:
+                    self._note_if_only_registered(module)
         if origin is Origin.USER and vars(sys.modules[home]) is function.__globals__:
             if names & _DYNAMIC - {"getattr"}:
                 self.touch(sys.modules[home])
@@ -171,8 +187,10 @@ class Reach:
         if place in self._values:
             return
         if isinstance(value, ModuleType):
-            if origin_of(vars(value).get("__name__")) is Origin.USER:
+            if origin_of(name := vars(value).get("__name__", "")) is Origin.USER:
                 self.touch(value)
+            else:
+                self._note_if_only_registered(name)
             return
         if callable(value) and isinstance(getattr(value, "__wrapped__", None), FunctionType):
             self.touch(value.__wrapped__)
@@ -184,6 +202,12 @@ class Reach:
             self.touch(value)
         else:
             self._values[place] = self._pack(value)
+
+    def _note_if_only_registered(self, name: str) -> None:
+        if name not in self._registered and is_only_registered(name):
+            self._note_if_only_registered(name.rpartition(".")[0])
+            if (data := self._pack(sys.modules[name]).data) is not None:
+                self._registered[name] = file_of(sys.modules[name]), data
 
     def _pack(self, value: object) -> Value:
         if type(value) in ATOMS:
@@ -197,12 +221,20 @@ class Reach:
             except MemoryError:
                 raise
             except Exception:  # A lock, say. The worker's own import probably makes one too.
-                return Value(kind, None)
+                parts = tuple((key, self._pack(part)) for key, part in _parts_of(value))
+                self._packed[id(value)] = (value, Value(kind, None, parts=parts))
+                return self._packed[id(value)][1]
             packed = Value(kind, data, bool(pickler.segments), pickler.holds_keras)
             self._packed[id(value)] = (value, packed)
             self._segments.update(pickler.segments)
             self._pinned += pickler.pinned
         return self._packed[id(value)][1]
+
+
+def _parts_of(value: object) -> list[tuple[Any, object]]:
+    """The items of a dict, or the attributes of an instance of the user's own class."""
+    items = contents_of(value) or {}
+    return [(key, part) for key, part in list(items.items()) if type(key) in ATOMS]
 
 
 def _globals_used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
