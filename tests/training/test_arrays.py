@@ -136,7 +136,7 @@ def test_fit_warns_of_it_with_the_remedy(fit):
     assert trial.status == "completed"
 
 
-def test_a_grid_over_the_batch_size_of_a_data_set_is_doubted():
+def test_a_grid_over_the_batch_size_of_a_data_set_is_refused():
     points = manyfit.grid(batch_size=[8, 16])
-    with pytest.warns(UserWarning, match="makes its own batches"), pytest.raises(ZeroDivisionError):
+    with pytest.raises(ValueError, match="makes its own batches"):
         manyfit.fit(lambda: 1 / 0, iter([(X, Y)]), params=points, processes=0, verbose=0)

@@ -190,9 +190,10 @@ def _is_data(value: Any) -> bool:
 
 
 def _is_left_by_keras(first: Any, value: Any) -> bool:
-    """Whether a layer has kept a tensor of its last call, or made a variable or a sublayer."""
+    """Whether a layer has kept a tensor of its last call, or made or dropped one of its parts."""
     is_tensor = hasattr(value, "shape") and not is_plain(value, {})
-    return is_tensor or is_a(value, "keras", "Layer") or (not is_scalar(first) and value is None)
+    is_dropped = not is_scalar(first) and (value is None or value is ABSENT)
+    return is_tensor or is_dropped or is_a(value, "keras", "Layer")
 
 
 def _digest(value: Any) -> str:
