@@ -12,6 +12,7 @@ import nox
 nox.options.sessions = ["tests"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
+nox.options.error_on_missing_interpreters = True
 
 #: The newest is the last that all three backends support.
 OLDEST_PYTHON, NEWEST_PYTHON = "3.10", "3.14"
@@ -30,7 +31,9 @@ FOR_THE_TESTS = [*PYTEST, *NOTEBOOK, *USERS_LIBRARIES, *MLFLOW]
 CLUSTERS = ["mpi4py", "mpich", "ray"]
 PEERS = ["joblib", "keras-tuner", "loky", "optuna", "ray[tune]"]
 #: The markers of the tests that have targets of their own.
-FURTHER = ["browser", "cluster", "example", "soak"]
+FURTHER = ["browser", "cluster", "example", "oracle", "soak"]
+#: The targets that only a release has to pass.
+SLOW = ["browser", "clusters", "old_stack", "windows", "soak", "oldest", "newest"]
 # A file's tests share warm workers, so they stay together.
 IN_PARALLEL = ["--numprocesses=2", "--dist=loadfile"]
 
@@ -121,6 +124,19 @@ def oldest(session: nox.Session) -> None:
 def newest(session: nox.Session) -> None:
     """The tests and the clusters, with the newest version of everything."""
     run_with(session, "torch")
+
+
+@nox.session(python=False)
+def oracle(session: nox.Session) -> None:
+    """The further families of models against stock Keras, on each backend."""
+    for backend in ("jax", "tensorflow", "torch"):
+        run_marked(session, "oracle", backend)
+
+
+@nox.session(python=False)
+def release(session: nox.Session) -> None:
+    """All the slow targets. One that cannot run here fails it."""
+    session.run(sys.executable, "-m", "nox", "--sessions", *SLOW)
 
 
 @nox.session(python=False)

@@ -79,7 +79,7 @@ ODDITIES = [None, "train_step", "mixed precision", "per batch"]
 
 @pytest.mark.every_backend
 @pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.soak) for n in range(1, 8))]
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.oracle) for n in range(1, 8))]
 )
 @pytest.mark.usefixtures("compiles")
 def test_every_engine_matches_the_oracle_or_says_why_it_is_keras(seed, monkeypatch):

@@ -57,8 +57,8 @@ def unbuilt():
     return model
 
 
-def soak(*values):
-    return [pytest.param(value, marks=pytest.mark.soak) for value in values]
+def further(*values):
+    return [pytest.param(value, marks=pytest.mark.oracle) for value in values]
 
 
 def test_both_engines_match_keras(fit):
@@ -75,7 +75,7 @@ def test_both_engines_match_keras(fit):
 
 
 @pytest.mark.parametrize(
-    "build", soak(regularized, scheduled, averaged, accumulated, convolutional, recurrent)
+    "build", further(regularized, scheduled, averaged, accumulated, convolutional, recurrent)
 )
 def test_the_fast_engine_matches_keras(fit, build):
     options = {"epochs": 3, "validation_data": VALIDATION}
@@ -131,7 +131,7 @@ def test_a_callback_may_change_the_model_before_its_first_step_or_have_it_traced
 
 
 @pytest.mark.parametrize(
-    "make", [lambda scale: np.linspace(1, scale, 8, dtype="float32"), *soak(float)]
+    "make", [lambda scale: np.linspace(1, scale, 8, dtype="float32"), *further(float)]
 )
 def test_builders_that_differ_only_in_a_closures_constant_share_no_program(make):
     class Scale(layers.Layer):
@@ -350,7 +350,7 @@ def test_a_model_sees_the_keys_of_a_dict_in_the_order_that_keras_gives(fit):
     assert_matches(trial, stock(trial, build, x, y))
 
 
-@pytest.mark.soak
+@pytest.mark.oracle
 def test_told_to_stop_before_an_epoch_it_takes_one_step_as_keras_does(fit):
     class Stop(keras.callbacks.Callback):
         def on_epoch_begin(self, epoch, logs=None):

@@ -8,6 +8,7 @@ In the caller:
     run          a run that is under way, for `fit`, searches and populations
     inputs       the data, checked
       kinds, arrays, tables, classes   what it is; as arrays; DataFrames; sorted labels
+      columns    the order of a DataFrame's columns
       nest       arrays in tuples, lists and dicts
     pipeline     runs a data set once for all trials
     plan         from models and parameters to trials
@@ -22,6 +23,9 @@ In the caller:
     hiring       which workers a call gets, and their scheduler
     crews        the workers: a pool's, or the caller itself
       gangs, muster, luggage   one model on several hosts; its members; files on other hosts
+    direction    whether a metric's name says that higher is better
+    places       where the user's code keeps state; `shared_state` refuses changes to shared data
+    file_use     the files that the user's code opens; `dataset_files` has those of a data set
     grafts       what a population tells its members
     inference    `Results.evaluate` and `predict`
     in_place     hands trained weights back to the caller's own models

@@ -1,7 +1,7 @@
 """The ways to train a resident trial. All give the model that stock Keras gives.
 
 choice      which engine trains a trial, and why
-stock       `Model.fit` itself; `batches` feeds it arrays
+stock       `Model.fit` itself; `batches` feeds it arrays, and `replay` a resumed data set
 compiled    manyfit's loop: traced steps, many to a call, on programs that trials share
 groups      trials that go through an epoch together: the fused engine
 laps        their way through the batches, in turn or stacked
