@@ -3,8 +3,10 @@
 import io
 import itertools
 import os
+import struct
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -116,6 +118,90 @@ def test_formats_that_keras_passes_over_are_read():
         assert (ours(encoded(photo(0), format, lossless=True), (41, 53)) == photo(0)).all()
     with pytest.raises(ValueError, match="32 bits"):
         ours(encoded(photo(0).convert("F"), "TIFF"), (8, 8))
+
+
+def tiff(rows, order="<", *, deflated=False, planes=False, bits=None, **tags):
+    """A TIFF file that is written without Pillow. With `bits`, the rows are packed to so many."""
+    height, width, samples = np.atleast_3d(rows).shape
+    strips = np.moveaxis(rows, -1, 0) if planes else [rows]
+    if bits:
+        strips = [np.packbits(rows[..., None] >> np.arange(bits)[::-1] & 1)]
+    strips = [strip.astype(strip.dtype.newbyteorder(order)).tobytes() for strip in strips]
+    strips = [zlib.compress(strip) if deflated else strip for strip in strips]
+    sizes = [len(strip) for strip in strips]
+    fields = {
+        256: [width],
+        257: [height],
+        258: [bits or 8 * rows.itemsize] * samples,
+        259: [8 if deflated else 1],
+        262: [tags.get("photometric", 2 if samples == 3 else 1)],
+        273: list(itertools.accumulate(sizes[:-1], initial=8)),
+        274: [tags.get("orientation", 1)],
+        277: [samples],
+        279: sizes,
+        284: [1 + planes],
+        339: [{"u": 1, "i": 2, "f": 3}[rows.dtype.kind]] * samples,
+    }
+    body, table = b"".join(strips), b""
+    for tag, values in fields.items():
+        field = struct.pack(f"{order}{len(values)}H", *values)
+        if len(field) > 4:
+            body, field = body + field, struct.pack(f"{order}I", 8 + len(body))
+        table += struct.pack(f"{order}HHI4s", tag, 3, len(values), field)
+    header = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(body))
+    return header + body + struct.pack(f"{order}H", len(fields)) + table + bytes(4)
+
+
+@pytest.mark.old_stack
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_no_format_is_turned_by_its_orientation_tag(orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    image, xmp = photo(0), f'<x tiff:Orientation="{orientation}"/>'.encode()
+    files = [
+        encoded(image, "PNG", exif=exif),
+        encoded(image, "WEBP", exif=exif, lossless=True),
+        encoded(image, "TIFF", tiffinfo={700: xmp}),
+        encoded(image, "TIFF", tiffinfo={0x0112: orientation}, compression="tiff_lzw"),
+        encoded(image, "TIFF", tiffinfo={0x0112: orientation}, big_tiff=True),
+        *(
+            tiff(np.asarray(image), order, deflated=deflated, orientation=orientation)
+            for order, deflated in itertools.product("<>", [False, True])
+        ),
+    ]
+    for data in files:
+        np.testing.assert_array_equal(pixels.decode(data, 3), image)
+
+
+@pytest.mark.old_stack
+@pytest.mark.parametrize("deflated", [False, True])
+@pytest.mark.parametrize("order", "<>")
+def test_a_tiff_of_any_depth_runs_from_black_to_white(order, deflated):
+    grey = np.arange(256).reshape(8, 32)
+    color = np.stack([grey, 255 - grey, grey // 2], axis=-1)
+    cases = [
+        (grey, (grey * 257).astype("uint16"), {}),
+        (grey, (grey * 257 - 2**15).astype("int16"), {}),
+        (grey, (grey - 128).astype("int8"), {}),
+        (grey, (65535 - grey * 257).astype("uint16"), {"photometric": 0}),
+        (color, (color * 257 - 2**15).astype("int16"), {}),
+        (color, (color * 257).astype("uint16"), {"planes": True}),
+        *[(grey, (grey * 4095 // 255).astype("uint16"), {"bits": 12})] * (order == "<"),
+    ]
+    for wanted, stored, options in cases:
+        data = tiff(stored, order, deflated=deflated, **options)
+        np.testing.assert_array_equal(pixels.decode(data, 3), np.atleast_3d(wanted))
+
+
+def test_a_tiff_that_cannot_be_read_is_refused_for_its_true_reason():
+    grey = np.arange(256).reshape(8, 32)
+    for data, reason in {
+        tiff(grey.astype("float16")): "floats of 16 bits",
+        tiff(grey.astype("int32")): "whole numbers of 32 bits",
+        tiff(grey.astype("uint16"), bits=14): "1x14 bits",
+        tiff(grey.astype("uint8"))[:-20]: "cut short",
+    }.items():
+        with pytest.raises(ValueError, match=reason):
+            pixels.decode(data, 3)
 
 
 def test_damaged_files_are_all_named_or_skipped(tmp_path, monkeypatch):

@@ -2,7 +2,7 @@
 
 The caller finds the files and allocates the shared arrays. Workers on the CPU fill them in place.
 
-    images:     folders -> classes -> pictures, whose workers run pixels
+    images:     folders -> classes -> pictures, whose workers run pixels and tiff
     tfrecords:  framing -> records, whose workers run parsing
 """
 

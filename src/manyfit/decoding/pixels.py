@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFile
 
 from manyfit.data import for_filling
+from manyfit.decoding import tiff
 
 Pixels = NDArray[np.uint8]
 
@@ -48,10 +49,10 @@ def decode(data: bytes, channels: int) -> Pixels:
     image = _open(data)
     if channels == 1:
         image.draft("L", None)  # A JPEG file holds its grey, so its colors need no decoding.
-    if image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF"):
+    if image.mode.startswith("I;16") or image.mode == "I":
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    elif image.mode in ("I", "F"):
-        raise ValueError("its pixels have 32 bits, whose range is unknown")
+    elif image.mode == "F":
+        raise ValueError("its pixels are floats of 32 bits, whose range is unknown")
     if image.mode != _MODES[channels] and (image.mode, channels) != ("L", 3):
         image = image.convert(_MODES[channels])
     return np.asarray(image).reshape(image.height, image.width, -1)
@@ -73,9 +74,11 @@ def resize(pixels: Pixels, out: Pixels) -> None:
 
 
 def _open(data: bytes) -> Any:
-    """The image, not yet decoded, after the checks that Pillow's decoding leaves out."""
+    """Open the image, after the checks that Pillow's decoding leaves out."""
     if not data:
         raise ValueError("the file is empty")
+    if data.startswith(tiff.SIGNATURES):
+        return tiff.decode(data)
     stream = io.BytesIO(data)
     image = Image.open(stream, formats=_FORMATS)
     most = _MOST_PIXELS_PER_BYTE.get(image.format or "")
