@@ -14,14 +14,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 from numpy.typing import NDArray
 
 from manyfit.data.allocation import room_on_disk
 from manyfit.data.readers.stored import Stored
 from manyfit.data.segments import Segment
-from manyfit.system import disk
+from manyfit.system import disk, locks
 
 #: Raise it when a reader comes to give other bytes for the same file.
 _FORMAT = 1
@@ -81,7 +80,7 @@ def _sweep(entry: Path) -> None:
     """Remove the slot's other versions, and whatever a killed process left half written."""
     for path in (*entry.parent.glob(f"{_slot(entry)}-*.array"), *entry.parent.glob("*.partial")):
         if path != entry:
-            with contextlib.suppress(filelock.Timeout), _lock(path).acquire(timeout=0):
+            with contextlib.suppress(locks.Held), _lock(path, wait=False):
                 _remove(path)
 
 
@@ -90,8 +89,8 @@ def _remove(path: Path) -> None:
         path.unlink()
 
 
-def _lock(path: Path) -> filelock.BaseFileLock:
-    return filelock.FileLock(path.with_name(f"{_slot(path)}.lock"))
+def _lock(path: Path, *, wait: bool = True) -> contextlib.AbstractContextManager[None]:
+    return locks.locked(path.with_name(f"{_slot(path)}.lock"), wait=wait)
 
 
 def _slot(path: Path) -> str:

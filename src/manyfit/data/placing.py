@@ -84,7 +84,7 @@ def _too_large(arrays: Sequence[Stored]) -> set[Stored]:
             large.add(stored)
     if not large:
         return large
-    from manyfit.data import cache  # Not at the top: filelock takes as long as reading 100 MB.
+    from manyfit.data import cache
 
     to_convert = {stored for stored in large if stored.offset is None and cache.lacks(stored)}
     for_disk = sum(stored.nbytes for stored in to_convert)

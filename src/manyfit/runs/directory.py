@@ -14,6 +14,7 @@ from manyfit.runs import files, records
 from manyfit.runs.records import RECORD
 from manyfit.runs.results import Results
 from manyfit.runs.trial import Trial
+from manyfit.system import locks
 
 FORMAT = 1
 MANIFEST = "manyfit.json"
@@ -36,23 +37,19 @@ class RunDirectory:
     @contextlib.contextmanager
     def claim(cls, path: str | os.PathLike[str] | None, monitor: str) -> Iterator[RunDirectory]:
         """Start or resume a run in `path`, or with None in a new folder under `manyfit-runs/`."""
-        import filelock
-
+        lock = contextlib.ExitStack()
         with files.explaining(Path(path or "manyfit-runs")):
             run = cls(_make_folder(path), monitor)
-            lock = filelock.FileLock(run.path / _LOCK)
             try:
-                lock.acquire(blocking=False)
-            except filelock.Timeout:
+                lock.enter_context(locks.locked(run.path / _LOCK, wait=False))
+            except locks.Held:
                 raise RuntimeError(
                     f"Another run is writing to {run.path}, and holds its lock. Wait for it, or "
                     "pass another `directory`."
                 ) from None
-        try:
+        with lock:
             run._take_over()
             yield run
-        finally:
-            lock.release()
 
     def add(self, folders: Sequence[str]) -> None:
         """Those of this call's trials, which `folder` then knows by number."""
