@@ -62,6 +62,45 @@ def test_every_kind_of_value_comes_as_h5py_gives_it(path, options):
         same(manyfit.load(path, name), array.astype(array.dtype.newbyteorder("=")))
 
 
+def pytables_bool():
+    """One bit of a byte. h5py cannot make this type, so its encoding is changed."""
+    whole = h5py.h5t.STD_B8LE.encode()
+    assert whole.endswith(b"\x08\x00")
+    return h5py.h5t.decode(whole[:-2] + b"\x01\x00")
+
+
+@pytest.mark.old_stack
+@pytest.mark.parametrize("options", [{}, {"compression": "gzip"}], ids=["contiguous", "gzip"])
+def test_the_booleans_of_pandas_come_as_bool(path, options):
+    mask, h5t = X[:, 0] % 24 == 0, h5py.h5t
+    table = np.zeros(30, [("index", ">i8"), ("flag", "?"), ("values_block_0", "?", (3,))])
+    table["index"], table["flag"], table["values_block_0"] = range(30), ~mask[:, 0], mask
+    record = h5t.create(h5t.COMPOUND, 12)
+    record.insert(b"index", 0, h5t.STD_I64BE)
+    record.insert(b"flag", 8, pytables_bool())
+    record.insert(b"values_block_0", 9, h5t.array_create(pytables_bool(), (3,)))
+    stored = {
+        "fixed": (mask, pytables_bool()),
+        "table": (table, record),
+        "scalar": (np.array(True), pytables_bool()),
+        "flags": (np.array([1, 258], ">u2"), h5t.STD_B16BE.copy()),
+    }
+    with h5py.File(path, "w") as file:
+        for name, (array, kind) in stored.items():
+            layout = options if array.ndim else {}
+            dataset = file.create_dataset(name, array.shape, h5py.Datatype(kind), **layout)
+            dataset.id.write(h5py.h5s.ALL, h5py.h5s.ALL, array, kind)
+    for name, (array, _) in stored.items():
+        same(manyfit.load(path, name), array.astype(array.dtype.newbyteorder("=")))
+
+
+def test_a_type_that_numpy_lacks_is_not_called_damage(path):
+    with h5py.File(path, "w") as file:
+        h5py.h5d.create(file.id, b"x", h5py.h5t.UNIX_D32LE, h5py.h5s.create_simple((2,)))
+    with pytest.raises(ValueError, match="'/x' has an HDF5 type that NumPy lacks"):
+        manyfit.load(path)
+
+
 def test_text_comes_as_str(path):
     words = [["cat", "größer"], ["", "猫"]]
     with h5py.File(path, "w") as file:

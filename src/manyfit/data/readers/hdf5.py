@@ -13,9 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyfit.data.origin import Origin
-from manyfit.data.readers import flat, gaps, matlab
+from manyfit.data.readers import bit_fields, flat, gaps, matlab
 from manyfit.data.readers.blocks import blocks, with_plug_ins
 from manyfit.data.readers.stored import Advance, Contents, Stored, Unreadable, already_read
+from manyfit.system import locks
 
 _DIRECT_BYTES = 32 * 2**20
 #: Small enough to be transposed within the processor's cache.
@@ -45,7 +46,7 @@ def opened(path: str, *, is_matlab: bool) -> Iterator[Contents]:
 
 def describe(dataset: Any) -> Stored:
     """The data set with h5py's shape. Its bytes are in this machine's order, and text is `str`."""
-    name, dtype = dataset.name or "", dataset.dtype
+    name, dtype = dataset.name or "", _dtype(dataset)
     if dataset.shape is None:
         raise Unreadable(f"{name!r} is a placeholder, without a shape or any data.")
     doubt = gaps.check(dataset, _open)
@@ -56,6 +57,8 @@ def describe(dataset: Any) -> Stored:
             f"{name!r} holds references, or rows or fields of differing lengths, which make no "
             "array of numbers. Read it with h5py, bring it to one shape, and call `manyfit.share`."
         )
+    if has_bit_fields := bit_fields.are_in(dataset):
+        dtype = bit_fields.dtype_of(dataset)
     origin = _origin(dataset)
     if origin and (offset := _offset(dataset)) is not None:
         layout = flat.Layout(dataset.shape, dtype)
@@ -64,8 +67,11 @@ def describe(dataset: Any) -> Stored:
 
     def fill(out: NDArray[Any], advance: Advance) -> None:
         with with_plug_ins(dataset):
-            for block in blocks(dataset, _COPIED_BYTES if dtype.subdtype else _DIRECT_BYTES):
-                if dtype.subdtype or not block:
+            is_copied = has_bit_fields or dtype.subdtype
+            for block in blocks(dataset, _COPIED_BYTES if is_copied else _DIRECT_BYTES):
+                if has_bit_fields:
+                    out[(*block, ...)] = bit_fields.read(dataset, block)
+                elif is_copied or not block:
                     out[(*block, ...)] = dataset[block]
                 else:
                     dataset.read_direct(out, block, block)
@@ -95,12 +101,39 @@ def _open(path: str) -> Any:
                 "it is marked as open for writing, which locks it. Close it in the program that "
                 "writes it; if that has crashed, `h5clear -s` removes the mark."
             ) from None
-        if "locking flag" in str(error) or error.errno in (errno.ENOLCK, errno.ENOTSUP, 524):
+        if "locking flag" in str(error) or _has_no_locks(error):
             # This process has opened it without a lock already, or the file system has none.
-            return h5py.File(path, "r", locking=False)
+            return _open_without_lock(path)
         if "unable to lock" in str(error).lower():
             raise locked(path) from None
         raise
+
+
+def _open_without_lock(path: str) -> Any:
+    try:
+        return h5py.File(path, "r", locking=False)
+    except OSError as error:
+        if not _has_no_locks(error):
+            raise
+        raise Unreadable(
+            "its file system has no locks, and the environment variable HDF5_USE_FILE_LOCKING "
+            "makes HDF5 ask for one. Unset the variable, or set it to FALSE, before Python starts."
+        ) from None
+
+
+def _has_no_locks(error: OSError) -> bool:
+    return "unable to lock" in str(error).lower() and error.errno in locks.UNSUPPORTED
+
+
+def _dtype(dataset: Any) -> np.dtype[Any]:
+    try:
+        dtype: np.dtype[Any] = dataset.dtype
+    except TypeError as error:
+        raise Unreadable(
+            f"{dataset.name!r} has an HDF5 type that NumPy lacks ({error}). Read it with the "
+            "library that wrote it, and call `manyfit.share`."
+        ) from None
+    return dtype
 
 
 def _names(group: Any, *, is_matlab: bool, above: tuple[Any, ...] = ()) -> Iterator[str]:
