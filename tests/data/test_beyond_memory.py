@@ -61,6 +61,18 @@ def test_a_changed_source_is_never_served_stale(tmp_path, cache):
 
 
 @posix_only
+def test_an_entry_goes_once_its_source_is_gone(tmp_path, cache):
+    gone, kept, new = (written(tmp_path, npz(x=X), name) for name in ("gone", "kept", "new"))
+    x = manyfit.load(gone)
+    (orphan,) = cache()
+    manyfit.load(kept)
+    gone.unlink()
+    manyfit.load(new)
+    assert (len(cache()), orphan.exists()) == (2, False)
+    same(x, X)
+
+
+@posix_only
 def test_a_change_in_the_middle_alone_is_noticed_too(tmp_path):
     wanted = np.zeros(100_000, ">f4")
     for step in range(2):

@@ -2,13 +2,16 @@
 
 An array has a slot, named for its source file and its name there. A slot holds one entry, named for
 the source's version, which is written under the slot's lock and gets that name only when complete.
+After the array's bytes, an entry has a trailer that tells where its source is.
 """
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
+import json
 import os
+import socket
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -23,7 +26,8 @@ from manyfit.data.segments import Segment
 from manyfit.system import disk, locks
 
 #: Raise it when a reader comes to give other bytes for the same file.
-_FORMAT = 1
+_FORMAT = 2
+_TRAILER_BYTES = 4096
 
 
 def lacks(stored: Stored) -> bool:
@@ -62,7 +66,27 @@ def _write(path: Path, stored: Stored, fill: Callable[[NDArray[Any]], None]) -> 
         segment = Segment.of_zeros(stored.nbytes, file)
         fill(np.ndarray(stored.shape, stored.dtype, segment.view()))
         segment.flush()
+        file.seek(stored.nbytes)
+        file.write(_trailer(stored))
+        file.flush()
         os.fsync(file.fileno())
+
+
+def _trailer(stored: Stored) -> bytes:
+    assert stored.origin is not None
+    source = json.dumps([socket.gethostname(), stored.origin.path]).encode()
+    return source.ljust(_TRAILER_BYTES)[:_TRAILER_BYTES]
+
+
+def _is_orphan(entry: Path) -> bool:
+    """Tell whether an entry's source is gone. Only the host that wrote the entry can know."""
+    try:
+        with open(entry, "rb") as file:
+            file.seek(-_TRAILER_BYTES, os.SEEK_END)
+            host, source = json.loads(file.read())
+        return bool(host == socket.gethostname()) and not os.path.exists(source)
+    except (OSError, ValueError, TypeError):  # It has just been removed, or has no trailer.
+        return False
 
 
 def _entry(stored: Stored) -> Path:
@@ -73,12 +97,14 @@ def _entry(stored: Stored) -> Path:
 
 
 def _is_complete(entry: Path, stored: Stored) -> bool:
-    return entry.exists() and entry.stat().st_size == stored.nbytes
+    return entry.exists() and entry.stat().st_size == stored.nbytes + _TRAILER_BYTES
 
 
 def _sweep(entry: Path) -> None:
-    """Remove the slot's other versions, and whatever a killed process left half written."""
-    for path in (*entry.parent.glob(f"{_slot(entry)}-*.array"), *entry.parent.glob("*.partial")):
+    """Remove the slot's other versions, orphans, and what a killed process left half written."""
+    arrays = entry.parent.glob("*.array")
+    outdated = [path for path in arrays if _slot(path) == _slot(entry) or _is_orphan(path)]
+    for path in (*outdated, *entry.parent.glob("*.partial")):
         if path != entry:
             with contextlib.suppress(locks.Held), _lock(path, wait=False):
                 _remove(path)
