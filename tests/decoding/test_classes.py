@@ -101,10 +101,12 @@ def test_a_validation_folder_without_a_class_keeps_the_numbers(tmp_path, train, 
     assert listed(tmp_path / train)[2] == ""
 
 
-def test_a_validation_folder_with_another_class_is_warned_of(tmp_path):
+def test_a_validation_folder_with_another_class_keeps_the_numbers(tmp_path):
     with_classes(tmp_path / "train", "ant", "cat")
-    notes = listed(with_classes(tmp_path / "val", "ant", "bee", "cat"))[2]
-    assert f"'cat' is class 2 in {tmp_path / 'val'} but class 1 in {tmp_path / 'train'}" in notes
+    files, names, notes = listed(with_classes(tmp_path / "val", "ant", "bee", "cat"))
+    assert files == {"ant/1.jpg": 0, "cat/1.jpg": 1, "bee/1.jpg": 2}
+    assert names == ["ant", "cat", "bee"]
+    assert f"numbered as in {tmp_path / 'train'}, and 'bee'" in notes
 
 
 def test_folders_of_other_names_keep_keras_numbers_and_a_shift_is_warned_of(tmp_path):

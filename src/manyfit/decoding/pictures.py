@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from manyfit.data import allocate, share
 from manyfit.data.bar import Bar
+from manyfit.decoding import classes
 from manyfit.decoding.catalog import Catalog, Path, catalog_of
 from manyfit.pool import Pool
 from manyfit.system.process.usage import usable_cores
@@ -85,6 +86,8 @@ def images(
 
     result = Images((x, None if catalog.labels is None else share(catalog.labels)))
     result.class_names, result.file_paths = catalog.class_names, catalog.paths
+    if result[1] is not None and catalog.class_names:
+        classes.remember(result[1], catalog.class_names)
     return result
 
 
