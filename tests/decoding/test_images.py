@@ -317,3 +317,19 @@ def test_validation_split_sees_every_class_on_both_sides(tmp_path):
     options = {"validation_split": 0.2, "directory": tmp_path / "run", "processes": 0, "verbose": 0}
     (trial,) = manyfit.fit(build, x, y, **options)
     assert [*trial.history["acc"], *trial.history["val_acc"]] == pytest.approx([1 / 3, 1 / 3])
+
+
+@pytest.mark.filterwarnings("ignore:.*If both are for one model")
+def test_fit_refuses_validation_labels_that_are_numbered_otherwise(tmp_path):
+    def build():
+        raise LookupError("The labels were accepted.")
+
+    paths = [write(tmp_path, {"a.png": encoded(photo(0), "PNG")}) / "a.png"] * 3
+    train = manyfit.images(paths, ["ant", "bee", "cat"], size=2)
+    x, y = manyfit.images(paths, ["ant", "cat", "cat"], size=2)
+    options = {"directory": tmp_path / "run", "processes": 0, "verbose": 0}
+    with pytest.raises(ValueError, match=r"'cat' is class 2 in `y` but class 1 .*`class_names`"):
+        manyfit.fit(build, *train, validation_data=(x[1:], y[1:]), **options)
+    y *= 2
+    with pytest.raises(LookupError, match="accepted"):
+        manyfit.fit(build, *train, validation_data=(x, y), **options)

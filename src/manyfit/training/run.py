@@ -15,6 +15,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from manyfit import cluster
+from manyfit.decoding.classes import require_same_classes
 from manyfit.display import watching
 from manyfit.runs import Results, RunDirectory, journal, logs, progress
 from manyfit.scheduler import events
@@ -109,6 +110,7 @@ class Run:
     def _begin(self, stack: contextlib.ExitStack) -> None:
         given, count = self._arguments, self._count
         data = {name: getattr(given, name) for name in inputs.DATA_ARGUMENTS}
+        require_same_classes(given.y, given.validation_data)
         arrays, own = inputs.sort_out(given.options, given.folds, **data)
         each = [options_at(point, given.options) for point in self._first_points] or [given.options]
         fractions = [options["validation_split"] for options in each]
