@@ -30,8 +30,7 @@ _HOOKS = [
     for edge in ("begin", "end")
 ]
 _WRITERS = ("CSVLogger", "ModelCheckpoint", "ProgbarLogger", "RemoteMonitor", "TensorBoard")
-#: The rows by which the members' data is compared.
-_SAMPLE = 64
+_BYTES_AT_ONCE = 2**24
 #: How far a weight may be from the first member's, by its norm: unlike hardware rounds otherwise.
 _ROUNDING = 1e-3
 
@@ -186,9 +185,14 @@ def _checksum(content: bytes) -> int:
 
 
 def _checksum_of_feed(feed: Feed) -> int:
-    rows = feed.rows_of_lap(0)
-    sample = nest.leaves(feed.gather(rows[:: -(-len(rows) // _SAMPLE)]))
-    return _checksum(b"".join(array.tobytes() for array in (rows.astype("int64"), *sample)))
+    """Digest the order of the rows, and all their values."""
+    checksum = zlib.crc32(feed.rows_of_lap(0).astype("int64").tobytes())
+    size = sum(array.nbytes for array in nest.leaves(feed.sample(1)))
+    step = max(1, _BYTES_AT_ONCE // max(size, 1))
+    for start in range(0, len(feed.rows), step):
+        for array in nest.leaves(feed.gather(feed.rows[start : start + step])):
+            checksum = zlib.crc32(array.tobytes(), checksum)
+    return checksum >> 1
 
 
 def _is_far(mine: Any, firsts: Any) -> bool:
