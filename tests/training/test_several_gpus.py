@@ -6,11 +6,11 @@ import functools
 import itertools
 import time
 import types
-import warnings
 from unittest import mock
 
 import numpy as np
 import pytest
+from batch_effects import beside_a_layer, with_every_effect
 
 import manyfit
 from kit import (
@@ -19,6 +19,7 @@ from kit import (
     X,
     Y,
     assert_matches,
+    assert_same_history,
     assert_same_weights,
     backend,
     classifier,
@@ -396,6 +397,63 @@ def test_an_update_with_loss_scaling_stays_on_its_layers_gpu(three):
 
 
 @pytest.mark.every_backend
+@pytest.mark.old_stack
+def test_sums_means_attributes_and_variables_of_a_call_are_those_of_one_device(spread):
+    (trial,) = spread(with_every_effect, shuffle=False, after=weights_in, **UNEVEN)
+    model = stock(trial, eagerly(with_every_effect), **UNEVEN)
+    assert_same_history(trial.history, model.history.history)
+    for name, weight in weights_in(model).items():
+        np.testing.assert_allclose(trial.metrics[name], weight, rtol=1e-4, atol=1e-5, err_msg=name)
+
+
+def weights_in(model):
+    return {f"weight_{index}": weight for index, weight in enumerate(model.get_weights())}
+
+
+@pytest.mark.every_backend
+def test_a_sum_is_told_from_a_mean_beside_noise_and_batch_normalization(spread):
+    def build():
+        import keras
+
+        def call(layer, x, ops):
+            noisy = x + keras.random.normal(ops.shape(x), seed=layer.seeds)
+            ones = ops.ones_like(x[:, 0]) + 1e-4 * ops.tanh(noisy[:, 0])
+            layer.add_loss(1000 * ops.sum(ones))
+            layer.add_loss(100 * ops.mean(ones))
+            return noisy
+
+        before = keras.layers.BatchNormalization(), keras.layers.Dropout(0.5)
+        return beside_a_layer(call, before=before)
+
+    only_on("tensorflow", "torch")
+    (trial,) = spread(eagerly(build), X[:11], Y[:11])
+    assert trial.history["loss"] == pytest.approx([11_100], abs=10)
+
+
+@pytest.mark.every_backend
+def test_what_depends_on_all_rows_together_is_refused_in_the_first_step(spread):
+    calls = {
+        "nothing": lambda layer, x, ops: x,
+        "'own' gives to `add_loss`": lambda layer, x, ops: layer.add_loss(ops.max(x)),
+        "An output of 'sequential'": lambda layer, x, ops: x - ops.mean(x, 0),
+        "variable 'state' of 'own'": lambda layer, x, ops: (layer.state.assign(ops.max(x)), x)[1],
+        "leaves in `own.kept`": lambda layer, x, ops: setattr(layer, "kept", ops.max(x)),
+    }
+
+    def build(subject):
+        model = beside_a_layer(calls[subject])
+        model.run_eagerly = "kept" not in subject  # One case shows that the error leaves a graph.
+        return model
+
+    only_on("tensorflow", "torch")
+    with pytest.warns(RuntimeWarning, match="4 of 5 trials failed"):
+        _, *refused = spread(build, X[:11], Y[:11], params=manyfit.grid(subject=list(calls)))
+    for trial in refused:
+        assert f"{trial.params['subject']} depends on the rows of a batch together" in trial.error
+        assert "Graph execution error" not in trial.error
+
+
+@pytest.mark.every_backend
 def test_what_cannot_be_split_is_refused_and_never_left_on_one_gpu(spread):
     def stateful():
         import keras
@@ -409,21 +467,7 @@ def test_what_cannot_be_split_is_refused_and_never_left_on_one_gpu(spread):
         vars(model)["train_step"] = lambda data: {"loss": model.layers[0](data[0])[0, 0]}
         return model
 
-    def adds_a_sum():
-        import keras
-
-        class Penalized(keras.layers.Layer):
-            def call(self, x):
-                self.add_loss(keras.ops.sum(x))
-                return x
-
-        return classifier(Penalized())
-
     only_on("tensorflow", "torch")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*add_loss")
-        with pytest.raises(UserWarning, match="a sum over it 3 times too small"):
-            spread(adds_a_sum, X[:4], Y[:4])
     with pytest.raises(ValueError, match="is stateful"):
         spread(stateful, X[:4, :, None], Y[:4])
     with pytest.raises(ValueError, match="would train on one of its 3 GPUs"):

@@ -10,11 +10,13 @@ import socket
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+from batch_effects import beside_a_layer, with_every_effect
 
 import manyfit
 from kit import LOSS, VALIDATION, X, Y, assert_same_history, assert_same_weights
@@ -257,6 +259,27 @@ def test_a_pruner_and_early_stopping_stop_all_members_and_an_error_on_one_ends_a
     assert "only here" in raised.error
 
 
+@pytest.mark.parametrize("backend", [pytest.param("jax", marks=pytest.mark.soak), "tensorflow"])
+def test_the_effects_of_a_call_are_those_of_one_device_or_are_refused(hosts, backend):
+    def build(case):
+        if case == "maximum":
+            return beside_a_layer(lambda layer, x, ops: layer.add_loss(ops.max(x)))
+        return with_every_effect()
+
+    def after(model, case):
+        return like_stock(lambda: build(case), model, **UNEVEN)
+
+    cases = manyfit.grid(case=["sums and attributes", "maximum"])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "1 of 2 trials failed")
+        joined, maximum = hosts(backend)(build, params=cases, shuffle=False, after=after, **UNEVEN)
+    assert_is_stock(joined)
+    if backend == "jax":
+        assert_is_stock(maximum)
+    else:
+        assert "'own' gives to `add_loss` depends on the rows" in maximum.error
+
+
 def test_ctrl_c_ends_a_member_that_waits_for_another(hosts, tmp_path):
     caller = os.getpid()
 
@@ -293,6 +316,8 @@ def test_a_gang_holds_a_population_whose_members_pause_and_are_copied(hosts):
 @pytest.mark.soak
 @pytest.mark.parametrize("backend", ["jax", "tensorflow"])
 def test_a_trial_that_fails_on_one_host_fails_alone_and_a_timeout_stops_all(hosts, backend):
+    one_row = np.arange(70)[:, None] == 1
+
     def x(case):
         import keras
 
@@ -303,7 +328,7 @@ def test_a_trial_that_fails_on_one_host_fails_alone_and_a_timeout_stops_all(host
             def __getitem__(self, index):
                 return X[:8], Y[:8]
 
-        return Batches() if case == "stream" else X[:8] + (case == "other data") * rank()
+        return Batches() if case == "stream" else X + (case == "other data") * rank() * one_row
 
     def callbacks(case):
         def fail(model, _):
@@ -314,7 +339,7 @@ def test_a_trial_that_fails_on_one_host_fails_alone_and_a_timeout_stops_all(host
         return [hooks(on_train_batch_begin=fail)]
 
     cases = manyfit.grid(case=["raises", "other data", "stream", "endless"])
-    data = {"x": x, "y": lambda case: None if case == "stream" else Y[:8]}
+    data = {"x": x, "y": lambda case: None if case == "stream" else Y}
     with pytest.warns(RuntimeWarning, match="trials failed"):
         raised, other, stream, endless = hosts(backend)(
             small, params=cases, callbacks=callbacks, epochs=10**6, timeout=stretched(6), **data

@@ -3,11 +3,16 @@
 The model stays an ordinary one, with one copy of each variable and one optimizer. So whatever
 saves it, snapshots it or hands it back need not know.
 
+attributes  the tensors that a call leaves in Python objects
 base        what a trial needs of a way to spread; on one device, nothing
 chunks      consecutive chunks of balanced size
+draws       random draws that repeat
+effects     what one call produces: outputs, losses, attributes and changes to variables
 hosts       the same over the hosts of a gang
 hooks       changes to Keras's methods that last as long as a block
+probe       calls on a few rows that leave no trace
 replicas    a model's call, divided by rows; `tensorflow` and `torch` run the replicas
+rules       how the replicas' effects are joined, as a probe shows it
 jax         shardings of the batch or of the weights
 tensorflow  replicas, and consecutive chunks of layers
 torch       replicas

@@ -23,7 +23,7 @@ from manyfit.training.worker.spread import tensorflow as one_host
 from manyfit.training.worker.spread.hooks import wrapping
 from manyfit.training.worker.spread.hosts import ports
 from manyfit.training.worker.spread.hosts.together import Together
-from manyfit.training.worker.spread.replicas import Replica
+from manyfit.training.worker.spread.replicas import Call, Replica
 from manyfit.training.worker.spread.tensorflow import graph
 
 #: Far from the keys that TensorFlow gives its own groups.
@@ -129,7 +129,7 @@ class SplitData(Together, one_host.SplitData):
     def _train_step(self, method: Callable[..., Any], data: Any) -> Any:
         return super()._train_step(method, data) if self.is_together else method(data)
 
-    def run(self, model: Any, call: Callable[..., Any], replicas: list[Replica]) -> None:
+    def run(self, call: Call) -> None:
         """Synchronized batch normalization pools its statistics over the hosts too."""
 
         def over_hosts(all_reduce: Callable[..., Any], context: Any, how: Any, value: Any) -> Any:
@@ -139,7 +139,7 @@ class SplitData(Together, one_host.SplitData):
             return tf.nest.map_structure(lambda each: each / self.group.size, total)
 
         with wrapping(tf.distribute.ReplicaContext, "all_reduce", over_hosts):
-            super().run(model, call, replicas)
+            super().run(call)
 
     def concatenate(self, parts: Sequence[Any], replicas: list[Replica]) -> Any:
         own = super().concatenate(parts, replicas)
@@ -151,11 +151,11 @@ class SplitData(Together, one_host.SplitData):
         with graph.on_device(self.devices, 0):
             return self.group.gather(own)
 
-    def average(self, parts: Sequence[Any], replicas: list[Replica]) -> Any:
-        return self.group.add_up(super().average(parts, replicas))
+    def sum_over_hosts(self, tensor: Any) -> Any:
+        return self.group.add_up(tensor)
 
     def _gradient(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self.thread.replica is not None or self._is_differentiating:  # It is one replica's own.
+        if self.thread.recording is not None or self._is_differentiating:  # It is one call's own.
             return original(*args, **kwargs)
         self._is_differentiating = True
         try:

@@ -1,6 +1,7 @@
 """Several GPUs on TensorFlow, without mirrored variables and without NCCL.
 
 base      what both splits need: plain variables, and a step that is placed after it is traced
+checking  the check of a call's rules, from inside a graph
 graph     the device of each operation in a step
 data      replicas
 lockstep  replicas that exchange batch statistics

@@ -74,3 +74,18 @@ def build_by_tracing(call: Callable[..., Any], arguments: Any, device: str) -> N
     vars(trace)["autograph_info__"] = None
     with tf.init_scope():
         tf.function(trace, autograph=IS_KERAS_2).get_concrete_function(*specs)
+
+
+def rows_of(tensor: Any) -> Any:
+    is_ragged = isinstance(tensor, tf.RaggedTensor)
+    return tensor.nrows(tf.int32) if is_ragged else tf.shape(tensor)[0]
+
+
+def slice_of(tensor: Any, start: Any, stop: Any) -> Any:
+    if not isinstance(tensor, tf.SparseTensor):
+        return tensor[start:stop]
+    begin = [tf.cast(start, tf.int64), *[0] * (len(tensor.shape) - 1)]
+    size = tf.concat([[tf.cast(stop - start, tf.int64)], tensor.dense_shape[1:]], 0)
+    part = tf.sparse.slice(tensor, begin, size)
+    part.set_shape([None, *tensor.shape[1:]])
+    return part

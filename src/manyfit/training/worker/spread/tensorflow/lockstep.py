@@ -17,7 +17,7 @@ import tensorflow as tf
 from manyfit.training import nest
 from manyfit.training.worker.compat import IS_KERAS_2
 from manyfit.training.worker.spread.hooks import wrapping
-from manyfit.training.worker.spread.replicas import Replica
+from manyfit.training.worker.spread.replicas import Call, Replica, Replicas
 from manyfit.training.worker.spread.tensorflow.base import plain
 
 
@@ -28,9 +28,8 @@ def needs(model: Any) -> bool:
     )
 
 
-def run(
-    devices: Sequence[str], model: Any, replicas: list[Replica], run_one: Callable[[Replica], None]
-) -> None:
+def run(spread: Replicas, call: Call) -> None:
+    devices, model, replicas = spread.devices, call.scene.model, call.replicas
     strategy = _strategy(tuple(devices))
     weights = [plain(weight) for weight in model.trainable_weights]
     inputs = [_floats(replica.arguments) for replica in replicas]
@@ -39,9 +38,18 @@ def run(
     def forward(index: int) -> None:
         with tapes[index] as tape:
             tape.watch(inputs[index])
-            run_one(replicas[index])
+            spread.run_one(replicas[index], call)
 
-    with _whole_losses():
+    def meet(all_reduce: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Let the other replicas run, without their seeing what this one has done so far."""
+        recording, spread.thread.recording = spread.thread.recording, None
+        resume = recording.pause() if recording is not None else lambda: None
+        total = all_reduce(*args, **kwargs)
+        resume()
+        spread.thread.recording = recording
+        return total
+
+    with _whole_losses(), wrapping(tf.distribute.ReplicaContext, "all_reduce", meet):
         _on_each(strategy, forward)
     results = [_floats(_results(replica)) for replica in replicas]
 
@@ -72,8 +80,8 @@ def run(
     linked = tf.custom_gradient(as_one)(*sources)
     twins = dict(zip(map(id, nest.leaves(results)), linked, strict=True))
     for replica in replicas:
-        replica.outputs = nest.map_leaves(functools.partial(_twin, twins), replica.outputs)
-        replica.losses = [(layer, _twin(twins, loss)) for layer, loss in replica.losses]
+        for effect in replica.recording.effects.values():
+            effect.values = [_twin(twins, value) for value in effect.values]
 
 
 @functools.cache
@@ -105,7 +113,8 @@ def _whole_losses() -> contextlib.AbstractContextManager[None]:
 
 
 def _results(replica: Replica) -> Any:
-    return replica.outputs, [loss for _, loss in replica.losses]
+    effects = replica.recording.effects.values()
+    return [effect.values for effect in effects if effect.kind != "variable"]
 
 
 def _floats(structure: Any) -> list[Any]:
