@@ -120,3 +120,13 @@ def test_contenders_that_wait_take_turns(tmp_path, monkeypatch):
     for thread in threads:
         thread.join()
     assert seen == [1] * 6
+
+
+def test_a_file_that_cannot_be_locked_is_read_from_a_copy(tmp_path, monkeypatch):
+    path = written(tmp_path, b"weights", "model.h5")
+    with locks.lockable(path) as same:
+        assert same == path
+    monkeypatch.setattr(locks, "_has_locks", lambda folder: folder != tmp_path)
+    with locks.lockable(path) as copy:
+        assert (copy != path, copy.name, copy.read_bytes()) == (True, "model.h5", b"weights")
+    assert not copy.exists()

@@ -15,6 +15,7 @@ import os
 import random
 import re
 import secrets
+import shutil
 import socket
 import sys
 import tempfile
@@ -46,6 +47,23 @@ def locked(path: Path, *, wait: bool) -> Iterator[None]:
         if not _take_system_lock(path, stack, wait=wait):
             stack.enter_context(_marker_lock(path, wait=wait))
         yield
+
+
+@contextlib.contextmanager
+def lockable(path: Path) -> Iterator[Path]:
+    """Yield the path or, where its file cannot be locked, that of a temporary copy.
+
+    This is for libraries that lock what they read, as HDF5 does.
+    """
+    try:
+        can_lock = _has_locks(path.parent)
+    except OSError:  # The folder is read-only or gone.
+        can_lock = True
+    if can_lock:
+        yield path
+        return
+    with tempfile.TemporaryDirectory(prefix="manyfit-") as folder:
+        yield Path(shutil.copy(path, folder))
 
 
 def _take_system_lock(path: Path, stack: contextlib.ExitStack, *, wait: bool) -> bool:
