@@ -51,15 +51,12 @@ def locked(path: Path, *, wait: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def lockable(path: Path) -> Iterator[Path]:
-    """Yield the path or, where its file cannot be locked, that of a temporary copy.
-
-    This is for libraries that lock what they read, as HDF5 does.
-    """
+    """Yield a saved model's path or, if HDF5 would fail to lock the file, a temporary copy's."""
     try:
-        can_lock = _has_locks(path.parent)
+        is_fine = path.suffix != ".h5" or _has_locks(path.parent)
     except OSError:  # The folder is read-only or gone.
-        can_lock = True
-    if can_lock:
+        is_fine = True
+    if is_fine:
         yield path
         return
     with tempfile.TemporaryDirectory(prefix="manyfit-") as folder:
