@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from manyfit.runs.framework import import_keras
+from manyfit.system.locks import lockable
 
 Status = Literal["completed", "failed", "stopped"]
 
@@ -65,7 +66,8 @@ class Trial:
                 f"usable `get_config`. Build the model, then call "
                 f"`model.load_weights({str(self.model_path)!r})`."
             )
-        return keras.models.load_model(self.model_path, **keras_options)
+        with lockable(self.model_path) as path:
+            return keras.models.load_model(path, **keras_options)
 
     def _why_no_model(self) -> str:
         if self.metrics:

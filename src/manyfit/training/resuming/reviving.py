@@ -11,6 +11,7 @@ from typing import Any
 
 from manyfit.runs import Trial
 from manyfit.runs.framework import import_keras
+from manyfit.system.locks import lockable
 from manyfit.training import nest
 from manyfit.training.plan import Planned
 from manyfit.workers.context import current, using
@@ -66,7 +67,8 @@ def _fill(model: Any, sample: Any, path: Path | None) -> None:
     optimizer = getattr(model, "optimizer", None)
     if hasattr(import_keras(), "ops") and optimizer is not None and not optimizer.built:
         optimizer.build(model.trainable_variables)
-    model.load_weights(str(path))
+    with lockable(Path(str(path))) as readable:
+        model.load_weights(str(readable))
 
 
 def _build(
