@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops import (
+    gen_logging_ops,
     gen_random_ops,
     gen_stateless_random_ops,
     gen_stateless_random_ops_v2,
@@ -70,7 +71,11 @@ class Probe(probe.Probe):
                 settings += [int(each) for each in tensors if each.shape.rank == 0]
             return draws.repeat(fresh, settings)
 
+        def write(print_line: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            return None if self.is_own_thread() else print_line(*args, **kwargs)
+
         with contextlib.ExitStack() as hooks:
+            hooks.enter_context(wrapping(gen_logging_ops, "print_v2", write))
             for module, name in _SAMPLERS:
                 hooks.enter_context(wrapping(module, name, functools.partial(draw, name)))
             yield
