@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from manyfit.runs import attachments
 from manyfit.runs.framework import import_keras
+from manyfit.system.locks import lockable
 
 Status = Literal["completed", "failed", "stopped"]
 
@@ -73,7 +74,8 @@ class Trial:
                 f"usable `get_config`. Build the model, then call "
                 f"`model.load_weights({str(self.model_path)!r})`."
             )
-        return keras.models.load_model(self.model_path, **keras_options)
+        with lockable(self.model_path) as path:
+            return keras.models.load_model(path, **keras_options)
 
     def _attachment(self, what: str) -> Any:
         name = self._attached.get(what)

@@ -15,6 +15,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from manyfit import cluster
+from manyfit.decoding.classes import require_same_classes
 from manyfit.display import watching
 from manyfit.runs import Results, RunDirectory, journal, logs, progress
 from manyfit.scheduler import events
@@ -62,6 +63,7 @@ class Run:
         self._referee = referee or referee_for(arguments.pruner)
         by_scores = referee, holds, arguments.pruner, arguments.keep_best
         self._decides_by_scores = any(by_scores) or arguments.restore_best_weights
+        require_same_classes(arguments.y, arguments.validation_data)
         given = {name: getattr(arguments, name) for name in inputs.DATA_ARGUMENTS}
         self._data = inputs.sort_out(arguments.options, arguments.folds, **given)
         arguments.folds = self._data.folds or arguments.folds  # A splitter has been asked by now.
