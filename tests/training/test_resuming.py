@@ -225,7 +225,7 @@ def test_a_changed_file_that_a_function_reads_is_named(fit):
     np.save("x.npy", X)
     fit(mlp, lambda: np.load("x.npy"), Y, directory="run")
     np.save("x.npy", X + 1)
-    with pytest.warns(RuntimeWarning, match=r"the contents of x\.npy, named in `x`, have changed"):
+    with pytest.raises(ValueError, match=r"x\.npy"):
         fit(mlp, lambda: np.load("x.npy"), Y, directory="run")
 
 

@@ -42,9 +42,16 @@ def stateful(slot=None):
     )
 
 
+class Birth:
+    """No snapshot holds this object, so a rebuilt model gets a new one."""
+
+    def __init__(self):
+        self.time = time.time()
+
+
 class Witness(keras.callbacks.Callback):
     def on_epoch_end(self, epoch, logs):
-        logs["born"] = vars(self.model).setdefault("_born", time.time())
+        logs["born"] = vars(self.model).setdefault("_born", Birth()).time
         logs["luck"] = np.random.random()
 
 
@@ -115,19 +122,16 @@ def test_a_trial_whose_callback_changed_more_than_variables_starts_over(fit):
     "change",
     [
         lambda model: setattr(model.layers[0], "trainable", False),
-        lambda model: setattr(model.layers[1], "rate", 0.9),
         lambda model: model.compile("sgd", kit.LOSS),
     ],
+    ids=["frozen", "compiled anew"],
 )
-def test_freezing_a_rate_and_compiling_anew_are_changes_that_no_snapshot_holds(change):
-    from manyfit.training.worker.drift import Drift
-
-    model = mlp()
-    drift = Drift(model)
-    model.optimizer.learning_rate = 0.5
-    assert not drift.has_happened
-    change(model)
-    assert drift.has_happened
+def test_a_retried_trial_keeps_what_a_callback_did_to_its_model(fit, change):
+    options = {"epochs": 4, "seed": 0}
+    (straight,) = fit(mlp, X, Y, callbacks=[changing(change)], **options)
+    (retried,) = fit(mlp, X, Y, callbacks=[changing(change), DiesOnce()], **options)
+    assert (retried.directory / "grave").exists()
+    kit.assert_same_weights(retried.load_model(), straight.load_model())
 
 
 @pytest.mark.old_stack
