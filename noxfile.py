@@ -117,7 +117,7 @@ def oldest(session: nox.Session) -> None:
     if not session.posargs:
         session.install("keras==3.14.0")  # The first whose steps are recorded on PyTorch.
         engines = ("oracle", "fusion", "as_on_a_gpu", "any_model", "keras_arguments")
-        run_on(session, "torch", *(f"tests/training/test_{name}.py" for name in engines))
+        run_on(session, "torch", *(f"tests/training/engines/test_{name}.py" for name in engines))
 
 
 @nox.session(python=NEWEST_PYTHON, reuse_venv=False)

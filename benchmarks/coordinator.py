@@ -22,8 +22,9 @@ import manyfit
 from benchmarks.workloads import mlp
 from manyfit.devices import Placement
 from manyfit.scheduler import decisions, events
-from manyfit.training import crews, protocol, run
-from manyfit.workers.packing import pack
+from manyfit.serialization import pack
+from manyfit.training.run import executors, run
+from manyfit.training.spec import messages
 
 WORKERS = 4
 EPOCHS = 101
@@ -35,7 +36,10 @@ def rates(engine: str, trials: int) -> tuple[float, float]:
 
     By its CPU time, since the workers and the engine use the same cores.
     """
-    with manyfit.Pool(WORKERS, cluster=engine) as pool, mock.patch.object(crews, "serve", _serve):
+    with (
+        manyfit.Pool(WORKERS, cluster=engine) as pool,
+        mock.patch.object(executors, "serve", _serve),
+    ):
         _seconds(WORKERS, 1, pool)
         return _rates(lambda epochs: _seconds(trials, epochs, pool, time.process_time) / trials)
 
@@ -44,15 +48,15 @@ def rates_among(workers: int) -> tuple[float, float]:
     """The same with so many trials under way at once. By the clock, so the disk counts too."""
 
     def seconds_of_a_trial(epochs: int) -> float:
-        recording, pump = _Recording(), crews.PoolCrew.pump
+        recording, receive = _Recording(), executors.PoolExecutor.receive
 
-        def listen(crew: Any, deliver: crews.Deliver, timeout: float) -> None:
-            pump(crew, lambda slot, message: deliver(slot, recording.note(message)), timeout)
+        def listen(executor: Any, deliver: executors.Deliver, timeout: float) -> None:
+            receive(executor, lambda slot, message: deliver(slot, recording.note(message)), timeout)
 
-        with mock.patch.object(crews.PoolCrew, "pump", listen):
+        with mock.patch.object(executors.PoolExecutor, "receive", listen):
             _seconds(1, epochs, pool)
-        crew = contextlib.nullcontext(_Simulated(workers, recording))
-        with mock.patch.object(run, "hire", return_value=crew):
+        executor = contextlib.nullcontext(_Simulated(workers, recording))
+        with mock.patch.object(run, "start_executor", return_value=executor):
             return _seconds(workers, epochs, None) / workers
 
     with manyfit.Pool(1) as pool:
@@ -91,14 +95,14 @@ class _Recording:
 
     def note(self, message: object) -> object:
         if isinstance(message, events.Opened):
-            message = dataclasses.replace(message, company=1)  # It trains alone, as all will.
+            message = dataclasses.replace(message, group_size=1)  # It trains alone, as all will.
         if isinstance(message, events.Report):
             self._reports.append(message)
         return message
 
     def answer(self, command: object) -> list[Any]:
         opened = 1 + [type(report) for report in self._reports].index(events.Opened)
-        if isinstance(command, protocol.OpenTrial):
+        if isinstance(command, messages.OpenTrial):
             trial, due = command.trial, self._reports[:opened]
             self._attempts[trial] = command.attempt
         elif isinstance(command, decisions.Advance):
@@ -108,8 +112,8 @@ class _Recording:
         return [dataclasses.replace(r, trial=trial, attempt=self._attempts[trial]) for r in due]
 
 
-def _serve(placement: Placement, line: protocol.Line) -> None:
-    from manyfit.training.crews import serve
+def _serve(placement: Placement, line: messages.Connection) -> None:
+    from manyfit.training.run.executors import serve
 
     serve(placement, _Replaying(line))
 
@@ -117,7 +121,7 @@ def _serve(placement: Placement, line: protocol.Line) -> None:
 class _Replaying:
     """A real worker's line."""
 
-    def __init__(self, line: protocol.Line) -> None:
+    def __init__(self, line: messages.Connection) -> None:
         self._line, self.poll, self._recording = line, line.poll, _Recording()
 
     def send(self, obj: object) -> None:
@@ -140,18 +144,18 @@ class _Simulated:
             Placement((f"gpu:{n % _GPUS_OF_A_HOST}",), 1, host=f"node{n // _GPUS_OF_A_HOST}")
             for n in range(workers)
         ]
-        self.is_packed, self.hired_at = False, time.monotonic()
+        self.is_packed, self.started_at = False, time.monotonic()
         self.pack = self.pack_arrays = pack
         self._recording = recording
         self._turns: deque[tuple[int, Iterator[object]]] = deque(
-            (slot, iter([protocol.Ready()])) for slot in range(workers)
+            (slot, iter([messages.Ready()])) for slot in range(workers)
         )
 
     def send(self, slot: int, command: object) -> None:
         self._turns.append((slot, iter(self._recording.answer(command))))
 
-    def pump(self, deliver: crews.Deliver, timeout: float) -> None:
-        slot, messages = self._turns.popleft()
-        if (message := next(messages, None)) is not None:
-            self._turns.append((slot, messages))
+    def receive(self, deliver: executors.Deliver, timeout: float) -> None:
+        slot, reports = self._turns.popleft()
+        if (message := next(reports, None)) is not None:
+            self._turns.append((slot, reports))
             deliver(slot, message)

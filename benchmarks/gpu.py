@@ -19,7 +19,7 @@ import numpy as np
 
 import manyfit
 from benchmarks.workloads import Synthetic, mlp
-from manyfit.workers.inheritance import keras_backend
+from manyfit.serialization.inheritance import keras_backend
 
 TARGET = 3.0
 ACCURACY_TOLERANCE = 0.01

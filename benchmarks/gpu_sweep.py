@@ -13,7 +13,7 @@ import manyfit
 from benchmarks.races import report
 from benchmarks.sweeps import ACCURACY_TOLERANCE, run_once
 from benchmarks.workloads import ON_A_GPU
-from manyfit.workers.inheritance import keras_backend
+from manyfit.serialization.inheritance import keras_backend
 
 TARGETS = {"for loop": 30, "Ray Tune": 5}
 

@@ -72,19 +72,19 @@ def _share_of_checkpoints(backend: str) -> float:
 
 
 def sweep() -> None:
-    from manyfit.training.fingerprints import arrays
-    from manyfit.training.resuming.archive import Archive
+    from manyfit.training.inspection.fingerprints import arrays
+    from manyfit.training.resume.run_store import RunStore
 
     # CPU time, since these threads wait for a core and for the disk while workers train.
-    _clock(Archive, "_write", "writes", time.thread_time)
+    _clock(RunStore, "_write", "writes", time.thread_time)
     _clock(arrays, "_crc", "checksums", time.thread_time)
     with_manyfit(replace(WORKLOADS["mlp"], build=clocked_mlp))
 
 
 def clocked_mlp(lr: float) -> Any:
-    from manyfit.training.worker.resident import Resident
+    from manyfit.training.trainer.live_trial import LiveTrial
 
-    _clock(Resident, "snapshot", "snapshots", time.perf_counter)
+    _clock(LiveTrial, "snapshot", "snapshots", time.perf_counter)
     return mlp(lr)
 
 

@@ -6,10 +6,10 @@ import socket
 import subprocess
 import sys
 
+from manyfit.cluster.host_list import HostList
 from manyfit.cluster.hosts import Host, RemoteHost
-from manyfit.cluster.roster import Roster
 from manyfit.devices import Share
-from manyfit.pool import Ended
+from manyfit.pool import SessionEnded
 
 _AGENT = """
 import multiprocessing.connection, sys, types
@@ -31,7 +31,7 @@ class Pipes:
         self.agents, self._pipes, self._sent = [], [], 0
 
     def connect(self, engine, request):
-        self.roster, self._request = Roster(self.close, self._patience), request.of(1)
+        self.roster, self._request = HostList(self.close, self._patience), request.of(1)
         if self._with_own:
             self.roster.admit({Host("own", "127.0.0.1", _SHARE): self._request})
         self.add_host()
@@ -81,8 +81,8 @@ def afar(pool, function, *arguments):
     """Call it in the pool's worker on another host."""
     slot = next(n for n, placement in enumerate(pool._placements) if placement.is_remote)
     inbox = queue.SimpleQueue()
-    pool._converse(slot, lambda port: port.send(function(*arguments)), inbox.put)
-    if isinstance(first := inbox.get(), Ended):
+    pool.open_session(slot, lambda port: port.send(function(*arguments)), inbox.put)
+    if isinstance(first := inbox.get(), SessionEnded):
         raise first.error
-    assert inbox.get() == Ended(None)
+    assert inbox.get() == SessionEnded(None)
     return first

@@ -15,7 +15,7 @@ from cluster_kit import afar
 
 import manyfit
 from leaks import eventually, shared_memory_of
-from manyfit.cluster.line import PACKET
+from manyfit.cluster.host_channel import PACKET
 
 MIB = 2**20
 
@@ -127,13 +127,13 @@ class OnAnyEngine:
         assert not [name for name in variables if name.startswith("PMI_")]
 
     def test_a_data_set_in_the_caller_is_read_through_the_tunnel(self, pool):
-        from manyfit.training.pipeline import Reader, Request, sources
-        from manyfit.training.pipeline.server import Pipeline
+        from manyfit.training.batches.pipeline import PassRequest, Reader, sources
+        from manyfit.training.batches.pipeline.server import Pipeline
 
         def read(tap):
             reader = Reader(tap)
             try:
-                return [int(x.sum()) for x, _ in reader.read(Request())]
+                return [int(x.sum()) for x, _ in reader.read(PassRequest())]
             finally:
                 reader.leave()
 
@@ -146,7 +146,9 @@ class OnAnyEngine:
 
     def test_a_cancelled_task_is_killed_on_its_host(self, pool):
         inbox = queue.SimpleQueue()
-        task = pool._converse(1, lambda port: (port.send(os.getpid()), time.sleep(600)), inbox.put)
+        task = pool.open_session(
+            1, lambda port: (port.send(os.getpid()), time.sleep(600)), inbox.put
+        )
         pid = inbox.get()
         task.abort()
         assert isinstance(inbox.get().error, manyfit.WorkerDied)

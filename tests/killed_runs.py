@@ -24,7 +24,7 @@ import numpy as np
 
 import kit
 import manyfit
-from manyfit.training.worker.importing import import_keras_quickly
+from manyfit.training.trainer.importing import import_keras_quickly
 
 RATES = [0.02, 0.3, 0.1]
 OPERATIONS = ("open", "os.mkdir", "os.remove", "os.rename")
@@ -113,11 +113,11 @@ def main(kills, options):
     options["callbacks"] = make_callbacks
     if options["processes"] == 0:
         import_keras_quickly()
-        from manyfit.training.resuming import scribe
-        from manyfit.training.worker import checkpoints
+        from manyfit.training.resume import checkpoint_writer
+        from manyfit.training.trainer import checkpoints
 
         # Every epoch is saved, as if it were long.
-        scribe._REST_FACTOR, checkpoints._SHARE_OF_THE_TIME = 0, math.inf
+        checkpoint_writer._REST_FACTOR, checkpoints._SHARE_OF_THE_TIME = 0, math.inf
     operations = call("run-straight", options)
     wanted, chance, went_on = finished_in("run-straight"), random.Random(6), 0
     for directory in (f"run-{number}" for number in itertools.count()):

@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from manyfit.search import grid, log_uniform, register_joblib, sample, uniform
     from manyfit.search.population import ESGD, PBT, Population, evolve
     from manyfit.search.studies import optimize
-    from manyfit.training.asha import ASHA
-    from manyfit.training.call import fit
-    from manyfit.training.protocol import SkipTrial
+    from manyfit.training.pruning.asha import ASHA
+    from manyfit.training.run.fit import fit
+    from manyfit.training.spec.errors import SkipTrial
     from manyfit.workers.context import current
 
 __all__ = [
@@ -46,18 +46,18 @@ __all__ = [
 
 # Loaded on first use, since every worker imports this package too.
 _HOMES = {
-    "ASHA": "training.asha",
+    "ASHA": "training.pruning.asha",
     "ESGD": "search.population",
     "PBT": "search.population",
     "Pool": "pool",
     "Population": "search.population",
     "Results": "runs",
-    "SkipTrial": "training.protocol",
+    "SkipTrial": "training.spec.errors",
     "Trial": "runs",
     "WorkerDied": "pool",
     "current": "workers.context",
     "evolve": "search.population",
-    "fit": "training.call",
+    "fit": "training.run.fit",
     "grid": "search",
     "images": "decoding",
     "load": "data",

@@ -12,7 +12,7 @@ import kit
 import manyfit
 from leaks import eventually
 from manyfit.pool import HostLost, interface
-from manyfit.training.luggage import Luggage
+from manyfit.training.trainer.file_sync import TrialFiles
 from manyfit.workers.port import Port
 
 pytestmark = [
@@ -53,7 +53,7 @@ def test_files_that_arrive_without_their_checkpoint_are_dropped(pipes, tmp_path)
 
         def fatally(port, message):
             send(port, message)
-            if isinstance(message, Luggage):
+            if isinstance(message, TrialFiles):
                 (tmp_path / "died").touch()
                 os._exit(1)
 

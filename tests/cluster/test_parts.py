@@ -10,18 +10,18 @@ import pytest
 
 import manyfit
 from manyfit.cluster import folders, versions
-from manyfit.cluster.dealing import Request, Resources, deal, settle
+from manyfit.cluster.allocation import ResourceRequest, Resources, deal, settle
 from manyfit.cluster.hosts import Host
 from manyfit.devices import Share
 from manyfit.devices.gpus import visible_gpus
-from manyfit.training.luggage import Luggage, Porter, stand_in_for
-from manyfit.training.protocol import OpenTrial, Skipped
+from manyfit.training.spec.messages import OpenTrial, Skipped
+from manyfit.training.trainer.file_sync import FileSyncConnection, TrialFiles, stand_in_for
 
 MIXED = {"head": Resources(8, 0), "large": Resources(32, 4), "small": Resources(8, 2)}
 
 
 def taken(hosts, **arguments):
-    claims = deal(settle(Request(**arguments), hosts), hosts)
+    claims = deal(settle(ResourceRequest(**arguments), hosts), hosts)
     return {name: (*claim.resources, claim.request.limit) for name, claim in claims.items()}
 
 
@@ -57,11 +57,11 @@ def test_a_request_that_no_host_can_meet_lists_the_hosts():
 def test_a_host_plans_within_its_share(machine):
     machine("tttt")
     uuids = tuple(gpu.uuid for gpu in visible_gpus()[2:])
-    placements = Host("a", "10.0.0.1", Share(8, uuids)).plan(Request(per_gpu=2))
+    placements = Host("a", "10.0.0.1", Share(8, uuids)).plan(ResourceRequest(per_gpu=2))
     assert [placement.uuids for placement in placements] == [uuids[:1], uuids[1:]] * 2
     assert {(p.label, p.threads) for p in placements} == {("a/gpu:0", 2), ("a/gpu:1", 2)}
     with pytest.raises(ValueError, match="On host a: `devices` names 2"):
-        Host("a", "10.0.0.1", Share(8, uuids)).plan(Request(devices=[2]))
+        Host("a", "10.0.0.1", Share(8, uuids)).plan(ResourceRequest(devices=[2]))
 
 
 @pytest.mark.parametrize(("engine", "package"), [("ray", "ray"), ("mpi", "mpi4py")])
@@ -113,8 +113,8 @@ def test_a_trials_files_go_out_and_come_back_ahead_of_its_end(tmp_path, monkeypa
     for name in ("notes", "checkpoint.zip"):
         (home / name).write_text("old")
     order, said = OpenTrial(0, 1, None, home, None), []
-    commands = iter([Luggage.for_(order), order])
-    porter = Porter(types.SimpleNamespace(receive=commands.__next__, send=said.append))
+    commands = iter([TrialFiles.for_(order), order])
+    porter = FileSyncConnection(types.SimpleNamespace(receive=commands.__next__, send=said.append))
     scratch = porter.receive().directory
     assert [file.name for file in scratch.iterdir()] == ["notes"]
     (scratch / "notes").write_text("old and new")

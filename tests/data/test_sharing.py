@@ -9,7 +9,7 @@ import pytest
 
 import manyfit
 from leaks import eventually, resources
-from manyfit.workers.packing import pack
+from manyfit.serialization import pack
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="Reads /proc.")
 
@@ -145,7 +145,7 @@ def test_a_snapshot_is_of_the_moment_of_submission():
     x[-1] = -0.0  # Equal as a number.
     changed = pack(x)
     assert first.segments == unchanged.segments != changed.segments
-    assert [np.signbit(parcel.open()[-1]) for parcel in (first, changed)] == [False, True]
+    assert [np.signbit(payload.open()[-1]) for payload in (first, changed)] == [False, True]
 
 
 @pytest.mark.parametrize("size", [10, 1_000_000])

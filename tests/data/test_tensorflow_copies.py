@@ -15,8 +15,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import manyfit
 from leaks import eventually, nothing_left_behind
+from manyfit.serialization.zero_copy.tensors import NUMPY_CAN_LEND
 from manyfit.system.process.usage import private_memory
-from manyfit.workers.lending.tensors import NUMPY_CAN_LEND
 
 MIB = 2**20
 ON_TENSORFLOW = os.environ["KERAS_BACKEND"] == "tensorflow"
@@ -190,8 +190,8 @@ def test_rows_are_read_right_from_any_layout(pool, tmp_path):
     def wrong_layouts(views):
         import tensorflow as tf
 
-        from manyfit.workers.lending.originals import original_of
-        from manyfit.workers.lending.tensors import reader_of
+        from manyfit.serialization.zero_copy.originals import original_of
+        from manyfit.serialization.zero_copy.tensors import reader_of
 
         wrong = []
         for name, view in views.items():
@@ -312,7 +312,7 @@ def test_unknown_versions_copy_and_warn(pool):
 
 
 def test_a_copy_that_may_not_fit_is_announced_before_it_is_made(monkeypatch, capsys):
-    from manyfit.workers.lending import copies
+    from manyfit.serialization.zero_copy import copies
 
     monkeypatch.setattr(copies, "available_memory", lambda: (1000, "on this machine"))
     monkeypatch.setattr(copies, "note", lambda text: None)

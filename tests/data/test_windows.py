@@ -6,7 +6,7 @@ from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 import manyfit
 from manyfit.data import handle_of, snapshot_of
-from manyfit.workers.packing import pack
+from manyfit.serialization import pack
 
 TABLE = np.arange(5000 * 8, dtype="float32").reshape(5000, 8)
 SERIES = TABLE[:, 0].copy()
@@ -26,11 +26,11 @@ WINDOWS = {
 @pytest.mark.parametrize("name", WINDOWS)
 def test_windows_take_no_more_room_than_their_series(name):
     windows, most = WINDOWS[name]
-    parcel = pack(windows)
-    assert sum(map(len, parcel.frames)) < 5000
+    payload = pack(windows)
+    assert sum(map(len, payload.frames)) < 5000
     for handle in handle_of(manyfit.share(windows)), snapshot_of(windows):
         assert handle.segment.size <= most
-    for arrived in manyfit.share(windows), parcel.open():
+    for arrived in manyfit.share(windows), payload.open():
         np.testing.assert_array_equal(arrived, windows, strict=True)
         assert not arrived.flags.writeable
 

@@ -8,7 +8,7 @@ import pytest
 
 from manyfit.decoding.catalog import catalog_of
 from manyfit.decoding.classes import spread_evenly
-from manyfit.training.classes import missing_classes
+from manyfit.training.spec.missing_classes import missing_classes
 
 
 def touch(folder, *names):

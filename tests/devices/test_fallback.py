@@ -11,7 +11,7 @@ from kit import X, Y, mlp
 from leaks import no_leaks  # noqa: F401
 from manyfit.devices import frameworks, plan
 from manyfit.devices.frameworks import TITLES, has_cuda_build
-from manyfit.workers.fallback import require_gpu
+from manyfit.workers.gpu_check import require_gpu
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 

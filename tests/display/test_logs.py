@@ -9,7 +9,7 @@ import pytest
 
 import manyfit
 from manyfit.runs import logs
-from manyfit.workers import marks
+from manyfit.workers import output_marks
 from manyfit.workers.output import Printer
 
 
@@ -21,12 +21,12 @@ def keeping(folder, trials=2):
 
 def talk(key):
     print("before")
-    with marks.diverting():
+    with output_marks.diverting():
         os.write(2, b"noise\n")
         warnings.warn("of an import", stacklevel=1)
-        marks.address(key)
+        output_marks.address(key)
         for trial in (0, 1, 0):
-            with marks.turn_of(trial):
+            with output_marks.turn_of(trial):
                 print(f"python {trial}", end=";", flush=True)
                 if sys.platform == "linux":
                     ctypes.CDLL(None).printf(b"c %d;", trial)
@@ -48,9 +48,9 @@ def test_each_trial_has_what_was_written_in_its_turns_and_the_screen_the_rest(
 
 
 def crash(key):
-    with marks.diverting():
-        marks.address(key)
-        with marks.turn_of(1):
+    with output_marks.diverting():
+        output_marks.address(key)
+        with output_marks.turn_of(1):
             os.write(2, b"last words")
             os._exit(3)
 

@@ -11,7 +11,7 @@ import pytest
 import manyfit
 from leaks import stretched
 from manyfit.devices import plan
-from manyfit.pool import Ended
+from manyfit.pool import SessionEnded
 
 
 @pytest.fixture
@@ -31,17 +31,17 @@ def hold(port):
 
 def test_messages_arrive_in_order_and_then_the_end(inbox):
     with manyfit.Pool._on(plan(1, "cpu")) as pool:
-        conversation = pool._converse(0, echo, inbox.put)
+        conversation = pool.open_session(0, echo, inbox.put)
         for message in (1, "two", [3], None, "crosses the end"):
             conversation.send(message)
-        assert [inbox.get(timeout=30) for _ in range(4)] == [1, "two", [3], Ended(None)]
+        assert [inbox.get(timeout=30) for _ in range(4)] == [1, "two", [3], SessionEnded(None)]
         conversation.send("too late")
         assert pool.apply(abs, [-1]) == 1
     assert inbox.empty()
 
 
 def test_large_messages_that_cross_do_not_deadlock(lone, inbox):
-    conversation = lone._converse(0, echo, inbox.put)
+    conversation = lone.open_session(0, echo, inbox.put)
     for n in range(4):
         conversation.send((bytes([n]) * 2**23, np.full(2**18, n)))
     for n in range(4):
@@ -56,7 +56,7 @@ def test_poll_tells_whether_a_message_waits(lone, inbox):
             time.sleep(0.001)
         port.send((port.receive(), port.poll()))
 
-    conversation = lone._converse(0, serve, inbox.put)
+    conversation = lone.open_session(0, serve, inbox.put)
     assert inbox.get(timeout=30) is False
     conversation.send("stop")
     assert inbox.get(timeout=30) == ("stop", False)
@@ -64,22 +64,22 @@ def test_poll_tells_whether_a_message_waits(lone, inbox):
 
 def test_a_conversation_gets_the_worker_of_its_slot(pool, inbox):
     def worker_of(slot):
-        pool._converse(slot, lambda port: port.send(os.getpid()), inbox.put)
+        pool.open_session(slot, lambda port: port.send(os.getpid()), inbox.put)
         pid = inbox.get(timeout=30)
-        assert inbox.get(timeout=30) == Ended(None)
+        assert inbox.get(timeout=30) == SessionEnded(None)
         return pid
 
     assert worker_of(0) == worker_of(0) != worker_of(1) == worker_of(1)
 
 
 def test_an_error_ends_it(lone, inbox):
-    lone._converse(0, lambda port: 1 / 0, inbox.put)
+    lone.open_session(0, lambda port: 1 / 0, inbox.put)
     assert isinstance(inbox.get(timeout=30).error, ZeroDivisionError)
 
 
 def test_abort_drops_one_that_waits_and_kills_one_that_runs(lone, inbox):
-    running = lone._converse(0, hold, inbox.put)
-    waiting = lone._converse(0, hold, inbox.put)
+    running = lone.open_session(0, hold, inbox.put)
+    waiting = lone.open_session(0, hold, inbox.put)
     assert inbox.get(timeout=30) == "holding"
     waiting.abort()
     assert isinstance(inbox.get(timeout=stretched(2)).error, CancelledError)
@@ -93,7 +93,7 @@ def test_abort_drops_one_that_waits_and_kills_one_that_runs(lone, inbox):
 
 def test_terminate_ends_each_exactly_once(lone, inbox):
     for _ in range(2):
-        lone._converse(0, hold, inbox.put)
+        lone.open_session(0, hold, inbox.put)
     assert inbox.get(timeout=30) == "holding"
     lone.terminate()
     assert ["terminated" in str(ended.error) for ended in inbox.queue] == [True, True]

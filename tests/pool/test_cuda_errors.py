@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from manyfit.workers.cuda_errors import is_sticky
+from manyfit.devices.cuda_errors import is_sticky
 
 ASSERT = "CUDA error: device-side assert triggered"
 

@@ -3,8 +3,8 @@
 import pytest
 
 from manyfit.scheduler import Device, Scheduler
-from manyfit.scheduler.decisions import Advance, Cause, Kill, Open, Postpone, Start
-from manyfit.scheduler.events import Ended, Opened, Outgrown, SlotLost, SlotReady
+from manyfit.scheduler.decisions import Advance, Open
+from manyfit.scheduler.events import Ended, Opened, SlotLost, SlotReady
 
 
 def started(kinds, **settings):
@@ -14,8 +14,8 @@ def started(kinds, **settings):
     return scheduler
 
 
-def opened(trial, company=4, attempt=1):
-    return Opened(trial, attempt, 0, "program", company)
+def opened(trial, group_size=4, attempt=1):
+    return Opened(trial, attempt, 0, "program", group_size)
 
 
 def test_a_trial_gets_company_of_its_kind_and_they_advance_together():
@@ -28,7 +28,7 @@ def test_a_trial_gets_company_of_its_kind_and_they_advance_together():
 
 @pytest.mark.parametrize(("trials", "companions"), [(2, 0), (3, 1), (8, 3), (9, 4)])
 def test_a_worker_leaves_the_others_their_part(trials, companions):
-    decided = started("a" * trials).handle(opened(0, company=64))
+    decided = started("a" * trials).handle(opened(0, group_size=64))
     assert sum(isinstance(decision, Open) for decision in decided) == companions
 
 
@@ -40,21 +40,8 @@ def test_a_trial_against_the_clock_trains_alone(settings):
 def test_the_members_of_a_group_whose_worker_died_train_alone():
     scheduler = started("a" * 9)
     for trial in (0, 1):
-        scheduler.handle(opened(trial, company=2))
+        scheduler.handle(opened(trial, group_size=2))
     scheduler.handle(SlotLost(0))
     for trial, event in enumerate([SlotReady(0), Ended(0, 2)]):
         assert scheduler.handle(event) == [Open(0, trial, 2)]
         assert scheduler.handle(opened(trial, attempt=2)) == [Advance(0, (trial,), None)]
-
-
-def test_a_trial_that_has_outgrown_its_worker_waits_for_the_next_in_its_slot():
-    scheduler = started("a")
-    scheduler.handle(SlotReady(1))
-    scheduler.handle(opened(0))
-    assert scheduler.last_slots == [0]
-    for attempt in range(1, 6):  # It is no death.
-        decided = scheduler.handle(Outgrown(0, attempt, threads=2))
-        assert decided == [Postpone(0, 0, Cause.OUTGROWN), Kill(0)]
-        assert scheduler.handle(SlotLost(0)) == [Start(0)]
-        assert scheduler.handle(SlotReady(0)) == [Open(0, 0, attempt + 1)]
-        scheduler.handle(opened(0, attempt=attempt + 1))

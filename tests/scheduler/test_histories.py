@@ -19,9 +19,9 @@ class Worker:
 class World:
     """Workers that obey in order, run out of real memory, and fail, die and dawdle at random."""
 
-    def __init__(self, seed, calm=False, alike=False):
+    def __init__(self, seed, calm=False, similar_waiting=False):
         self.luck = luck = random.Random(seed)
-        self.calm, is_packed = calm, alike or luck.random() < 0.5
+        self.calm, is_packed = calm, similar_waiting or luck.random() < 0.5
         self.devices, slots = [], iter(range(99))
         for _ in range(luck.randint(1, 3)):
             own = tuple(next(slots) for _ in range(luck.randint(1, 4)))
@@ -30,7 +30,7 @@ class World:
         sizes = [luck.choice([500, 1000, 3000, 9000, 14000, 20000]) for _ in range(4)]
         self.kinds = [luck.randrange(4) for _ in range(luck.randint(1, 16))]
         self.sizes = [sizes[kind if luck.random() < 0.9 else 0] for kind in self.kinds]
-        if alike:
+        if similar_waiting:
             self.kinds, self.sizes = [0] * 30, [luck.randint(500, 7000)] * 30
         self.shortages = self.most_on_a_device = 0
         self.capacity = 1 if is_packed or calm else luck.randint(1, 3)
@@ -166,7 +166,7 @@ def test_trials_of_a_known_size_are_never_packed_over_budget():
     """A GPU's first trial runs alone and shows that size, so there is no excuse for a shortage."""
     shared = 0
     for seed in range(200):
-        world = World(seed, calm=True, alike=True).run()
+        world = World(seed, calm=True, similar_waiting=True).run()
         assert (world.scheduler.is_done, world.shortages) == (True, 0), f"seed {seed}"
         shared += world.most_on_a_device > 1
     assert shared > 50

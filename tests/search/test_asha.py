@@ -7,17 +7,17 @@ from pathlib import Path
 import pytest
 
 from manyfit import ASHA, Trial
-from manyfit.training.call import arguments_of
-from manyfit.training.plan import Planner
-from manyfit.training.protocol import EpochLogged
-from manyfit.training.pruning import referee_for
+from manyfit.training.pruning.pruner import pruner_for
+from manyfit.training.run.fit import arguments_of
+from manyfit.training.spec.messages import EpochLogged
+from manyfit.training.spec.plan import Planner
 
 
 class Race:
     """Trials by the name of their point, and a referee."""
 
     def __init__(self, pruner="asha", mode="min", **arguments):
-        self.referee, self._mode = referee_for(pruner), mode
+        self.referee, self._mode = pruner_for(pruner), mode
         given = arguments_of(lambda name: None, **{"epochs": 27, **arguments})
         self._planner = Planner(
             [("model", given.models)],

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from manyfit.training import inputs
-from manyfit.training.folds import Folds
+from manyfit.training.spec import inputs
+from manyfit.training.spec.folds import Folds
 
 LABELS = np.repeat([0, 1, 2], [50, 30, 5])
 X = np.zeros((85, 2))

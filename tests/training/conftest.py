@@ -5,8 +5,8 @@ import pytest
 
 import manyfit
 from kit import X, Y, fast_engine
-from manyfit.training import run
-from manyfit.training.call import arguments_of
+from manyfit.training.run import run
+from manyfit.training.run.fit import arguments_of
 
 #: One pool for consecutive tests, since each new worker takes seconds to import Keras.
 _warm = []
@@ -21,7 +21,7 @@ def pool():
 
 def pytest_runtest_teardown(nextitem):
     """The tests of other folders would take its workers for a leak of their own."""
-    if _warm and (nextitem is None or nextitem.path.parent != Path(__file__).parent):
+    if _warm and (nextitem is None or Path(__file__).parent not in nextitem.path.parents):
         _warm.pop().terminate()
 
 

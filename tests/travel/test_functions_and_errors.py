@@ -21,9 +21,9 @@ import pytest
 
 import manyfit
 from leaks import eventually
-from manyfit.training.fingerprints import Fingerprinter
-from manyfit.workers.packing import Parcel, pack, pack_to_keep
-from manyfit.workers.packing.definitions import flatten_code
+from manyfit.serialization import Payload, pack, pack_to_keep
+from manyfit.serialization.definitions import flatten_code
+from manyfit.training.inspection.fingerprints import Fingerprinter
 
 
 def in_a_cell(source, name="<cell 1>"):
@@ -161,16 +161,16 @@ def test_a_scripts_cached_and_decorated_functions_travel(pool):
 
 
 def test_a_parcel_opens_as_a_fresh_copy_each_time_and_travels_unopened(pool):
-    parcel = pack({"items": [1]})
-    parcel.open()["items"].append(2)
-    assert pool.apply(lambda parcel: parcel.open(), (parcel,)) == {"items": [1]}
+    payload = pack({"items": [1]})
+    payload.open()["items"].append(2)
+    assert pool.apply(lambda payload: payload.open(), (payload,)) == {"items": [1]}
 
 
 def test_a_parcel_to_keep_opens_in_a_worker_that_never_saw_its_classes(pool):
     cell = in_a_cell("class State: best = 0.5")
     frames = pool.apply(lambda state: pack_to_keep(state).frames, (cell["State"](),))
     with manyfit.Pool(1) as other:
-        assert other.apply(lambda: Parcel(frames).open().best) == 0.5
+        assert other.apply(lambda: Payload(frames).open().best) == 0.5
 
 
 @pytest.mark.parametrize(

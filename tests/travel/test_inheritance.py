@@ -11,7 +11,7 @@ import sys
 import pytest
 
 import manyfit
-from manyfit.workers.inheritance import Inheritance
+from manyfit.serialization.inheritance import Inheritance
 
 
 def test_an_inheritance_is_plain_data_and_equal_until_something_changes(monkeypatch):
@@ -53,7 +53,7 @@ def test_the_backend_is_the_chosen_one_or_else_an_installed_one(
     if in_file:
         (tmp_path / "keras.json").write_text(json.dumps({"backend": in_file}))
     source = f"""if True:
-        import sys, manyfit.workers.inheritance as inheritance
+        import sys, manyfit.serialization.inheritance as inheritance
         sys.modules.update(dict.fromkeys({missing}))
         print(inheritance.Inheritance.capture().environment()["KERAS_BACKEND"])"""
     environment = {**os.environ, "KERAS_BACKEND": variable, "KERAS_HOME": str(tmp_path)}

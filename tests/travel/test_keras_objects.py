@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from keras import layers
 
-from manyfit.workers.packing import Parcel, pack, pack_model_without_weights
+from manyfit.serialization import Payload, pack, pack_model_without_weights
 
 pytestmark = [pytest.mark.every_backend, pytest.mark.old_stack]
 
@@ -192,10 +192,10 @@ def test_a_deep_model_does_not_overflow_the_stack():
 def test_packing_and_opening_draw_no_random_numbers():
     model = fresh_sequential()
     before = random.getstate(), np.random.get_state()[1:3]
-    parcel = pack({"model": model})
-    parcel.open()
+    payload = pack({"model": model})
+    payload.open()
     np.testing.assert_equal((random.getstate(), np.random.get_state()[1:3]), before)
-    assert parcel.holds_keras
+    assert payload.holds_keras
     assert not pack(X).holds_keras
 
 
@@ -207,7 +207,7 @@ def test_a_model_without_its_weights_is_small_and_takes_them_back(tmp_path):
     frames = pack_model_without_weights(model).frames
     assert sum(map(len, frames)) < 150_000  # One of its matrices takes 360,000.
 
-    copy = Parcel(frames).open()
+    copy = Payload(frames).open()
     copy.load_weights(path)
     assert values(copy.weights) == values(model.weights)
     assert values(copy.optimizer.variables) == values(model.optimizer.variables)
@@ -237,10 +237,10 @@ def test_a_tensor_goes_both_ways(pool, dtype):
 def test_on_pytorch_a_copy_moves_to_the_device_that_keras_has_where_it_arrives(monkeypatch):
     import torch
 
-    parcel = pack(keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]))
+    payload = pack(keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]))
     backend = keras.Variable._initialize.__globals__
     monkeypatch.setitem(backend, "get_device", lambda: torch.float64)  # `to` takes either.
-    assert [weight._value.dtype for weight in parcel.open().weights] == [torch.float64] * 2
+    assert [weight._value.dtype for weight in payload.open().weights] == [torch.float64] * 2
 
 
 def test_an_operation_of_tensorflow_travels_by_its_public_name():

@@ -31,8 +31,8 @@ PACKAGES = [
 ]
 #: Wine's server can crash when a process is killed while it starts. Its part is then run again.
 PARTS = [
-    ["tests/windows", "tests/data", "tests/training/test_pipeline.py"],
-    ["tests/training/test_resuming.py"],
+    ["tests/windows", "tests/data", "tests/training/batches/test_pipeline.py"],
+    ["tests/training/resume/test_resuming.py"],
     ["tests/pool"],
 ]
 #: Longer than any test's time limit.

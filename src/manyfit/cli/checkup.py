@@ -18,9 +18,9 @@ from manyfit.devices.gpus import visible_gpus
 from manyfit.devices.holders import name_holders
 from manyfit.devices.nvml import Gpu
 from manyfit.devices.room import is_mostly_held, room_on, room_on_host
+from manyfit.serialization.inheritance import keras_backend
 from manyfit.system.memory import available_memory, format_bytes
 from manyfit.system.process.usage import usable_cores
-from manyfit.workers.inheritance import keras_backend
 
 _SHM = "/dev/shm"
 _SHM_FOR_NCCL = 2**30

@@ -16,7 +16,7 @@ from manyfit.cli.exits import Code, leave, say
 
 if TYPE_CHECKING:
     from manyfit.runs import Results
-    from manyfit.training.run import Run
+    from manyfit.training.run.run import Run
 
 _DATA, _TRIALS, _KERAS, _RANKING, _KEEPING, _WHERE = (
     "Data", "Trials", "As in Keras", "Ranking", "Keeping and stopping", "Where to train",
@@ -126,9 +126,9 @@ def _train(options: dict[str, Any]) -> Results:
     """As `fit`, whose one exception could not tell a mistake in the call from a failed trial."""
     from manyfit.cli.translation import translate
     from manyfit.runs import open_run
-    from manyfit.training.call import arguments_of
-    from manyfit.training.plan import points_of
-    from manyfit.training.run import Run
+    from manyfit.training.run.fit import arguments_of
+    from manyfit.training.run.run import Run
+    from manyfit.training.spec.plan import points_of
 
     arguments = arguments_of(**translate(options))
     with Run(arguments, points_of(arguments.params)) as run:
@@ -136,7 +136,7 @@ def _train(options: dict[str, Any]) -> Results:
     try:
         return run.results()
     except Exception:
-        if all(trial.status == "failed" for trial in run.ledger.trials.values()):
+        if all(trial.status == "failed" for trial in run.trial_table.trials.values()):
             return open_run(run.directory.path)
         raise
 

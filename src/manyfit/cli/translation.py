@@ -8,7 +8,7 @@ from typing import Any
 from manyfit.cli import references
 from manyfit.cli.references import data_at, object_at
 from manyfit.cli.values import mapping_of, points_of, value_of, values_of
-from manyfit.training.call import arguments_of
+from manyfit.training.run.fit import arguments_of
 
 
 def translate(options: Mapping[str, Any]) -> dict[str, Any]:

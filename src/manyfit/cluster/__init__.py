@@ -25,15 +25,15 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from manyfit.cluster.dealing import Request
-    from manyfit.cluster.roster import Roster
+    from manyfit.cluster.allocation import ResourceRequest
+    from manyfit.cluster.host_list import HostList
 
 _NEEDS = {"ray": "ray", "mpi": "mpi4py"}
 
 
-def connect(engine: str, request: Request) -> Roster:
+def connect(engine: str, request: ResourceRequest) -> HostList:
     """Take what the request needs. Under MPI only the first rank returns."""
-    roster: Roster = _module_of(engine).connect(request)
+    roster: HostList = _module_of(engine).connect(request)
     return roster
 
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 import warnings
 from contextlib import suppress
 
-from manyfit.cluster import letters
-from manyfit.cluster.cargo import Store
-from manyfit.cluster.line import Line, Wire
-from manyfit.cluster.relay import Relay
-from manyfit.cluster.surroundings import Surroundings
+from manyfit.cluster import messages
+from manyfit.cluster.host_channel import HostChannel, Transport
+from manyfit.cluster.replication import ReplicaStore
 from manyfit.cluster.tunnel import Entrance
+from manyfit.cluster.worker_environment import WorkerEnvironment
+from manyfit.cluster.worker_relay import WorkerRelay
 from manyfit.workers.messages import Setup
 
 
-def serve(wire: Wire) -> None:
+def serve(wire: Transport) -> None:
     """Until the caller closes the line or is lost. No worker and no file outlasts that."""
-    line = Line(wire)
+    line = HostChannel(wire)
     try:
         _Agent(line).run()
     finally:
@@ -26,12 +26,12 @@ def serve(wire: Wire) -> None:
 class _Agent:
     """One thread reads the letters, and waits for no worker."""
 
-    def __init__(self, line: Line) -> None:
+    def __init__(self, line: HostChannel) -> None:
         self._line = line
-        self._store = Store()
+        self._store = ReplicaStore()
         self._entrance = Entrance(line.post)
-        self._surroundings = Surroundings(self._entrance.variables)
-        self._relays: dict[int, Relay] = {}
+        self._surroundings = WorkerEnvironment(self._entrance.variables)
+        self._relays: dict[int, WorkerRelay] = {}
 
     def run(self) -> None:
         try:
@@ -49,40 +49,40 @@ class _Agent:
 
     def _obey(self, letter: object) -> None:
         match letter:
-            case letters.Mail():
+            case messages.Mail():
                 self._deliver(letter)
-            case letters.Block():
+            case messages.Block():
                 self._store.write(letter)
-            case letters.Drop(segment):
+            case messages.Drop(segment):
                 self._store.drop(segment)
-            case letters.Traffic():
+            case messages.Traffic():
                 self._entrance.deliver(letter)
-            case letters.Launch(worker, placement, heritage):
+            case messages.Launch(worker, placement, heritage):
                 self._relays = {n: r for n, r in self._relays.items() if r.thread.is_alive()}
                 inheritance = self._surroundings.localize(heritage)
-                self._relays[worker] = Relay(
+                self._relays[worker] = WorkerRelay(
                     worker, placement, inheritance, self._line, self._surroundings
                 )
-            case letters.Kill(worker) if worker in self._relays:
+            case messages.Kill(worker) if worker in self._relays:
                 self._relays[worker].kill()
-            case letters.Finish(worker, grace):
+            case messages.Finish(worker, grace):
                 self._relays[worker].finish(grace)
-            case letters.Question():
+            case messages.Question():
                 self._line.post(_answer(letter))
 
-    def _deliver(self, mail: letters.Mail) -> None:
+    def _deliver(self, mail: messages.Mail) -> None:
         relay, detail = self._relays[mail.worker], mail.detail
-        if isinstance(detail, letters.Heritage):
+        if isinstance(detail, messages.Heritage):
             detail = self._surroundings.localize(detail)
         elif isinstance(detail, Setup):
             detail = detail._replace(inheritance=relay.inheritance)
         try:
             relay.send(mail._replace(detail=detail).message(self._store.named))
         except MemoryError as error:
-            self._line.post(letters.Refusal(mail.worker, error))
+            self._line.post(messages.Refusal(mail.worker, error))
 
 
-def _answer(question: letters.Question) -> letters.Answer:
+def _answer(question: messages.Question) -> messages.Answer:
     value = failure = None
     with warnings.catch_warnings(record=True) as given:
         warnings.simplefilter("always")
@@ -90,4 +90,4 @@ def _answer(question: letters.Question) -> letters.Answer:
             value = question.ask()
         except Exception as error:
             failure = (ValueError if isinstance(error, ValueError) else RuntimeError)(str(error))
-    return letters.Answer(question.number, value, failure, [str(w.message) for w in given])
+    return messages.Answer(question.number, value, failure, [str(w.message) for w in given])

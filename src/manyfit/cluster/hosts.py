@@ -14,17 +14,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from manyfit.cluster import folders, letters
-from manyfit.cluster.cargo import Shipper
-from manyfit.cluster.dealing import Request
-from manyfit.cluster.line import Line, Wire
+from manyfit.cluster import folders, messages
+from manyfit.cluster.allocation import ResourceRequest
+from manyfit.cluster.host_channel import HostChannel, Transport
 from manyfit.cluster.remote import RemoteWorker
+from manyfit.cluster.replication import Replicator
 from manyfit.cluster.sources import Sources
 from manyfit.cluster.tunnel import Connections
 from manyfit.devices import Placement, Share, nvml
 from manyfit.devices.placement import remote_probes
+from manyfit.serialization.inheritance import Inheritance
 from manyfit.workers.death import HostLost
-from manyfit.workers.inheritance import Inheritance
 from manyfit.workers.launch import LocalWorker, Worker
 
 _PATIENCE_WITH_A_PROBE = 2.0
@@ -44,7 +44,7 @@ class Host:
         self.was_lost = False
         self.on_loss: Callable[[Host], None] = lambda host: None
 
-    def plan(self, request: Request) -> list[Placement]:
+    def plan(self, request: ResourceRequest) -> list[Placement]:
         where: dict[str, Any] = {"host": self.name, "address": self.address}
         try:
             return [replace(placement, **where) for placement in self._plan(request)]
@@ -59,24 +59,24 @@ class Host:
     def close(self) -> None:
         pass
 
-    def _plan(self, request: Request) -> list[Placement]:
+    def _plan(self, request: ResourceRequest) -> list[Placement]:
         return request.plan(self.share)
 
 
 class RemoteHost(Host):
     """One thread reads its agent's letters, and waits for no worker."""
 
-    def __init__(self, name: str, address: str, share: Share, wire: Wire) -> None:
+    def __init__(self, name: str, address: str, share: Share, wire: Transport) -> None:
         super().__init__(name, address, share)
-        self.line = Line(wire)
-        self.shipper = Shipper(self.line)
+        self.line = HostChannel(wire)
+        self.shipper = Replicator(self.line)
         self._sources, self._bequeathing = Sources(), threading.Lock()
         self._connections = Connections(self.line.post)
         self._numbers = itertools.count()
         self._workers: dict[int, RemoteWorker] = {}
-        self._questions: dict[int, concurrent.futures.Future[letters.Answer]] = {}
+        self._questions: dict[int, concurrent.futures.Future[messages.Answer]] = {}
         #: By UUID, the latest question after a GPU's health.
-        self._probes: dict[str, concurrent.futures.Future[letters.Answer]] = {}
+        self._probes: dict[str, concurrent.futures.Future[messages.Answer]] = {}
         #: Where each file that has come back was put.
         self._returned: dict[Path, Path] = {}
         self._lock = threading.Lock()
@@ -91,10 +91,10 @@ class RemoteHost(Host):
             if self.loss is not None:
                 raise HostLost(self.loss)
             worker = self._workers[number] = RemoteWorker(self, number)
-        self.bequeath(inheritance, partial(letters.Launch, number, placement))
+        self.bequeath(inheritance, partial(messages.Launch, number, placement))
         return worker
 
-    def bequeath(self, given: Inheritance, letter: Callable[[letters.Heritage], object]) -> None:
+    def bequeath(self, given: Inheritance, letter: Callable[[messages.Heritage], object]) -> None:
         """Post a letter with the modules that are new, ahead of any that counts on them."""
         with self._bequeathing:
             self.line.post(letter(self._sources.heritage(given)))
@@ -107,7 +107,7 @@ class RemoteHost(Host):
             self._reader.join(_PATIENCE_AT_THE_END)
         self._lose("the caller has left it")
 
-    def _plan(self, request: Request) -> list[Placement]:
+    def _plan(self, request: ResourceRequest) -> list[Placement]:
         placements = self._value_of(self._ask(partial(request.plan, self.share)).result())
         return [replace(placement, is_remote=True) for placement in placements]
 
@@ -122,16 +122,16 @@ class RemoteHost(Host):
                 return failure
         return None
 
-    def _ask(self, question: Callable[[], Any]) -> concurrent.futures.Future[letters.Answer]:
+    def _ask(self, question: Callable[[], Any]) -> concurrent.futures.Future[messages.Answer]:
         number = next(self._numbers)
         with self._lock:
             if self.loss is not None:
                 raise HostLost(self.loss)
             future = self._questions[number] = concurrent.futures.Future()
-        self.line.post(letters.Question(number, question))
+        self.line.post(messages.Question(number, question))
         return future
 
-    def _value_of(self, answer: letters.Answer) -> Any:
+    def _value_of(self, answer: messages.Answer) -> Any:
         for text in answer.warnings:
             warnings.warn(f"On host {self.name}: {text}", stacklevel=1)
         if answer.error is not None:
@@ -152,20 +152,20 @@ class RemoteHost(Host):
 
     def _take(self, letter: Any) -> None:
         match letter:
-            case letters.Answer(number):
+            case messages.Answer(number):
                 with self._lock:
                     if question := self._questions.pop(number, None):
                         question.set_result(letter)
-            case letters.Files(directory, changes):
+            case messages.Files(directory, changes):
                 for name, change in changes.items():
                     self._put_back(Path(directory, name), change)
-            case letters.Dial():
+            case messages.Dial():
                 self._connections.dial(letter)
-            case letters.Traffic():
+            case messages.Traffic():
                 self._connections.deliver(letter)
             case _ if worker := self._workers.get(letter.worker):
                 worker.take(letter)
-                if isinstance(letter, letters.Buried):
+                if isinstance(letter, messages.Buried):
                     self._workers.pop(letter.worker, None)
 
     def _put_back(self, path: Path, change: folders.Change | None) -> None:

@@ -6,11 +6,11 @@ import queue
 import threading
 from typing import TYPE_CHECKING, Any, cast
 
-from manyfit.cluster import letters
+from manyfit.cluster import messages
 from manyfit.data import Segment
+from manyfit.serialization.inheritance import Inheritance
 from manyfit.system.process.exit import Exit
 from manyfit.workers.death import Death
-from manyfit.workers.inheritance import Inheritance
 from manyfit.workers.messages import Message, Setup, Undelivered
 from manyfit.workers.output import Printer
 
@@ -31,11 +31,11 @@ class RemoteWorker:
         self._buried = threading.Event()
 
     def send(self, message: Message) -> None:
-        for parcel in message.parcels:
-            self._host.shipper.ship(parcel.segments, is_wanted=lambda: not self._is_gone)
+        for payload in message.payloads:
+            self._host.shipper.ship(payload.segments, is_wanted=lambda: not self._is_gone)
         if self._is_gone or self._host.loss is not None:
             raise Undelivered
-        mail = letters.Mail.of(self._number, message)
+        mail = messages.Mail.of(self._number, message)
         self._sent += 1
         if isinstance(message.detail, Inheritance):
             self._host.bequeath(message.detail, lambda heritage: mail._replace(detail=heritage))
@@ -57,31 +57,31 @@ class RemoteWorker:
 
     def kill(self) -> None:
         self._is_gone = True
-        self._host.line.post(letters.Kill(self._number))
+        self._host.line.post(messages.Kill(self._number))
 
     def finish(self, grace: float) -> Death:
-        self._host.line.post(letters.Finish(self._number, grace))
+        self._host.line.post(messages.Finish(self._number, grace))
         self._buried.wait()
         assert self._death is not None
         return self._death
 
     def take(self, letter: object) -> None:
         match letter:
-            case letters.Mail():
+            case messages.Mail():
                 try:
                     self._inbox.put(letter.message(Segment.named))
                 except KeyError:
                     self._inbox.put(RuntimeError(_DROPPED))
-            case letters.Output(_, _, None):
+            case messages.Output(_, _, None):
                 self.output.finish_lines()
-            case letters.Output(_, stream, bytes(data)):
+            case messages.Output(_, stream, bytes(data)):
                 self.output.feed(stream, data)
-            case letters.Refusal(_, error):
+            case messages.Refusal(_, error):
                 self._inbox.put(error)
-            case letters.HungUp(_, delivered):
+            case messages.HungUp(_, delivered):
                 self._is_gone = True
                 self._inbox.put(Undelivered() if delivered < self._sent else EOFError())
-            case letters.Buried(_, death):
+            case messages.Buried(_, death):
                 self._death = death
                 self._buried.set()
 

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from manyfit.cluster.letters import Heritage, Source
-from manyfit.workers.inheritance import Inheritance
-from manyfit.workers.packing.origins import file_of, is_library
+from manyfit.cluster.messages import Heritage, Source
+from manyfit.serialization.inheritance import Inheritance
+from manyfit.serialization.module_origin import file_of, is_library
 
 #: Of files that nobody has imported yet, for each folder. A home folder may be on the path.
 _MOST_UNASKED = 8 * 2**20

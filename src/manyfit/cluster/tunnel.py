@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from manyfit.cluster.letters import Dial, Traffic
+from manyfit.cluster.messages import Dial, Traffic
 
 _VARIABLE = "MANYFIT_TUNNEL"
 _LOOPBACK = "127.0.0.1"

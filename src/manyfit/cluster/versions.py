@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from importlib import metadata
 
-from manyfit.workers.inheritance import keras_backend
+from manyfit.serialization.inheritance import keras_backend
 
 #: A package, and the names that it is installed under.
 _DISTRIBUTIONS = {

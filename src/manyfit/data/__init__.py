@@ -4,8 +4,8 @@ from manyfit.data.allocation import allocate, for_filling
 from manyfit.data.handles import Handle, explain_read_only, freeze, handle_of, is_foreign_shared
 from manyfit.data.loading import load
 from manyfit.data.segments import ALIGNMENT, Segment
+from manyfit.data.shared_copies import release_snapshots, snapshot_of
 from manyfit.data.sharing import share
-from manyfit.data.snapshots import release_snapshots, snapshot_of
 
 __all__ = [
     "ALIGNMENT",

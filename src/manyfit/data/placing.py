@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyfit.data.allocation import memory_to_spare, must_squeeze_in, nameless_on_disk
-from manyfit.data.bar import Bar
 from manyfit.data.handles import handle_of
+from manyfit.data.progress_bar import Bar
 from manyfit.data.readers.stored import Stored, Unreadable
 from manyfit.data.segments import WORTH_CHECKING, Segment
-from manyfit.data.snapshots import HUGE, MANY
+from manyfit.data.shared_copies import HUGE, MANY
 from manyfit.system.memory import format_bytes
 from manyfit.system.process import ranks
 

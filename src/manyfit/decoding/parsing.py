@@ -33,7 +33,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Layout:
+class RecordLayout:
     #: What `parse` returns, with a `Column` in the place of each tensor.
     structure: Any
     columns: list[Column]
@@ -41,7 +41,7 @@ class Layout:
     random_operations: list[str]
 
 
-def layout_of(parse: Parse, file: RecordFile) -> Layout:
+def layout_of(parse: Parse, file: RecordFile) -> RecordLayout:
     """Learned from the file's first record, since a traced shape is often partly unknown."""
     import tensorflow as tf
 
@@ -70,7 +70,7 @@ def layout_of(parse: Parse, file: RecordFile) -> Layout:
         Column(position, tuple(tensor.shape), np.dtype(tensor.dtype.as_numpy_dtype))
         for position, tensor in enumerate(first)
     ]
-    return Layout(
+    return RecordLayout(
         tf.nest.pack_sequence_as(dataset.element_spec, columns),
         columns,
         sorted(name for name in operations if name.startswith(_RANDOM_OPERATIONS)),

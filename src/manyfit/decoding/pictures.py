@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyfit.data import allocate, share
-from manyfit.data.bar import Bar
+from manyfit.data.progress_bar import Bar
 from manyfit.decoding import classes
 from manyfit.decoding.catalog import Catalog, Path, catalog_of
 from manyfit.pool import Pool

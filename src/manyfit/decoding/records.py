@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyfit.data import ALIGNMENT, allocate
-from manyfit.data.bar import Bar
+from manyfit.data.progress_bar import Bar
 from manyfit.decoding import parsing
 from manyfit.decoding.catalog import Path
 from manyfit.decoding.framing import RecordFile, survey

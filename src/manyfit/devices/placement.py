@@ -78,10 +78,6 @@ class Placement:
         return limits.limited(pinned, self.memory_limit, total or self.memory)
 
 
-def limits_threads(environment: Mapping[str, str]) -> bool:
-    return any(name in environment for name in _THREAD_VARIABLES)
-
-
 #: By UUID, what stands in for `nvml.failure` for the GPUs of other hosts.
 remote_probes: dict[str, Callable[[str, bool], str | None]] = {}
 

@@ -9,8 +9,8 @@
 worker's death touches exactly one, and every task ends exactly once. `Crew` owns the threads.
 """
 
-from manyfit.pool.conversation import Conversation, Ended
 from manyfit.pool.interface import Pool
+from manyfit.pool.session import Session, SessionEnded
 from manyfit.workers.death import HostLost, WorkerDied
 
-__all__ = ["Conversation", "Ended", "HostLost", "Pool", "WorkerDied"]
+__all__ = ["HostLost", "Pool", "Session", "SessionEnded", "WorkerDied"]

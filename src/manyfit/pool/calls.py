@@ -6,8 +6,8 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from manyfit.serialization import Payload, pack
 from manyfit.workers.messages import Kind
-from manyfit.workers.packing import Parcel, pack
 
 # Beyond this many calls in a chunk, packing each alone would cost more than most of them run.
 _MOST_PACKED_ALONE = 64
@@ -17,7 +17,7 @@ _MOST_UNPACKED = 1 << 30
 _HEAVY = 1 << 16
 
 
-def pack_chunk(function: Parcel, calls: Sequence[tuple[Any, ...]]) -> tuple[Kind, list[Parcel]]:
+def pack_chunk(function: Payload, calls: Sequence[tuple[Any, ...]]) -> tuple[Kind, list[Payload]]:
     """The function, then the arguments, in batches that the worker opens one by one.
 
     Calls in one batch share one copy of the function and of any argument that they have in common,
@@ -55,11 +55,11 @@ def name_of(function: Callable[..., Any]) -> str:
     return f"{getattr(function, '__name__', type(function).__name__)}()"
 
 
-def _adds_little(first: Parcel, more: Parcel) -> bool:
+def _adds_little(first: Payload, more: Payload) -> bool:
     """Whether the calls in `more` have nearly all that they hold in common with the first."""
     is_alike = more.segments == first.segments and not more.holds_keras
     return is_alike and more.size < 1.5 * first.size
 
 
-def _is_light(parcel: Parcel) -> bool:
-    return not (parcel.segments or parcel.holds_keras)
+def _is_light(payload: Payload) -> bool:
+    return not (payload.segments or payload.holds_keras)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from manyfit.pool.task import Ending, Task
+from manyfit.serialization import Payload, pack
+from manyfit.serialization.inheritance import Inheritance
 from manyfit.workers.death import WorkerDied
-from manyfit.workers.inheritance import Inheritance
 from manyfit.workers.messages import Kind
-from manyfit.workers.packing import Parcel, pack
 
 OnLoss = Callable[[BaseException, list[Any]], None]
 
@@ -17,7 +17,7 @@ OnLoss = Callable[[BaseException, list[Any]], None]
 _MOST_DEATHS_IN_A_ROW = 3
 
 
-class Chunk(Task):
+class MapChunk(Task):
     """Outlives a worker that dies or loses CUDA: the items that had not begun go to the next.
 
     The error goes to `on_loss`, with the results before it that have arrived. The chunk then ends
@@ -26,15 +26,15 @@ class Chunk(Task):
 
     def __init__(
         self,
-        packed: tuple[Kind, Sequence[Parcel]],
+        packed: tuple[Kind, Sequence[Payload]],
         inheritance: Inheritance,
         function: str,
         items: range,
         on_end: Callable[[Ending], None],
         on_loss: OnLoss,
     ) -> None:
-        kind, parcels = packed
-        super().__init__(kind, [pack(0), *parcels], inheritance, _name(function, items), on_end)
+        kind, payloads = packed
+        super().__init__(kind, [pack(0), *payloads], inheritance, _name(function, items), on_end)
         self._function = function
         self._items = items
         self._on_loss: OnLoss | None = on_loss
@@ -82,7 +82,7 @@ class Chunk(Task):
         with self._lock:
             if not rest or self._on_loss is None:
                 return False
-            self.parcels = [pack(begun), *self.parcels[1:]]
+            self.payloads = [pack(begun), *self.payloads[1:]]
         self.name, self._skipped, self.refusals = _name(self._function, rest), begun, 0
         return True
 

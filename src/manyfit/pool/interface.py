@@ -10,22 +10,22 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from manyfit.cluster import connect
-from manyfit.cluster.dealing import Request
+from manyfit.cluster.allocation import ResourceRequest
 from manyfit.devices import Devices, Placement
 from manyfit.pool.calls import checked_chunksize, name_of, pack_chunk
-from manyfit.pool.chunk import Chunk
-from manyfit.pool.conversation import Conversation
-from manyfit.pool.crew import Crew
+from manyfit.pool.chunk import MapChunk
 from manyfit.pool.results import AsyncResult, Callback, Future, FutureTask
+from manyfit.pool.session import Session
 from manyfit.pool.streams import IMapIterator
 from manyfit.pool.task import Task
+from manyfit.pool.threads import PoolThreads
+from manyfit.serialization import Payload, one_submission, pack
+from manyfit.serialization.inheritance import Inheritance, keras_backend
 from manyfit.workers import Port
-from manyfit.workers.inheritance import Inheritance, keras_backend
 from manyfit.workers.launch import LocalWorker
-from manyfit.workers.packing import Parcel, one_submission, pack
 
 if TYPE_CHECKING:
-    from manyfit.cluster.roster import Roster
+    from manyfit.cluster.host_list import HostList
 
 T = TypeVar("T")
 P = TypeVar("P", bound="Pool")
@@ -65,7 +65,7 @@ class Pool:
             raise ValueError("maxtasksperchild must be a positive int or None")
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
-        request = Request(processes, devices, per_gpu, gpus_per_task)
+        request = ResourceRequest(processes, devices, per_gpu, gpus_per_task)
         packed = [] if initializer is None else [pack((initializer, tuple(initargs)))]
         self._start(_places(request, cluster), packed, maxtasksperchild)
 
@@ -91,11 +91,11 @@ class Pool:
         result: AsyncResult[T] = AsyncResult(self, 1, callback, error_callback, single=True)
         on_end = partial(result._on_end, 0)
         try:
-            parcel = pack((func, tuple(args), dict(kwds or {})))
+            payload = pack((func, tuple(args), dict(kwds or {})))
         except Exception as error:
             on_end(error)
         else:
-            result._tasks = [Task("apply", [parcel], Inheritance.capture(), name_of(func), on_end)]
+            result._tasks = [Task("apply", [payload], Inheritance.capture(), name_of(func), on_end)]
             self._put(result._tasks)
         return result
 
@@ -106,11 +106,11 @@ class Pool:
         self._check_running()
         future: Future[T] = Future(self)
         try:
-            parcel = pack((fn, args, kwargs))
+            payload = pack((fn, args, kwargs))
         except Exception as error:
             future._on_end(error)
         else:
-            self._put([FutureTask(future, parcel, Inheritance.capture(), name_of(fn))])
+            self._put([FutureTask(future, payload, Inheritance.capture(), name_of(fn))])
         return future
 
     def map(
@@ -219,7 +219,7 @@ class Pool:
         gangs: int | None = None,
     ) -> Pool:
         where = processes, devices, per_gpu, gpus_per_task
-        request = Request(*where, max(1, trials), gangs, keras_backend())
+        request = ResourceRequest(*where, max(1, trials), gangs, keras_backend())
         pool = cls.__new__(cls)
         pool._start(_places(request, cluster), [], None)
         return pool
@@ -233,24 +233,24 @@ class Pool:
         """Scripts read this from `multiprocessing`'s pool."""
         return len(self._crew.placements)
 
-    def _converse(
+    def open_session(
         self,
         slot: int,
         serve: Callable[[Port], None],
         inbox: Callable[[object], None],
         placement: Placement | None = None,
-    ) -> Conversation:
-        conversation = Conversation(slot, serve, inbox, placement)
+    ) -> Session:
+        conversation = Session(slot, serve, inbox, placement)
         self._put([conversation])
         return conversation
 
     def _start(
-        self, places: list[Placement] | Roster, initializer: list[Parcel], max_tasks: int | None
+        self, places: list[Placement] | HostList, initializer: list[Payload], max_tasks: int | None
     ) -> None:
         if isinstance(places, list):
-            self._crew = Crew(LocalWorker, initializer, max_tasks)
+            self._crew = PoolThreads(LocalWorker, initializer, max_tasks)
         else:
-            self._crew = Crew(places.launch, initializer, max_tasks, places.close)
+            self._crew = PoolThreads(places.launch, initializer, max_tasks, places.close)
         try:
             if isinstance(places, list):
                 self._crew.add(places)
@@ -292,7 +292,7 @@ class Pool:
             items = range(start, start + len(chunk))
             on_end = partial(result._on_end, index)
             result._tasks.append(
-                Chunk(packed[index], inheritance, name, items, on_end, result._on_loss)
+                MapChunk(packed[index], inheritance, name, items, on_end, result._on_loss)
             )
         self._put(result._tasks)
         return result
@@ -309,5 +309,5 @@ class Pool:
             raise ValueError("This pool belongs to the process that made it. Make a new one here.")
 
 
-def _places(request: Request, cluster: str | None) -> list[Placement] | Roster:
+def _places(request: ResourceRequest, cluster: str | None) -> list[Placement] | HostList:
     return request.plan() if cluster is None else connect(cluster, request)

@@ -16,9 +16,9 @@ from manyfit.workers.death import WorkerDied
 
 if TYPE_CHECKING:
     from manyfit.pool.interface import Pool
-    from manyfit.workers.inheritance import Inheritance
+    from manyfit.serialization import Payload
+    from manyfit.serialization.inheritance import Inheritance
     from manyfit.workers.launch import Worker
-    from manyfit.workers.packing import Parcel
 
 T = TypeVar("T")
 Callback = Callable[[Any], object] | None
@@ -195,9 +195,9 @@ class Future(concurrent.futures.Future[T]):
 
 class FutureTask(Task):
     def __init__(
-        self, future: Future[Any], parcel: Parcel, inheritance: Inheritance, name: str
+        self, future: Future[Any], payload: Payload, inheritance: Inheritance, name: str
     ) -> None:
-        super().__init__("apply", [parcel], inheritance, name, future._on_end)
+        super().__init__("apply", [payload], inheritance, name, future._on_end)
         self._claim = future._claim
 
     def assign(self, worker: Worker) -> bool:

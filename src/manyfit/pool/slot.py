@@ -15,11 +15,11 @@ from manyfit.devices import Placement
 from manyfit.devices.frameworks import tell_of_cpu_build
 from manyfit.pool.backlog import Backlog, Terminated
 from manyfit.pool.task import Task
+from manyfit.serialization import Payload
+from manyfit.serialization.inheritance import Inheritance
 from manyfit.workers.death import Death, HostLost
-from manyfit.workers.inheritance import Inheritance
 from manyfit.workers.launch import Launcher, Worker
 from manyfit.workers.messages import Message, Notice, Outcome, Setup, Undelivered
-from manyfit.workers.packing import Parcel
 
 # A worker whose channel has ended is normally gone already, and its own exit status is the cause.
 _GRACE_TO_DIE = 0.5
@@ -50,7 +50,7 @@ class Terms:
     """What all slots of a pool have in common."""
 
     launch: Launcher
-    initializer: Sequence[Parcel]
+    initializer: Sequence[Payload]
     tasks_per_worker: int | None
     numbers: Iterator[int]
     warn: Callable[[Notice], None]
@@ -60,7 +60,7 @@ class Terms:
     @property
     def may_repeat_initializer(self) -> bool:
         """Not unasked if it may take its GPU from a manager's queue, which is empty by now."""
-        return not any(parcel.holds_proxy for parcel in self.initializer)
+        return not any(payload.holds_proxy for payload in self.initializer)
 
 
 class Slot:
@@ -192,7 +192,7 @@ class Slot:
             self._retire()
         elif task.assign(worker):
             self._inheritance = wanted
-            request = Message(task.kind, task.parcels, wanted if changed else None)
+            request = Message(task.kind, task.payloads, wanted if changed else None)
             self._carry_out(task, request, worker)
         else:
             task.abort()
@@ -211,7 +211,7 @@ class Slot:
                 elif reply.kind == "exiting":
                     sys_exit = reply.detail
                 else:
-                    task.on_said(reply.parcels[0])
+                    task.on_said(reply.payloads[0])
         except EOFError as error:
             self._on_death(task, has_answered or not isinstance(error, Undelivered), sys_exit)
         except Exception as error:  # The worker is in mid-task or the channel in mid-message.
@@ -242,7 +242,7 @@ class Slot:
         try:
             for notice in outcome.warnings:
                 self._terms.warn(notice)
-            results = [result for parcel in reply.parcels for result in parcel.open()]
+            results = [result for payload in reply.payloads for result in payload.open()]
             return results, None if outcome.failure is None else outcome.failure.exception()
         except Exception as error:
             return [], error
@@ -263,7 +263,7 @@ class Slot:
             who = f"The worker for {task.name_at(begun)} (on {self._placement.label})"
             when = "while running it" if taken else "while reading it"
             error = death.error(who, when, sys_exit=sys_exit)
-            if any(parcel.holds_proxy for parcel in task.parcels):
+            if any(payload.holds_proxy for payload in task.payloads):
                 error.args = (f"{error}\n{_NOT_PUT_BACK}",)
             if task.survives(error, begun):
                 self._backlog.put([task], first=True)

@@ -13,11 +13,11 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from manyfit.pool.calls import name_of, pack_chunk
-from manyfit.pool.chunk import Chunk
+from manyfit.pool.chunk import MapChunk
 from manyfit.pool.task import Ending, Task
 from manyfit.pool.waiting import timed_out, wait_for
-from manyfit.workers.inheritance import Inheritance
-from manyfit.workers.packing import one_submission, pack
+from manyfit.serialization import one_submission, pack
+from manyfit.serialization.inheritance import Inheritance
 
 if TYPE_CHECKING:
     from manyfit.pool.interface import Pool
@@ -192,7 +192,9 @@ class _Stream:
         packed = pack_chunk(function, [(item,) for item in chunk])
         start = index * self._chunksize
         on_end, on_loss = partial(self._on_end, index), partial(self._on_loss, index)
-        return Chunk(packed, inheritance, name, range(start, start + len(chunk)), on_end, on_loss)
+        return MapChunk(
+            packed, inheritance, name, range(start, start + len(chunk)), on_end, on_loss
+        )
 
     def _submit(self, make_task: Callable[[int, list[Any]], Task], index: int, chunk: Any) -> None:
         try:

@@ -8,11 +8,11 @@ from concurrent.futures import CancelledError
 from typing import Any
 
 from manyfit.devices import Placement
+from manyfit.serialization import Payload
+from manyfit.serialization.inheritance import Inheritance
 from manyfit.workers.death import WorkerDied
-from manyfit.workers.inheritance import Inheritance
 from manyfit.workers.launch import Worker
 from manyfit.workers.messages import Kind
-from manyfit.workers.packing import Parcel
 
 Ending = list[Any] | BaseException
 """What a task's calls returned, or why they did not."""
@@ -27,13 +27,13 @@ class Task:
     def __init__(
         self,
         kind: Kind,
-        parcels: Sequence[Parcel],
+        payloads: Sequence[Payload],
         inheritance: Inheritance,
         name: str,
         on_end: Callable[[Ending], None],
     ) -> None:
         self.kind = kind
-        self.parcels = parcels
+        self.payloads = payloads
         self.inheritance = inheritance
         self.name = name
         self.refusals = 0
@@ -59,7 +59,7 @@ class Task:
     def on_listening(self, worker: Worker) -> None:
         """The worker has begun a conversation."""
 
-    def on_said(self, parcel: Parcel) -> None:
+    def on_said(self, payload: Payload) -> None:
         raise RuntimeError(f"The worker for {self.name} spoke outside a conversation.")
 
     def name_at(self, begun: int) -> str:
@@ -91,6 +91,6 @@ class Task:
         """From any thread. Only the first call counts."""
         with self._lock:
             on_end, self._on_end = self._on_end, None
-            self.parcels = ()
+            self.payloads = ()
         if on_end is not None:
             on_end(ending)

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from manyfit.devices.frameworks import advice_on_import
-from manyfit.workers.inheritance import keras_backend
+from manyfit.serialization.inheritance import keras_backend
 
 
 def import_keras() -> Any:

@@ -97,7 +97,7 @@ class Results(Sequence[Trial]):
         as in `load_model`; the rest as in `fit`. `verbose` has no effect.
         """
         arguments = dict(locals())
-        from manyfit.training import inference
+        from manyfit.training.run import inference
 
         return inference.evaluate(arguments.pop("self"), **arguments)
 
@@ -117,7 +117,7 @@ class Results(Sequence[Trial]):
     ) -> list[Any]:
         """What each trial's `Model.predict` gives. The rest is as in `evaluate`."""
         arguments = dict(locals())
-        from manyfit.training import inference
+        from manyfit.training.run import inference
 
         return inference.predict(arguments.pop("self"), **arguments)
 

@@ -13,6 +13,6 @@ hardware  what there is to share out
 
 from manyfit.scheduler import decisions, events
 from manyfit.scheduler.hardware import Device
-from manyfit.scheduler.machine import Scheduler
+from manyfit.scheduler.state_machine import Scheduler
 
 __all__ = ["Device", "Scheduler", "decisions", "events"]

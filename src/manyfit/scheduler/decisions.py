@@ -12,8 +12,6 @@ class Cause(enum.Enum):
     OUT_OF_MEMORY = enum.auto()
     #: Out of memory, like several of its kind that had a device to themselves.
     HOPELESS = enum.auto()
-    #: It goes on in a worker with another number of threads.
-    OUTGROWN = enum.auto()
     TIMED_OUT = enum.auto()
     #: The time of the whole run is up.
     OUT_OF_TIME = enum.auto()

@@ -84,7 +84,7 @@ class Opened(Report):
     #: Equal for trials that run one program on the same batches; None for one that trains alone.
     program: str | None
     #: The size of the group that it would like to train in.
-    company: int = 1
+    group_size: int = 1
 
 
 @dataclass(frozen=True)
@@ -114,13 +114,6 @@ class OutOfMemory(Report):
 @dataclass(frozen=True)
 class StickyError(Report):
     """The trial met a CUDA error that leaves its worker unusable. Another may have caused it."""
-
-
-@dataclass(frozen=True)
-class Outgrown(Report):
-    """The trial would end sooner in a worker with so many threads. Its own has let go of it."""
-
-    threads: int
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
-from manyfit.scheduler.bins import Bin, State, Worker
-from manyfit.scheduler.crowd import Crowd
+from manyfit.scheduler.accounts import DeviceAccount, WorkerAccount, WorkerState
+from manyfit.scheduler.affinity import Affinity
+from manyfit.scheduler.concurrency import ConcurrencyLimit
 from manyfit.scheduler.decisions import Cause
 from manyfit.scheduler.events import Measured
 from manyfit.scheduler.hardware import Device
-from manyfit.scheduler.homes import Homes
-from manyfit.scheduler.needs import Need, Needs
+from manyfit.scheduler.memory_needs import MemoryNeed, MemoryNeeds
 from manyfit.scheduler.waiting import Waiting
 
 # A warm worker spares a trial its start. That is worth this much of a device, held for nothing.
@@ -43,19 +43,19 @@ class Packer:
     def __init__(self, devices: Sequence[Device], capacity: int) -> None:
         self._capacity = capacity
         self._kinds: dict[int, Hashable] = {}
-        self._workers: dict[int, Worker] = {}
-        self._bins: dict[int, Bin] = {}
+        self._workers: dict[int, WorkerAccount] = {}
+        self._bins: dict[int, DeviceAccount] = {}
         for device in devices:
             self._add_bin(device)
-        self._needs = Needs(devices)
+        self._needs = MemoryNeeds(devices)
         self._waiting = Waiting(self._kinds, _PATIENCE * len(self._workers))
-        self._homes = Homes(self._kinds)
+        self._homes = Affinity(self._kinds)
         self._destinations: dict[int, int] = {}
         #: The device that takes no other trial until the overdue one has found a place.
-        self._kept: Bin | None = None
+        self._kept: DeviceAccount | None = None
         # Dicts for their order. A hungry device has a worker to spare, but nothing that fits.
-        self._changed: dict[Bin, None] = {}
-        self._hungry: dict[Bin, None] = {}
+        self._changed: dict[DeviceAccount, None] = {}
+        self._hungry: dict[DeviceAccount, None] = {}
 
     @property
     def has_devices(self) -> bool:
@@ -87,17 +87,17 @@ class Packer:
         self._changed |= self._hungry
 
     def on_ready(self, slot: int) -> None:
-        self._workers[slot].state = State.READY
+        self._workers[slot].state = WorkerState.READY
         self._changed[self._bins[slot]] = None
 
     def on_leaving(self, slot: int) -> None:
         worker = self._workers[slot]
-        worker.state, worker.room = State.LEAVING, None
+        worker.state, worker.room = WorkerState.LEAVING, None
 
     def on_gone(self, slot: int) -> int | None:
         """The room to start its successor with."""
         worker = self._workers[slot]
-        worker.state, worker.held = State.STARTING, 0
+        worker.state, worker.held = WorkerState.STARTING, 0
         self._homes.forget(slot)
         self._changed[self._bins[slot]] = None
         return worker.room
@@ -132,7 +132,7 @@ class Packer:
         bin, worker, kind = self._bins[slot], self._workers[slot], self._kinds[trial]
         if (
             size == 1
-            or worker.state is not State.READY
+            or worker.state is not WorkerState.READY
             or len(worker.leases) > 1
             or bin is self._kept
         ):
@@ -199,12 +199,12 @@ class Packer:
             yield from self._admit(bin)
 
     def _add_bin(self, device: Device) -> None:
-        workers = [Worker(slot) for slot in device.slots]
+        workers = [WorkerAccount(slot) for slot in device.slots]
         self._workers |= {worker.slot: worker for worker in workers}
-        crowd = Crowd(len(device.slots)) if device.share is None else None
-        self._bins |= dict.fromkeys(device.slots, Bin(device, workers, crowd))
+        crowd = ConcurrencyLimit(len(device.slots)) if device.share is None else None
+        self._bins |= dict.fromkeys(device.slots, DeviceAccount(device, workers, crowd))
 
-    def _choose(self, bin: Bin) -> tuple[int, Need, Worker] | None:
+    def _choose(self, bin: DeviceAccount) -> tuple[int, MemoryNeed, WorkerAccount] | None:
         """The overdue trial, or else the most urgent that fits."""
         idle = [] if bin.is_crowded else bin.idle
         partners = [] if bin.crowd else [w for w in bin.busy if self._has_space(w)]
@@ -226,7 +226,9 @@ class Packer:
         trial, need, workers = max(options, key=lambda o: (o[0] == overdue, self._rank(bin, *o)))
         return trial, need, max(workers, key=lambda w: self._merit(bin, w, trial, need))
 
-    def _rank(self, bin: Bin, trial: int, need: Need, workers: list[Worker]) -> tuple[int, ...]:
+    def _rank(
+        self, bin: DeviceAccount, trial: int, need: MemoryNeed, workers: list[WorkerAccount]
+    ) -> tuple[int, ...]:
         """With equal shares: retries, then the order given, but those of other homes last."""
         if bin.crowd:
             return self._needs.urgency(trial, need)
@@ -238,8 +240,8 @@ class Packer:
         is_able = slot in self._bins and self._needs.on(self._bins[slot].device, trial)
         return slot if is_able else None
 
-    def _has_space(self, worker: Worker) -> bool:
-        return worker.state is State.READY and len(worker.leases) < self._capacity
+    def _has_space(self, worker: WorkerAccount) -> bool:
+        return worker.state is WorkerState.READY and len(worker.leases) < self._capacity
 
     def _overdue(self) -> int | None:
         trial = self._waiting.overdue
@@ -251,19 +253,23 @@ class Packer:
             self._kept = max(able, key=lambda bin: bin.free)
         return trial
 
-    def _merit(self, bin: Bin, worker: Worker, trial: int, need: Need) -> tuple[int, ...]:
+    def _merit(
+        self, bin: DeviceAccount, worker: WorkerAccount, trial: int, need: MemoryNeed
+    ) -> tuple[int, ...]:
         """One that can stay, and among those the warmest. Else the one that is least missed."""
         can_stay = self._can_stay(bin, worker, need)
         is_home = worker.slot in self._homes.of(trial)
         return can_stay, bool(worker.leases), is_home, worker.held if can_stay else -worker.held
 
-    def _can_stay(self, bin: Bin, worker: Worker, need: Need) -> bool:
+    def _can_stay(self, bin: DeviceAccount, worker: WorkerAccount, need: MemoryNeed) -> bool:
         most = min(need.memory + _WASTE * bin.device.memory, bin.free)
         return worker.suits(need) and (bool(worker.leases) or worker.held <= most)
 
-    def _lease(self, bin: Bin, trial: int, need: Need, worker: Worker) -> Iterator[Dismiss]:
+    def _lease(
+        self, bin: DeviceAccount, trial: int, need: MemoryNeed, worker: WorkerAccount
+    ) -> Iterator[Dismiss]:
         if not self._can_stay(bin, worker, need):
-            worker.state, worker.room = State.LEAVING, need.room
+            worker.state, worker.room = WorkerState.LEAVING, need.room
             yield Dismiss(worker.slot)
         worker.leases[trial] = need.memory
         worker.unadmitted.append(trial)
@@ -275,15 +281,15 @@ class Packer:
             self._changed |= self._hungry
         self._changed[bin] = None
 
-    def _make_room(self, bin: Bin) -> Iterator[Dismiss]:
+    def _make_room(self, bin: DeviceAccount) -> Iterator[Dismiss]:
         holders = sorted((worker for worker in bin.idle if worker.held), key=lambda w: w.held)
         while holders and sum(worker.held for worker in holders) > bin.free:
             slot = holders.pop().slot
             self.on_leaving(slot)
             yield Dismiss(slot)
 
-    def _admit(self, bin: Bin) -> Iterator[Admit]:
-        due = [w for w in bin.workers if w.unadmitted and w.state is State.READY]
+    def _admit(self, bin: DeviceAccount) -> Iterator[Admit]:
+        due = [w for w in bin.workers if w.unadmitted and w.state is WorkerState.READY]
         if not due or bin.awaits_exits:
             return
         for worker in due:

@@ -12,8 +12,8 @@ from joblib.parallel import ParallelBackendBase
 from manyfit.devices import plan
 from manyfit.pool import Pool
 from manyfit.pool.results import Future, FutureTask
-from manyfit.workers.inheritance import Inheritance
-from manyfit.workers.packing import pack
+from manyfit.serialization import pack
+from manyfit.serialization.inheritance import Inheritance
 
 _POOL_OPTIONS = ("devices", "per_gpu", "gpus_per_task")
 
@@ -90,7 +90,7 @@ class Backend(ParallelBackendBase):
             self._workers = 0
 
     def _start(self, func: Callable[[], Any]) -> concurrent.futures.Future[Any]:
-        parcel = pack((func, (), {}))
+        payload = pack((func, (), {}))
         with self._lock:
             if not self._is_open:
                 raise RuntimeError("This call of joblib's `Parallel` has ended.")
@@ -98,7 +98,7 @@ class Backend(ParallelBackendBase):
             if pool is None:
                 pool = self._own = Pool(self._workers, **self._options)
             future: Future[Any] = Future(pool)
-            pool._put([FutureTask(future, parcel, self._inheritance, "a task of joblib's")])
+            pool._put([FutureTask(future, payload, self._inheritance, "a task of joblib's")])
             self._unfinished.add(future)
         return future
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from manyfit.training.limits import MOST_VALUES, check_count
+from manyfit.training.spec.limits import MOST_VALUES, check_count
 
 #: A drawn value keeps so many digits of its range. The rest would only lengthen a trial's name,
 #: and could differ between machines, where a resumed run would no longer know the trial.

@@ -12,14 +12,15 @@ from typing import Any
 
 from manyfit.runs import Results, Trial
 from manyfit.runs.ranking import can_rank, has_diverged
-from manyfit.training.call import arguments_of, warn_of_failures
-from manyfit.training.direction import mode_by_name
-from manyfit.training.limits import check_points
-from manyfit.training.options import whole_number
-from manyfit.training.plan import Planned, is_model
-from manyfit.training.protocol import EpochLogged, SkipTrial
-from manyfit.training.pruning import NoPruning
-from manyfit.training.run import Run
+from manyfit.training.pruning.pruner import NoPruning
+from manyfit.training.run.fit import arguments_of, warn_of_failures
+from manyfit.training.run.run import Run
+from manyfit.training.spec.direction import mode_by_name
+from manyfit.training.spec.errors import SkipTrial
+from manyfit.training.spec.limits import check_points
+from manyfit.training.spec.messages import EpochLogged
+from manyfit.training.spec.options import whole_number
+from manyfit.training.spec.plan import PlannedTrial, is_model
 
 
 def optimize(
@@ -48,13 +49,13 @@ def optimize(
     objectives = _objectives(study, monitor, arguments.pop("mode", "auto"))
     given = arguments_of(build, x, y, monitor=objectives[0], mode=_modes(study)[0], **arguments)
     talk = _Talk(study, params, whole_number("n_trials", n_trials, 1), objectives)
-    referee = talk if given.pruner is None and len(objectives) == 1 else None
+    pruner = talk if given.pruner is None and len(objectives) == 1 else None
     try:
         first = talk.ask()
         if first is None:
             raise ValueError(f"`params` skipped all {n_trials} points, so none is left to train.")
-        with Run(given, [first], expected=n_trials, referee=referee) as run:
-            talk.note(run, range(len(run.ledger.plan)))
+        with Run(given, [first], expected=n_trials, pruner=pruner) as run:
+            talk.note(run, range(len(run.trial_table.plan)))
             _keep_busy(run, talk)
     finally:
         talk.give_up()
@@ -65,10 +66,10 @@ def optimize(
 
 def _keep_busy(run: Run, talk: _Talk) -> None:
     """One trial more than there are workers, so that none waits while the study thinks."""
-    ended = run.ledger.trials
+    ended = run.trial_table.trials
     while True:
         talk.tell(ended)
-        has_room = len(run.ledger.plan) - len(ended) <= len(run.crew.placements)
+        has_room = len(run.trial_table.plan) - len(ended) <= len(run.executor.placements)
         if has_room and not run.scheduler.is_out_of_time and (point := talk.ask()) is not None:
             talk.note(run, run.add([point]))
         elif run.scheduler.is_done:
@@ -78,8 +79,8 @@ def _keep_busy(run: Run, talk: _Talk) -> None:
 
 
 def _wait_for_one(run: Run) -> None:
-    before = len(run.ledger.trials)
-    run.wait(lambda: len(run.ledger.trials) > before)
+    before = len(run.trial_table.trials)
+    run.wait(lambda: len(run.trial_table.trials) > before)
 
 
 @dataclass(eq=False)
@@ -132,7 +133,7 @@ class _Talk(NoPruning):
 
     def note(self, run: Run, numbers: range) -> None:
         """What has become of the last point."""
-        question, plan = self._open[-1], [run.ledger.plan[number] for number in numbers]
+        question, plan = self._open[-1], [run.trial_table.plan[number] for number in numbers]
         question.numbers, question.point = numbers, plan[0].point
         question.trial.set_user_attr("manyfit_names", [planned.spec.name for planned in plan])
 
@@ -156,10 +157,10 @@ class _Talk(NoPruning):
         while self._open:
             self._close(self._open[-1], self._states.FAIL)
 
-    def rungs(self, planned: Planned) -> Container[int]:
+    def rungs(self, planned: PlannedTrial) -> Container[int]:
         return range(planned.spec.options["epochs"])
 
-    def see(self, planned: Planned, logged: EpochLogged) -> None:
+    def see(self, planned: PlannedTrial, logged: EpochLogged) -> None:
         question = self._question_of(planned)
         is_news = _speaks_for_its_point(planned) and logged.epoch > question.last_report
         if is_news and logged.score is not None and question.pruned_at is None:
@@ -167,14 +168,14 @@ class _Talk(NoPruning):
             question.trial.report(score, logged.epoch)
             question.last_report = logged.epoch
 
-    def goes_on(self, planned: Planned, logged: EpochLogged) -> bool:
+    def goes_on(self, planned: PlannedTrial, logged: EpochLogged) -> bool:
         question = self._question_of(planned)
         is_news = _speaks_for_its_point(planned) and logged.epoch == question.last_report
         if is_news and question.pruned_at is None and question.trial.should_prune():
             question.pruned_at = logged.epoch
         return question.pruned_at is None or logged.epoch < question.pruned_at
 
-    def _question_of(self, planned: Planned) -> _Question:
+    def _question_of(self, planned: PlannedTrial) -> _Question:
         return next(question for question in self._open if question.point == planned.point)
 
     def _fail(self, question: _Question, cause: str) -> None:
@@ -195,7 +196,7 @@ class _Talk(NoPruning):
 _EXAMPLE = 'Write `params=lambda trial: {"lr": trial.suggest_float("lr", 1e-4, 1e-1, log=True)}`.'
 
 
-def _speaks_for_its_point(planned: Planned) -> bool:
+def _speaks_for_its_point(planned: PlannedTrial) -> bool:
     """Optuna takes one value for a step. That of the same fold keeps the comparison fair."""
     return planned.spec.repeat == 0 and not planned.spec.fold
 

@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from manyfit.devices.cuda_errors import cuda_is_broken, is_sticky
+from manyfit.serialization import Payload, SharedArrays, Watch, pack
+from manyfit.serialization.definitions import withdraw_functions
+from manyfit.serialization.inheritance import reset_after_task
+from manyfit.serialization.registered import withdraw_modules
 from manyfit.system.process import bookmark
-from manyfit.workers.cuda_errors import cuda_is_broken, is_sticky
-from manyfit.workers.inheritance import reset_after_task
-from manyfit.workers.packing import Parcel, SharedArrays, Watch, pack
-from manyfit.workers.packing.definitions import withdraw_functions
-from manyfit.workers.packing.registered import withdraw_modules
 
 #: Gives the results, in packed lists.
-Action = Callable[[Sequence[Parcel]], Iterable[Parcel]]
+Action = Callable[[Sequence[Payload]], Iterable[Payload]]
 
 
-def _apply(parcels: Sequence[Parcel]) -> list[Parcel]:
+def _apply(payloads: Sequence[Payload]) -> list[Payload]:
     with _Call() as watch:
-        function, arguments, keywords = watch.open(parcels[0])
+        function, arguments, keywords = watch.open(payloads[0])
         watch.start()
         return [_pack_results([function(*arguments, **keywords)])]
 
@@ -27,28 +27,28 @@ def _apply(parcels: Sequence[Parcel]) -> list[Parcel]:
 # counts the calls that have begun, so that after a death the caller knows which have not.
 
 
-def _map(parcels: Sequence[Parcel]) -> Iterator[Parcel]:
+def _map(payloads: Sequence[Payload]) -> Iterator[Payload]:
     """Each call has a parcel, and gets its own copy of the function."""
-    skipped, function, *calls = parcels
+    skipped, function, *calls = payloads
     for n in _while_cuda_works(range(skipped.open(), len(calls))):
         yield _call_alone(n, function, calls[n], 0)
 
 
-def _map_apart(parcels: Sequence[Parcel]) -> Iterator[Parcel]:
+def _map_apart(payloads: Sequence[Payload]) -> Iterator[Payload]:
     """One parcel has all calls, and the last their number. Each gets its own copy of all."""
-    skipped, function, calls, count = parcels
+    skipped, function, calls, count = payloads
     for n in _while_cuda_works(range(skipped.open(), count.open())):
         yield _call_alone(n, function, calls, n)
 
 
-def _map_together(parcels: Sequence[Parcel]) -> Iterator[Parcel]:
+def _map_together(payloads: Sequence[Payload]) -> Iterator[Payload]:
     """One parcel has all calls, which share one copy of it and of the function.
 
     After a write to an array in that copy, each further call gets its own. To put the array back
     would not do: a flag beside it may say that it has been filled.
     """
-    skipped, function, calls = parcels
-    packed: list[Parcel] = []
+    skipped, function, calls = payloads
+    packed: list[Payload] = []
     try:
         rest = _call_until_a_write(skipped.open(), function, calls, packed)
     except BaseException:
@@ -62,7 +62,7 @@ def _map_together(parcels: Sequence[Parcel]) -> Iterator[Parcel]:
 
 
 def _call_until_a_write(
-    first: int, packed_function: Parcel, packed_calls: Parcel, packed: list[Parcel]
+    first: int, packed_function: Payload, packed_calls: Payload, packed: list[Payload]
 ) -> range:
     """Add the results to `packed`, and return the calls that are left."""
     with _Call() as watch:
@@ -128,7 +128,7 @@ class _Call(Watch):
             clean_up()
 
 
-def _call_alone(number: int, packed_function: Parcel, calls: Parcel, index: int) -> Parcel:
+def _call_alone(number: int, packed_function: Payload, calls: Payload, index: int) -> Payload:
     bookmark.move_to(number + 1)
     with _Call() as watch:
         function, arguments = watch.open(packed_function), watch.open(calls)[index]
@@ -136,7 +136,7 @@ def _call_alone(number: int, packed_function: Parcel, calls: Parcel, index: int)
         return _pack_results([function(*arguments)])
 
 
-def _pack_results(results: list[Any]) -> Parcel:
+def _pack_results(results: list[Any]) -> Payload:
     try:
         return pack(results, share_large=False)
     except Exception as error:

@@ -11,8 +11,8 @@ import pickle
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from manyfit.serialization import Payload
 from manyfit.workers.messages import Message, Outcome, Undelivered
-from manyfit.workers.packing import Parcel
 
 if TYPE_CHECKING:
     from manyfit.data import Segment
@@ -35,12 +35,12 @@ class Channel:
         segments: dict[str, Segment] = {}
         large: list[memoryview] = []
         layout = []
-        for parcel in message.parcels:
+        for payload in message.payloads:
             names = []
-            for segment in parcel.segments:
+            for segment in payload.segments:
                 segments[segment.id] = segment
                 names.append(segment.id)
-            layout.append(([_inline_or_size(frame, large) for frame in parcel.frames], names))
+            layout.append(([_inline_or_size(frame, large) for frame in payload.frames], names))
         memory, descriptors = [], []
         for segment in segments.values():
             memory.append((segment.id, segment.size, segment.descriptor is not None))
@@ -67,13 +67,13 @@ class Channel:
         header = block[_LENGTH_BYTES:] + (self._read(beyond) if beyond > 0 else b"")
         kind, detail, layout, memory = pickle.loads(header)
         segments = self._adopt(memory) if memory else {}
-        parcels = []
+        payloads = []
         for frames, names in layout:
             for index, frame in enumerate(frames):
                 if type(frame) is int:
                     frames[index] = self._read(frame)
-            parcels.append(Parcel(frames, map(segments.__getitem__, names)))
-        return Message(kind, parcels, _ALL_WELL if detail is None and kind == "done" else detail)
+            payloads.append(Payload(frames, map(segments.__getitem__, names)))
+        return Message(kind, payloads, _ALL_WELL if detail is None and kind == "done" else detail)
 
     def readable(self, within: float = 0) -> bool:
         return self._link.readable(within)

@@ -7,8 +7,8 @@ import sys
 import time
 from collections.abc import Iterable
 
+from manyfit.serialization import Payload
 from manyfit.system.process.usage import private_memory
-from manyfit.workers.packing import Parcel
 
 _LEAST_GROWTH = 512 << 20
 _MEASURE_EVERY = 0.02
@@ -24,13 +24,13 @@ class Growth:
         self._modules = 0
         self._measured_at = 0.0
 
-    def is_excessive(self, *, in_transit: Iterable[Parcel]) -> bool:
+    def is_excessive(self, *, in_transit: Iterable[Payload]) -> bool:
         """Ask after each task. `in_transit` is what is about to be freed."""
         now = time.monotonic()
         if now - self._measured_at < _MEASURE_EVERY:
             return False
         self._measured_at = now
-        passing = sum(parcel.size for parcel in in_transit)
+        passing = sum(payload.size for payload in in_transit)
         held = max(0, private_memory() - passing)
         if self._limit is None or len(sys.modules) > self._modules + _A_FRAMEWORK:
             self._limit = held + max(_LEAST_GROWTH, held // 2)

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Protocol
 
 from manyfit.devices import Placement, mps
+from manyfit.serialization.inheritance import Inheritance
 from manyfit.system.process.child import start_interpreter
 from manyfit.system.process.ranks import without_identity
 from manyfit.workers.channel import Channel
 from manyfit.workers.death import Death
-from manyfit.workers.inheritance import Inheritance
 from manyfit.workers.messages import Message, Messenger
 from manyfit.workers.mps_clients import MpsClient
 from manyfit.workers.output import Forwarder, Sink

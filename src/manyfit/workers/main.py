@@ -12,17 +12,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
+from manyfit.devices.cuda_errors import cuda_is_broken
+from manyfit.serialization import Failure, Payload
+from manyfit.serialization.inheritance import take_warnings
 from manyfit.system.process import bookmark
 from manyfit.workers.calls import ACTIONS, Action, clean_up
 from manyfit.workers.channel import Channel
 from manyfit.workers.context import Context, using
-from manyfit.workers.cuda_errors import cuda_is_broken
-from manyfit.workers.fallback import fell_back
+from manyfit.workers.gpu_check import fell_back
 from manyfit.workers.growth import Growth
-from manyfit.workers.inheritance import take_warnings
 from manyfit.workers.messages import Message, Notice, Outcome, Setup
 from manyfit.workers.nesting import behave_like_a_pool_worker
-from manyfit.workers.packing import Failure, Parcel
 from manyfit.workers.pin import Pin
 from manyfit.workers.port import Port
 from manyfit.workers.repairs import repair_frameworks
@@ -71,7 +71,7 @@ class _Worker:
         repair_frameworks()
 
     def serve(self, start: Message) -> None:
-        _, failure = self._attempt(self._initialize, start.parcels)
+        _, failure = self._attempt(self._initialize, start.payloads)
         self._channel.send(Message("done", detail=Outcome(failure, self._warnings())))
         while self._handle(self._receive()):
             pass
@@ -85,8 +85,8 @@ class _Worker:
             gc.collect()
             self._had_segments = False
         message = self._channel.receive()
-        for parcel in message.parcels:
-            self._had_segments |= bool(parcel.segments)
+        for payload in message.payloads:
+            self._had_segments |= bool(payload.segments)
         return message
 
     def _handle(self, message: Message) -> bool:
@@ -97,9 +97,9 @@ class _Worker:
         self._channel.release_lent()
         if message.detail is not None:
             self._inheritance = message.detail
-        action = self._converse if message.kind == "converse" else ACTIONS[message.kind]
-        results, failure = self._attempt(action, message.parcels)
-        bloated = self._growth.is_excessive(in_transit=(*message.parcels, *results))
+        action = self.open_session if message.kind == "converse" else ACTIONS[message.kind]
+        results, failure = self._attempt(action, message.payloads)
+        bloated = self._growth.is_excessive(in_transit=(*message.payloads, *results))
         has_lost_cuda = failure.is_sticky if failure else cuda_is_broken()
         # Before the answer, or the bookmark could be read as the next task's.
         begun = bookmark.move_to(0) if message.kind.startswith("map") else 0
@@ -108,13 +108,13 @@ class _Worker:
         return True
 
     def _attempt(
-        self, action: Action, parcels: Sequence[Parcel]
-    ) -> tuple[list[Parcel], Failure | None]:
-        results: list[Parcel] = []
+        self, action: Action, payloads: Sequence[Payload]
+    ) -> tuple[list[Payload], Failure | None]:
+        results: list[Payload] = []
         try:
             _reopen_closed_streams()
             self._inheritance.apply()
-            for result in action(parcels):
+            for result in action(payloads):
                 results.append(result)  # One by one, to keep those that precede an error.
             return results, None
         except SystemExit:
@@ -131,20 +131,20 @@ class _Worker:
             notices.append(Notice("pin", overruled))
         return notices
 
-    def _initialize(self, parcels: Sequence[Parcel]) -> list[Parcel]:
-        for parcel in parcels:
-            from manyfit.workers.handover import handing_over
+    def _initialize(self, payloads: Sequence[Payload]) -> list[Payload]:
+        for payload in payloads:
+            from manyfit.workers.device_queue import handing_over
 
-            initializer, arguments = parcel.open(persistent=True)
+            initializer, arguments = payload.open(persistent=True)
             with handing_over(self._legacy, self._channel.send):
                 initializer(*arguments)
         return []
 
-    def _converse(self, parcels: Sequence[Parcel]) -> list[Parcel]:
+    def open_session(self, payloads: Sequence[Payload]) -> list[Payload]:
         self._had_segments = True  # They may come with any message.
         self._channel.send(Message("listening"))
         try:
-            parcels[0].open()(Port(self._channel))
+            payloads[0].open()(Port(self._channel))
         finally:
             clean_up()
         return []

@@ -10,7 +10,7 @@
                   <------------------   Done, or Exiting and the end of the stream
     Stop          ------------------>
 
-The user's objects are in `parcels`, closed, so one that cannot be opened spoils only its own task.
+The user's objects are in `payloads`, closed, so one that cannot be opened spoils only its own task.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:
-    from manyfit.workers.inheritance import Inheritance
-    from manyfit.workers.packing import Failure, Parcel
+    from manyfit.serialization import Failure, Payload
+    from manyfit.serialization.inheritance import Inheritance
 
 Kind = Literal[
     "start", "took", "notice", "apply", "map", "map_apart", "map_together", "converse", "say",
@@ -30,7 +30,7 @@ Kind = Literal[
 
 class Message(NamedTuple):
     kind: Kind
-    parcels: Sequence[Parcel] = ()
+    payloads: Sequence[Payload] = ()
     detail: Any = None
     """A `Setup` to start, an `Outcome` when done, and for a task its `Inheritance` if it is new."""
 

@@ -7,8 +7,8 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
-from manyfit.workers.inheritance import when_imported
-from manyfit.workers.packing.origins import Origin, origin_of
+from manyfit.serialization.inheritance import when_imported
+from manyfit.serialization.module_origin import ModuleOrigin, origin_of
 
 _SPAWNERS = [f"multiprocessing.popen_{way}" for way in ("spawn_posix", "spawn_win32", "forkserver")]
 
@@ -31,7 +31,8 @@ def _send_the_scripts_code_by_value(reduction: Any) -> None:
 
     def reducer_override(pickler: Any, obj: Any) -> Any:
         if not (
-            isinstance(obj, FunctionType | type) and origin_of(obj.__module__) is Origin.SCRIPT
+            isinstance(obj, FunctionType | type)
+            and origin_of(obj.__module__) is ModuleOrigin.SCRIPT
         ):
             return NotImplemented
         is_named = getattr(sys.modules["__main__"], obj.__qualname__, None) is obj

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from typing import Protocol
 
 from manyfit.system.process.link import readable_pipes
-from manyfit.workers.marks import MARK
+from manyfit.workers.output_marks import MARK
 
 # No pipe holds more, so one read takes all that was written before it.
 _PIPE_CAPACITY = 1 << 20

@@ -10,10 +10,10 @@ from types import ModuleType
 from typing import Any
 
 from manyfit.devices import limits
+from manyfit.serialization.inheritance import when_imported
 from manyfit.system.memory import format_bytes
-from manyfit.workers.ceilings import enforce_limit
-from manyfit.workers.fallback import watch_for_fallback
-from manyfit.workers.inheritance import when_imported
+from manyfit.workers.gpu_check import watch_for_fallback
+from manyfit.workers.memory_limits import enforce_limit
 
 _VARIABLE = "CUDA_VISIBLE_DEVICES"
 _GPU = re.compile(r"gpu:(\d+)", re.IGNORECASE)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import threading
 from typing import TYPE_CHECKING, Any
 
+from manyfit.serialization import pack
 from manyfit.workers.messages import Message
-from manyfit.workers.packing import pack
 
 if TYPE_CHECKING:
     from manyfit.workers.channel import Channel
@@ -26,8 +26,8 @@ class Port:
 
     def receive(self) -> Any:
         """Wait for the next object that the caller sends."""
-        (parcel,) = self._channel.receive().parcels
-        return parcel.open()
+        (payload,) = self._channel.receive().payloads
+        return payload.open()
 
     def poll(self) -> bool:
         """Whether the caller has sent something that was not yet received."""

@@ -17,11 +17,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from manyfit.cluster import versions
-from manyfit.cluster.dealing import Request, Resources, deal, settle
+from manyfit.cluster.allocation import ResourceRequest, Resources, deal, settle
+from manyfit.cluster.host_list import HostList, unused_name
 from manyfit.cluster.hosts import Host, RemoteHost
-from manyfit.cluster.mpi import absence, ballast
+from manyfit.cluster.mpi import ballast, rank_watchdog
 from manyfit.cluster.mpi.exchange import Exchange, abort, wait_for
-from manyfit.cluster.roster import Roster, unused_name
 from manyfit.devices import Share
 from manyfit.devices.gpus import visible_gpus
 from manyfit.devices.nvml import installed_gpus
@@ -44,7 +44,7 @@ def meet() -> _Job:
     return job
 
 
-def connect(request: Request) -> Roster:
+def connect(request: ResourceRequest) -> HostList:
     job = meet()
     known = versions.Versions(trains=request.trials is not None)
     for name, description in job.descriptions.items():
@@ -59,7 +59,7 @@ def connect(request: Request) -> Roster:
         name: Resources(host.share.cores, len(host.share.uuids)) for name, host in job.hosts.items()
     }
     claims = deal(settle(request, owned), owned)
-    roster = Roster()
+    roster = HostList()
     roster.admit({job.hosts[name]: claim.request for name, claim in claims.items()})
     return roster
 
@@ -100,10 +100,10 @@ class _Job:
 @functools.cache
 def _job() -> _Job | None:
     """None in the other ranks, once the caller has ended."""
-    with absence.watching_the_host():
+    with rank_watchdog.watching_the_host():
         mpi = _started_mpi()
     world, duplicating = mpi.COMM_WORLD.Idup()
-    absence.wait_for_all(mpi, duplicating)  # A rank may be hours behind.
+    rank_watchdog.wait_for_all(mpi, duplicating)  # A rank may be hours behind.
     ranks.all_have_met()
     with _ending_all_on_error(world):
         neighbours = world.Split_type(mpi.COMM_TYPE_SHARED, key=world.rank)

@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from manyfit.cluster.line import PACKET
+from manyfit.cluster.host_channel import PACKET
 from manyfit.system.process import last_words
 
 _SHORTEST_PAUSE = 0.0001

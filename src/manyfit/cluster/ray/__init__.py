@@ -14,11 +14,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from manyfit.cluster import versions
-from manyfit.cluster.dealing import Claim, Request, Resources, deal, listing, settle
+from manyfit.cluster.allocation import Claim, ResourceRequest, Resources, deal, listing, settle
+from manyfit.cluster.host_list import HostList, unused_name
 from manyfit.cluster.hosts import Host, RemoteHost
 from manyfit.cluster.ray.actor import Agent, CallersWire
 from manyfit.cluster.ray.session import session
-from manyfit.cluster.roster import Roster, unused_name
 from manyfit.devices import Share
 
 _SECONDS_BETWEEN_LOOKS = 1.0
@@ -39,7 +39,7 @@ _PATIENCE_WITHOUT_HOSTS = 30.0
 _log = logging.getLogger("manyfit")
 
 
-def connect(request: Request) -> Roster:
+def connect(request: ResourceRequest) -> HostList:
     if request.names_gpus:
         raise ValueError(
             'With cluster="ray", Ray chooses the GPUs, so `devices` can only be None or "cpu". '
@@ -66,10 +66,10 @@ class _Candidate(NamedTuple):
 class _Recruiter:
     """Takes what is free at first, and then of each node that joins or comes free."""
 
-    def __init__(self, ray: Any, request: Request) -> None:
+    def __init__(self, ray: Any, request: ResourceRequest) -> None:
         self._ray, self._request = ray, request
         self._versions = versions.Versions(trains=request.trials is not None)
-        self.roster = Roster(self.close, _PATIENCE_WITHOUT_HOSTS)
+        self.roster = HostList(self.close, _PATIENCE_WITHOUT_HOSTS)
         #: By the reference to their first answer.
         self._candidates: dict[Any, _Candidate] = {}
         self._held: dict[str, tuple[Host, _Candidate]] = {}
@@ -196,8 +196,8 @@ class _Recruiter:
     def _unfit(self) -> set[str]:
         return {id for id, count in self._failures.items() if count >= _MOST_FAILURES}
 
-    def _meet_most(self) -> dict[Host, Request]:
-        requests: dict[Host, Request] = {}
+    def _meet_most(self) -> dict[Host, ResourceRequest]:
+        requests: dict[Host, ResourceRequest] = {}
         deadline = math.inf
         while self._candidates and time.monotonic() < deadline:
             requests.update(self._meet())
@@ -205,7 +205,7 @@ class _Recruiter:
                 deadline = min(deadline, time.monotonic() + _PATIENCE_WITH_STRAGGLERS)
         return requests
 
-    def _meet(self) -> Iterator[tuple[Host, Request]]:
+    def _meet(self) -> Iterator[tuple[Host, ResourceRequest]]:
         """The hosts whose actors have started by now."""
         waiting = list(self._candidates)
         ready = self._ray.wait(waiting, num_returns=len(waiting), timeout=0.1)[0] if waiting else []

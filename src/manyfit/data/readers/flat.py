@@ -8,8 +8,8 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from manyfit.data.origin import Origin
 from manyfit.data.readers.stored import Advance, Stored, Unreadable
+from manyfit.data.source_file import SourceFile
 from manyfit.data.stretches import in_stretches
 
 #: Deflate packs no tighter than this, so a larger claim is false.
@@ -17,7 +17,7 @@ BEST_COMPRESSION = 1032
 _PIECE_BYTES = 2**20
 
 
-class Layout(NamedTuple):
+class FlatLayout(NamedTuple):
     """What a header claims. For Fortran order, `shape` is that of the transpose."""
 
     shape: tuple[int, ...]
@@ -49,7 +49,7 @@ class Layout(NamedTuple):
         )
 
 
-def in_file(name: str, layout: Layout, origin: Origin, offset: int) -> Stored:
+def in_file(name: str, layout: FlatLayout, origin: SourceFile, offset: int) -> Stored:
     """An array that lies in a file as it is. Several threads read it."""
 
     def fill(out: NDArray[Any], advance: Advance) -> None:
@@ -68,7 +68,7 @@ def in_file(name: str, layout: Layout, origin: Origin, offset: int) -> Stored:
     return Stored(name, layout.shape, _dtype(layout), fill, origin, where, layout.is_transposed)
 
 
-def in_stream(name: str, layout: Layout, origin: Origin, stream: IO[bytes]) -> Stored:
+def in_stream(name: str, layout: FlatLayout, origin: SourceFile, stream: IO[bytes]) -> Stored:
     """An array that is the rest of a stream."""
 
     def fill(out: NDArray[Any], advance: Advance) -> None:
@@ -111,11 +111,11 @@ def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
     return array.reshape(-1).view(np.uint8)
 
 
-def _dtype(layout: Layout) -> np.dtype[Any]:
+def _dtype(layout: FlatLayout) -> np.dtype[Any]:
     return layout.dtype.newbyteorder("=") if layout.needs_swap else layout.dtype
 
 
-def _swap(data: NDArray[np.uint8], layout: Layout) -> None:
+def _swap(data: NDArray[np.uint8], layout: FlatLayout) -> None:
     if layout.needs_swap:
         size = layout.dtype.itemsize
         word = {"U": "u4", "c": f"f{size // 2}"}.get(layout.dtype.kind, layout.dtype)

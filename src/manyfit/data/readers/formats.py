@@ -9,10 +9,10 @@ import stat
 from collections.abc import Iterator
 from typing import IO, cast
 
-from manyfit.data.origin import Origin
 from manyfit.data.readers import flat, matlab, npz
 from manyfit.data.readers.headers import layout_of
 from manyfit.data.readers.stored import Contents, Stored, Unreadable
+from manyfit.data.source_file import SourceFile
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _FORMATS = "`load` reads HDF5, MATLAB, npy, npz and IDX files."
@@ -31,7 +31,7 @@ _OTHERS = {
 
 @contextlib.contextmanager
 def opened(path: str) -> Iterator[Contents]:
-    origin = Origin.of(path)
+    origin = SourceFile.of(path)
     if stat.S_ISDIR(origin.status.st_mode):
         hint = "`load` reads one file; for a folder of images there is `manyfit.images`"
         raise IsADirectoryError(errno.EISDIR, f"Is a directory. {hint}", path)
@@ -41,7 +41,7 @@ def opened(path: str) -> Iterator[Contents]:
         yield contents
 
 
-def _reader(file: IO[bytes], origin: Origin) -> contextlib.AbstractContextManager[Contents]:
+def _reader(file: IO[bytes], origin: SourceFile) -> contextlib.AbstractContextManager[Contents]:
     try:
         head = file.read(512)
     except PermissionError:  # On Windows, a writer's lock keeps readers out.
@@ -69,7 +69,7 @@ def _reader(file: IO[bytes], origin: Origin) -> contextlib.AbstractContextManage
 
 
 @contextlib.contextmanager
-def _gzipped(file: IO[bytes], origin: Origin) -> Iterator[Contents]:
+def _gzipped(file: IO[bytes], origin: SourceFile) -> Iterator[Contents]:
     size = origin.status.st_size
     file.seek(max(0, size - 4))
     unpacked = int.from_bytes(file.read(4), "little")  # Modulo 2**32, and of the last part only.
@@ -78,7 +78,7 @@ def _gzipped(file: IO[bytes], origin: Origin) -> Iterator[Contents]:
         yield Contents.of_one(_unzipped(cast("IO[bytes]", unzipped), origin, unpacked))
 
 
-def _unzipped(stream: IO[bytes], origin: Origin, unpacked: int) -> Stored:
+def _unzipped(stream: IO[bytes], origin: SourceFile, unpacked: int) -> Stored:
     layout = layout_of(stream)
     if layout is None:
         raise Unreadable(

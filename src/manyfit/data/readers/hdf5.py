@@ -12,10 +12,10 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from manyfit.data.origin import Origin
 from manyfit.data.readers import bit_fields, flat, gaps, matlab
 from manyfit.data.readers.blocks import blocks, with_plug_ins
 from manyfit.data.readers.stored import Advance, Contents, Stored, Unreadable, already_read
+from manyfit.data.source_file import SourceFile
 from manyfit.system import locks
 
 _DIRECT_BYTES = 32 * 2**20
@@ -61,7 +61,7 @@ def describe(dataset: Any) -> Stored:
         dtype = bit_fields.dtype_of(dataset)
     origin = _origin(dataset)
     if origin and (offset := _offset(dataset)) is not None:
-        layout = flat.Layout(dataset.shape, dtype)
+        layout = flat.FlatLayout(dataset.shape, dtype)
         layout.require(min(layout.nbytes, max(0, origin.status.st_size - offset)), repr(name))
         return flat.in_file(name, layout, origin, offset)
 
@@ -149,13 +149,13 @@ def _names(group: Any, *, is_matlab: bool, above: tuple[Any, ...] = ()) -> Itera
             yield str(key)
 
 
-def _origin(dataset: Any) -> Origin | None:
+def _origin(dataset: Any) -> SourceFile | None:
     file = dataset.file
     is_settled = file.driver in ("sec2", "windows") and file.mode == "r" and not file.swmr_mode
     if not is_settled or dataset.is_virtual or dataset.external:
         return None
     with contextlib.suppress(OSError, NotImplementedError):
-        origin = Origin.of(file.filename)
+        origin = SourceFile.of(file.filename)
         # Since it was opened, the file may have been replaced, or the working directory changed.
         if os.path.samestat(origin.status, os.fstat(file.id.get_vfd_handle())):
             return origin

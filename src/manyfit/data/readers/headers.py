@@ -9,7 +9,7 @@ from typing import IO
 import numpy as np
 from numpy.lib.format import read_array_header_2_0
 
-from manyfit.data.readers.flat import Layout, read_header
+from manyfit.data.readers.flat import FlatLayout, read_header
 from manyfit.data.readers.stored import Unreadable
 
 _NPY_MAGIC = b"\x93NUMPY"
@@ -17,7 +17,7 @@ _LONGEST_NPY_HEADER = 10_000  # NumPy's own limit.
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
-def layout_of(stream: IO[bytes], subject: str = "it") -> Layout | None:
+def layout_of(stream: IO[bytes], subject: str = "it") -> FlatLayout | None:
     """Read the header of either format. `None` if the stream begins with neither."""
     start = stream.read(4)
     if start == _NPY_MAGIC[:4] and read_header(stream, 2) == _NPY_MAGIC[4:]:
@@ -25,11 +25,11 @@ def layout_of(stream: IO[bytes], subject: str = "it") -> Layout | None:
     if len(start) == 4 and start[:2] == b"\0\0" and start[2] in _IDX_TYPES:
         rank = start[3]
         shape = struct.unpack(f">{rank}I", read_header(stream, 4 * rank))
-        return Layout(shape, np.dtype(_IDX_TYPES[start[2]]))
+        return FlatLayout(shape, np.dtype(_IDX_TYPES[start[2]]))
     return None
 
 
-def _npy(stream: IO[bytes], subject: str) -> Layout:
+def _npy(stream: IO[bytes], subject: str) -> FlatLayout:
     version, minor = read_header(stream, 2)
     if version not in (1, 2, 3) or minor:
         raise ValueError(f"npy has no version {version}.{minor}")
@@ -54,4 +54,4 @@ def _npy(stream: IO[bytes], subject: str) -> Layout:
         )
     if dtype.subdtype or min(shape, default=0) < 0:
         raise ValueError(f"no array has shape {shape} and dtype {dtype}")
-    return Layout(shape[::-1] if is_fortran else shape, dtype, is_fortran)
+    return FlatLayout(shape[::-1] if is_fortran else shape, dtype, is_fortran)

@@ -7,16 +7,16 @@ import zipfile
 from collections.abc import Iterator
 from typing import IO
 
-from manyfit.data.origin import Origin
 from manyfit.data.readers import flat
 from manyfit.data.readers.headers import layout_of
 from manyfit.data.readers.stored import Contents, Stored, Unreadable
+from manyfit.data.source_file import SourceFile
 
 _BEST_COMPRESSION = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: flat.BEST_COMPRESSION}
 
 
 @contextlib.contextmanager
-def opened(file: IO[bytes], origin: Origin) -> Iterator[Contents]:
+def opened(file: IO[bytes], origin: SourceFile) -> Iterator[Contents]:
     if not zipfile.is_zipfile(file):
         raise Unreadable(
             "it is cut short: it begins as an npz file, but lacks the index at the end. "
@@ -49,7 +49,7 @@ def opened(file: IO[bytes], origin: Origin) -> Iterator[Contents]:
         yield Contents(lambda: list(members), find)
 
 
-def _describe(member: zipfile.ZipInfo, stream: IO[bytes], origin: Origin) -> Stored:
+def _describe(member: zipfile.ZipInfo, stream: IO[bytes], origin: SourceFile) -> Stored:
     subject = f"its array {member.filename[:-4]!r}"
     layout = layout_of(stream, subject)
     if layout is None:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from manyfit.data.origin import Origin
+    from manyfit.data.source_file import SourceFile
 
 #: Is told how many more bytes have been filled in.
 Advance = Callable[[int], None]
@@ -31,7 +31,7 @@ class Stored:
     #: Writes the values to an array of that shape and dtype, in C order.
     fill: Callable[[NDArray[Any], Advance], None]
     #: The file that decides the values, if there is one such file and nobody is writing to it.
-    origin: Origin | None
+    origin: SourceFile | None
     #: Where the very bytes lie in that file, if they can be mapped from there.
     offset: int | None = None
     #: Whether the user gets the transpose, which is in Fortran order.

@@ -9,10 +9,14 @@ from typing import Any
 from manyfit.runs import Results, lineage
 from manyfit.runs.encoding import abridged
 from manyfit.search.population import notes
-from manyfit.search.population.residence import Residence
+from manyfit.search.population.population_run import PopulationRun
 from manyfit.search.population.rounds import Rounds
 from manyfit.search.population.state import differing, fitness_in
-from manyfit.training.grafts import Errand
+from manyfit.training.spec.member_commands import (
+    EndTraining,
+    Evaluate,
+    GetMode,
+)
 
 
 class Breeder(Rounds):
@@ -25,7 +29,7 @@ class Breeder(Rounds):
 
     def __init__(
         self,
-        run: Residence,
+        run: PopulationRun,
         settings: Mapping[str, str],
         known: Mapping[str, Sequence[Any]],
         per_worker: int | None,
@@ -35,11 +39,11 @@ class Breeder(Rounds):
         self.generations: list[lineage.Generation] = []
         self._began, self._training_seconds = time.perf_counter(), 0.0
         with self._closing_on_error():
-            if run.ledger.marked is not None:
-                self._resume(run.ledger.marked)
+            if run.trial_table.marked is not None:
+                self._resume(run.trial_table.marked)
             self._generations_before = len(self.generations)
             if not self.generations:  # The first few show their size, and any mistake.
-                self._settle(self.active[: len(run.crew.placements)])
+                self._settle(self.active[: len(run.executor.placements)])
             if per_worker is None:
                 run.make_room(max((s.layout.size for s in self.states if s.layout), default=0))
             else:
@@ -48,7 +52,7 @@ class Breeder(Rounds):
     @property
     def mode(self) -> str:
         if self.run.directory.mode is None:
-            self.run.directory.set_mode(self.ask_anyone(0, Errand("mode")))
+            self.run.directory.set_mode(self.ask_anyone(0, GetMode()))
         return str(self.run.directory.mode)
 
     @property
@@ -70,8 +74,8 @@ class Breeder(Rounds):
             if not state.schedule or differing(state.schedule[-1][1], state.settings):
                 schedule = *state.schedule, (self.epoch, state.settings)
                 self._note(n, schedule=schedule)
-            self._note(n, metrics=self.run.ledger.logs_of(n)[-1])
-            self.run.ledger.schedules[n] = list(self.states[n].schedule)
+            self._note(n, metrics=self.run.trial_table.logs_of(n)[-1])
+            self.run.trial_table.schedules[n] = list(self.states[n].schedule)
         self.epoch += epochs
 
     def fitnesses(self) -> list[float | None]:
@@ -85,7 +89,7 @@ class Breeder(Rounds):
         ]
 
     def measure(self, members: Iterable[int], *, on_training_data: bool = False) -> None:
-        errands = dict.fromkeys(members, Errand("measure", None, on_training_data))
+        errands = dict.fromkeys(members, Evaluate(on_training_data=on_training_data))
         for n, metrics in self.ask(errands).items():
             self._note(n, metrics=(self.states[n].metrics or {}) | metrics)
 
@@ -121,14 +125,14 @@ class Breeder(Rounds):
                 self._mark()
             members = self.active
             for n in members:
-                self.run.send(n, Errand("wind_up"))
+                self.run.send(n, EndTraining())
             self._advance(members, None)
         self.close()
         return self.run.results()
 
     def _mark(self) -> None:
         self._is_unmarked = False
-        self.run.ledger.mark(
+        self.run.trial_table.mark(
             {
                 "settings": dict(self._settings),
                 "epoch": self.epoch,
@@ -143,12 +147,12 @@ class Breeder(Rounds):
         notes.check_is_resumable(note["settings"], self._settings, run.directory.path)
         self.epoch, self.generations = note["epoch"], lineage.from_plain(note["lineage"])
         for n, member in enumerate(note["members"]):
-            state = notes.state_from(member, run.ledger.snapshot(n), self._known)
+            state = notes.state_from(member, run.trial_table.snapshot(n), self._known)
             self.states[n] = self._settled[n] = state
-            run.ledger.replan(n, run.plan_at(n, state.params, state.optimizer), afresh=False)
-            if n not in run.ledger.trials:
-                run.ledger.schedules[n] = list(state.schedule)
+            run.trial_table.replan(n, run.plan_at(n, state.params, state.optimizer), afresh=False)
+            if n not in run.trial_table.trials:
+                run.trial_table.schedules[n] = list(state.schedule)
                 if state.trained is None:  # It would begin anew, as if it had trained.
                     gone = RuntimeError(f"{run.directory.path} has no checkpoint of this member.")
-                    run.ledger.lost(n, None, gone)
+                    run.trial_table.lost(n, None, gone)
         lineage.write(run.directory.path, self.generations)

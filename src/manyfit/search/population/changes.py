@@ -6,10 +6,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from manyfit.runs.names import describe
-from manyfit.search.population.residence import Residence
-from manyfit.search.population.state import State, differing, first_difference, is_same
-from manyfit.training.grafts import Errand, Graft, Optimizer
-from manyfit.training.protocol import SkipTrial
+from manyfit.search.population.population_run import PopulationRun
+from manyfit.search.population.state import MemberState, differing, first_difference, is_same
+from manyfit.training.spec.errors import SkipTrial
+from manyfit.training.spec.member_commands import (
+    GetShapes,
+    IsLearningRate,
+    MemberCommand,
+    UpdateMember,
+)
+from manyfit.training.spec.trial import OptimizerSpec
 
 
 def check_in_step(params: Mapping[str, Any]) -> None:
@@ -23,13 +29,13 @@ def check_in_step(params: Mapping[str, Any]) -> None:
 class Changes:
     """`ask(member, errand)` has that member do an errand now, or another in its place."""
 
-    def __init__(self, run: Residence, ask: Callable[[int, Errand], Any]) -> None:
+    def __init__(self, run: PopulationRun, ask: Callable[[int, MemberCommand], Any]) -> None:
         self._run, self._ask = run, ask
         #: Whether a builder's parameter is only the learning rate, beside these others.
         self._proofs: list[tuple[Any, str, dict[str, Any], bool]] = []
         self._valid_optimizers: set[str] = set()
 
-    def check_params(self, member: int, state: State, params: dict[str, Any]) -> None:
+    def check_params(self, member: int, state: MemberState, params: dict[str, Any]) -> None:
         """Raise, unless the member can go on with these."""
         check_in_step(params)
         spec = self._run.plan_at(member, params, None).spec
@@ -38,7 +44,7 @@ class Changes:
             return
         point = ", ".join(f"{name}={describe(params[name])}" for name in sorted(changed))
         try:
-            shapes = self._ask(member, Errand("shapes_at", spec))
+            shapes = self._ask(member, GetShapes(spec))
         except SkipTrial as skip:
             raise ValueError(f"The builder skips {point}: {skip}") from None
         has_weights = state.trained is not None or state.weights is not None
@@ -49,15 +55,15 @@ class Changes:
                 "its weights. Copy a member that has that architecture."
             )
 
-    def check_optimizer(self, member: int, state: State, optimizer: Optimizer) -> None:
+    def check_optimizer(self, member: int, state: MemberState, optimizer: OptimizerSpec) -> None:
         if optimizer.program not in self._valid_optimizers:
             spec = self._run.plan_at(member, state.params, optimizer).spec
-            self._ask(member, Errand("shapes_at", spec))
+            self._ask(member, GetShapes(spec))
             self._valid_optimizers.add(optimizer.program)
 
-    def fits_in_place(self, member: int, old: State, new: State) -> bool:
+    def fits_in_place(self, member: int, old: MemberState, new: MemberState) -> bool:
         """Whether only variables differ. It may take a round to find out."""
-        if member in self._run.ledger.trials or (old.trained and not new.trained):
+        if member in self._run.trial_table.trials or (old.trained and not new.trained):
             return False
         if _program(old.optimizer) != _program(new.optimizer):
             return False
@@ -66,14 +72,16 @@ class Changes:
         origins = old.params, (new.trained or old).params
         return all(self.keeps_the_model(member, params, new.params) for params in origins)
 
-    def prepare(self, member: int, old: State, new: State, epoch: int, in_place: bool) -> Errand:
+    def prepare(
+        self, member: int, old: MemberState, new: MemberState, epoch: int, in_place: bool
+    ) -> MemberCommand:
         """Plan the member anew, and return the errand that does the rest."""
         run, trained = self._run, new.trained
         planned = run.plan_at(member, new.params, new.optimizer)
         changed = differing((trained or old).params, new.params)
         former = learning_rate = None
         if in_place:
-            run.ledger.replan(member, planned, afresh=False)
+            run.trial_table.replan(member, planned, afresh=False)
             if changed and new.optimizer is None:
                 learning_rate = new.params[min(changed)]
         else:
@@ -81,7 +89,7 @@ class Changes:
                 former = run.plan_at(member, trained.params, new.optimizer).spec
             run.rebuild(member, planned)
         has_it_already = in_place and trained is old.trained
-        graft = Graft(
+        return UpdateMember(
             epoch=epoch,
             params=planned.spec.params,
             snapshot=None if trained is None or has_it_already else trained.snapshot,
@@ -94,7 +102,6 @@ class Changes:
             weights=new.weights,
             logs=new.metrics if new.amends_history else None,
         )
-        return Errand("graft", graft)
 
     def keeps_the_model(self, member: int, old: dict[str, Any], new: dict[str, Any]) -> bool:
         """Whether the two differ at most in a parameter that is only the learning rate."""
@@ -113,10 +120,10 @@ class Changes:
         for builder, proven, beside, verdict in self._proofs:
             if builder is planned.model and proven == name and is_same(beside, rest):
                 return verdict
-        verdict = bool(self._ask(member, Errand("is_learning_rate", planned.spec, name)))
+        verdict = bool(self._ask(member, IsLearningRate(planned.spec, name)))
         self._proofs.append((planned.model, name, rest, verdict))
         return verdict
 
 
-def _program(optimizer: Optimizer | None) -> str | None:
+def _program(optimizer: OptimizerSpec | None) -> str | None:
     return None if optimizer is None else optimizer.program

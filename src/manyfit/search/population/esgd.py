@@ -12,10 +12,13 @@ import numpy as np
 
 from manyfit.search.population.breeder import Breeder
 from manyfit.search.population.interface import Population
-from manyfit.search.population.state import State, first_difference, fitness_in
+from manyfit.search.population.state import MemberState, first_difference, fitness_in
 from manyfit.search.spaces import Range, Space, log_uniform
-from manyfit.training.grafts import Errand
-from manyfit.training.options import whole_number
+from manyfit.training.spec.member_commands import (
+    Evaluate,
+    GetWeights,
+)
+from manyfit.training.spec.options import whole_number
 
 Weights = list[Any]
 
@@ -209,7 +212,7 @@ def _measured(
 ) -> list[_Candidate]:
     """Those that have a fitness. Each is measured in the model of its first parent."""
     brood = [child for child in brood if child.parents[0] in breeder.active]
-    errands = [(c.parents[0], Errand("measure", weights_of(c), False)) for c in brood]
+    errands = [(c.parents[0], Evaluate(weights_of(c))) for c in brood]
     found = []
     for child, metrics in zip(brood, breeder.ask_many(errands), strict=True):
         if metrics and (fitness := fitness_in(metrics, breeder.run.directory.monitor)) is not None:
@@ -218,7 +221,7 @@ def _measured(
 
 
 def _weights_of(breeder: Breeder) -> dict[int, Weights]:
-    weights = breeder.ask(dict.fromkeys(breeder.active, Errand("weights")))
+    weights = breeder.ask(dict.fromkeys(breeder.active, GetWeights()))
     shapes = {n: [weight.shape for weight in own] for n, own in weights.items()}
     for n, own in shapes.items():
         if own != shapes[first := min(shapes)]:
@@ -230,7 +233,7 @@ def _weights_of(breeder: Breeder) -> dict[int, Weights]:
     return weights
 
 
-def _with_optimizer_of(place: State, state: State) -> State:
+def _with_optimizer_of(place: MemberState, state: MemberState) -> MemberState:
     """The next generation draws anew, so an offspring is not rebuilt for its parent's optimizer."""
     if place.optimizer is None or state.optimizer is None:
         return state

@@ -12,8 +12,8 @@ from manyfit.search.population.esgd import ESGD
 from manyfit.search.population.interface import Population, values_in
 from manyfit.search.population.pbt import PBT
 from manyfit.search.spaces import Points
-from manyfit.training.options import whole_number
-from manyfit.training.plan import named_models, points_of
+from manyfit.training.spec.options import whole_number
+from manyfit.training.spec.plan import named_models, points_of
 
 _METHODS = {"pbt": PBT, "esgd": ESGD}
 

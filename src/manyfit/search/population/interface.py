@@ -14,11 +14,11 @@ from manyfit.runs.progress import ENDLESS
 from manyfit.search.population.breeder import Breeder
 from manyfit.search.population.changes import check_in_step
 from manyfit.search.population.member import Member
-from manyfit.search.population.residence import Residence
+from manyfit.search.population.population_run import PopulationRun
 from manyfit.search.population.state import is_same
-from manyfit.training.call import arguments_of
-from manyfit.training.options import whole_number
-from manyfit.training.plan import points_of
+from manyfit.training.run.fit import arguments_of
+from manyfit.training.spec.options import whole_number
+from manyfit.training.spec.plan import points_of
 
 _REFUSED = {
     "epochs": "Pass it to `train`.",
@@ -68,7 +68,7 @@ class Population(Sequence[Member]):
         listed = describe([abridged(point) for point in points])
         settings = {"params": listed, "repeats": str(given.repeats), **self._settings()}
         known = values_in(points, getattr(params, "space", None))
-        self._breeder = Breeder(Residence(given, points), settings, known, per_worker)
+        self._breeder = Breeder(PopulationRun(given, points), settings, known, per_worker)
         self._members = [Member(self._breeder, n) for n in range(len(self._breeder.states))]
         self._results: Results | None = None
 
@@ -133,9 +133,9 @@ def values_in(
     """The distinct values that each parameter has among the points, or among its choices."""
     choices = [(k, v) for k, axis in (space or {}).items() if isinstance(axis, list) for v in axis]
     values: dict[str, list[Any]] = defaultdict(list)
-    alike: dict[tuple[str, str], list[Any]] = defaultdict(list)
+    similar_waiting: dict[tuple[str, str], list[Any]] = defaultdict(list)
     for name, value in [*choices, *(item for point in points for item in point.items())]:
-        seen = alike[name, brief(value)]
+        seen = similar_waiting[name, brief(value)]
         if not any(is_same(value, other) for other in seen):
             seen.append(value)
             values[name].append(value)

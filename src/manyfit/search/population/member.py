@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 
 from manyfit.search.population.breeder import Breeder
-from manyfit.search.population.state import State, differing, first_difference
-from manyfit.training.grafts import Errand, Optimizer
+from manyfit.search.population.state import MemberState, differing, first_difference
+from manyfit.training.spec.member_commands import (
+    GetWeights,
+)
+from manyfit.training.spec.trial import OptimizerSpec
 
 
 class Member:
@@ -51,7 +54,7 @@ class Member:
         """Take over another member's weights, optimizer, parameters and history."""
         if not isinstance(other, Member) or other._breeder is not self._breeder:
             raise TypeError(f"`copy_from` takes a member of the same population, not {other!r}.")
-        plan, state = self._breeder.run.ledger.plan, other._living_state()
+        plan, state = self._breeder.run.trial_table.plan, other._living_state()
         if plan[self._number].model is not plan[other._number].model:
             raise ValueError(
                 f"{other.name} and {self.name} come from different builders, so one cannot become "
@@ -86,7 +89,7 @@ class Member:
             raise TypeError(
                 f"`set_optimizer` takes a Keras optimizer or its name, not {optimizer!r}."
             )
-        new = None if optimizer is None else Optimizer(optimizer, settings)
+        new = None if optimizer is None else OptimizerSpec(optimizer, settings)
         if new is not None:
             self._breeder.changes.check_optimizer(self._number, state, new)
         self._become(state, optimizer=new, restarts_optimizer=True)
@@ -94,7 +97,7 @@ class Member:
     def get_weights(self) -> list[Any]:
         """As `Model.get_weights`."""
         self._living_state()
-        answers = self._breeder.ask({self._number: Errand("weights")})
+        answers = self._breeder.ask({self._number: GetWeights()})
         self._living_state()
         return list(answers[self._number])
 
@@ -115,18 +118,18 @@ class Member:
         self._become(self._state, weights=arrays, metrics=None, amends_history=False, parents=())
 
     @property
-    def _state(self) -> State:
+    def _state(self) -> MemberState:
         return self._breeder.states[self._number]
 
-    def _living_state(self) -> State:
+    def _living_state(self) -> MemberState:
         self._breeder.check_is_open()
         if self.has_ended:
-            trial = self._breeder.run.ledger.trials[self._number]
+            trial = self._breeder.run.trial_table.trials[self._number]
             raise RuntimeError(
                 f"{self.name} has ended. Bring it back with `copy_from(another)`. "
                 f"It is {trial.status}: {trial.error or trial.stop_reason or 'a callback said so'}"
             )
         return self._state
 
-    def _become(self, state: State, **changes: Any) -> None:
+    def _become(self, state: MemberState, **changes: Any) -> None:
         self._breeder.states[self._number] = replace(state, **changes)

@@ -8,12 +8,13 @@ from typing import Any
 
 from manyfit.runs.encoding import encode
 from manyfit.runs.names import brief, is_large
-from manyfit.search.population.state import State, Trained
-from manyfit.training.frozen import Frozen
-from manyfit.training.grafts import Layout, Optimizer
+from manyfit.search.population.state import MemberState, Trained
+from manyfit.training.spec.member_commands import VariableLayout
+from manyfit.training.spec.serialized_snapshot import SerializedSnapshot
+from manyfit.training.spec.trial import OptimizerSpec
 
 
-def note_of(state: State, known: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+def note_of(state: MemberState, known: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
     """For a state that its trial has, so that the snapshot holds the rest."""
     return {
         "params": _flagged(state.params, known),
@@ -26,16 +27,16 @@ def note_of(state: State, known: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
 
 
 def state_from(
-    note: Mapping[str, Any], snapshot: Frozen | None, known: Mapping[str, Sequence[Any]]
-) -> State:
+    note: Mapping[str, Any], snapshot: SerializedSnapshot | None, known: Mapping[str, Sequence[Any]]
+) -> MemberState:
     """`known` has the values that each parameter is given, of which a note can only name some."""
     params = _recognized(note["params"], known)
-    optimizer = note["optimizer"] and Optimizer(**note["optimizer"])
-    return State(
+    optimizer = note["optimizer"] and OptimizerSpec(**note["optimizer"])
+    return MemberState(
         params,
         optimizer,
         trained=None if snapshot is None else Trained(snapshot, params),
-        layout=note["layout"] and Layout(**note["layout"]),
+        layout=note["layout"] and VariableLayout(**note["layout"]),
         metrics=note["metrics"],
         parents=note["parents"],
         schedule=tuple((epoch, _recognized(then, known)) for epoch, then in note["schedule"]),
@@ -67,8 +68,10 @@ def _flagged(
 def _recognized(flagged: Mapping[str, Any], known: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
     params = {}
     for name, (value, text, is_whole) in flagged.items():
-        alike = () if is_whole else (v for v in known.get(name, ()) if brief(v) == text)
-        matches = {text if is_large(v) else id(v): v for v in alike}  # A large one has a hash.
+        similar_waiting = () if is_whole else (v for v in known.get(name, ()) if brief(v) == text)
+        matches = {
+            text if is_large(v) else id(v): v for v in similar_waiting
+        }  # A large one has a hash.
         if not is_whole and len(matches) != 1:
             raise ValueError(
                 f"A member had {name}={text}, which the directory could keep only by that name, "

@@ -97,7 +97,7 @@ class PBT:
         self, population: Population, luck: np.random.Generator
     ) -> list[tuple[Member, Member]]:
         """Truncation selection. All that have failed or diverged are replaced, however many."""
-        ended = population._breeder.run.ledger.trials
+        ended = population._breeder.run.trial_table.trials
         ranked = population.ranked()
         fit = [member for member in ranked if member.fitness is not None]
         # One that a callback has stopped is a result, and may be the best.

@@ -16,20 +16,23 @@ from typing import Any
 
 from manyfit.runs.text import headline
 from manyfit.search.population.changes import Changes
-from manyfit.search.population.residence import Residence
-from manyfit.search.population.state import State, Trained
-from manyfit.training.grafts import Errand
+from manyfit.search.population.population_run import PopulationRun
+from manyfit.search.population.state import MemberState, Trained
+from manyfit.training.spec.member_commands import (
+    DescribeVariables,
+    MemberCommand,
+)
 
 
 class Rounds:
     """It starts the run. Members are known by their trials' numbers."""
 
-    def __init__(self, run: Residence) -> None:
+    def __init__(self, run: PopulationRun) -> None:
         run.__enter__()
         self.run, self.is_open = run, True
         self.changes = Changes(run, self.ask_anyone)
-        self.epoch: int = run.ledger.plan[0].spec.options["initial_epoch"]
-        self.states = [State(planned.params) for planned in run.ledger.plan]
+        self.epoch: int = run.trial_table.plan[0].spec.options["initial_epoch"]
+        self.states = [MemberState(planned.params) for planned in run.trial_table.plan]
         #: What each member's trial has.
         self._settled = list(self.states)
         #: Whether a trial has changed since the directory was told.
@@ -38,29 +41,29 @@ class Rounds:
     @property
     def active(self) -> list[int]:
         """Those that go on: all but the ones that have ended and not been replaced since."""
-        ended = self.run.ledger.trials
+        ended = self.run.trial_table.trials
         return [n for n in range(len(self.states)) if n not in ended or self._has_changed(n)]
 
     def name(self, member: int) -> str:
-        return self.run.ledger.plan[member].spec.name
+        return self.run.trial_table.plan[member].spec.name
 
-    def ask(self, errands: Mapping[int, Errand]) -> dict[int, Any]:
+    def ask(self, errands: Mapping[int, MemberCommand]) -> dict[int, Any]:
         """The answers of those that last, as they are with all their changes."""
         if not errands:
             return {}
         answers = zip(errands, self.ask_many(list(errands.items())), strict=True)
         return {n: answer for n, answer in answers if answer is not None}
 
-    def ask_many(self, errands: Sequence[tuple[int, Errand]]) -> list[Any]:
+    def ask_many(self, errands: Sequence[tuple[int, MemberCommand]]) -> list[Any]:
         """Like `ask`, with several for one member. None for each that was not answered."""
         futures = self._settle(list(dict.fromkeys(n for n, _ in errands)), errands=errands)
         return list(map(_unless_ended, futures))
 
-    def ask_anyone(self, member: int, errand: Errand) -> Any:
+    def ask_anyone(self, member: int, errand: MemberCommand) -> Any:
         """For an errand that does not depend on a member's state. No change travels with it."""
         self.check_is_open()
         for n in (member, *range(len(self.states))):
-            if n not in self.run.ledger.trials:
+            if n not in self.run.trial_table.trials:
                 with self._closing_on_error():
                     answer = self.run.send(n, errand)
                     self._advance([n], self.epoch)
@@ -93,12 +96,12 @@ class Rounds:
             layouts = {}
             for n in members:
                 if n in in_place:
-                    stays = in_place[n] and n not in run.ledger.trials
+                    stays = in_place[n] and n not in run.trial_table.trials
                     graft = self.changes.prepare(n, old[n], new[n], self.epoch, stays)
-                    run.ledger.schedules[n] = list(new[n].schedule)
+                    run.trial_table.schedules[n] = list(new[n].schedule)
                     layouts[n] = run.send(n, graft)
                 elif new[n].layout is None:
-                    layouts[n] = run.send(n, Errand("describe"))
+                    layouts[n] = run.send(n, DescribeVariables())
                 old[n] = new[n]
             answers = [run.send(n, errand) for n, errand in errands]
             self._is_unmarked |= bool(changed)
@@ -107,17 +110,17 @@ class Rounds:
             for n in members:
                 if n in layouts and (layout := _unless_ended(layouts[n])):
                     self._note(n, layout=layout)
-                if n not in run.ledger.trials and (n in in_place or to_epoch is not None):
+                if n not in run.trial_table.trials and (n in in_place or to_epoch is not None):
                     self._take_snapshot(n, goal)
         return answers
 
     def _advance(self, members: Sequence[int], goal: int | None) -> None:
-        trials = self.run.ledger.trials
+        trials = self.run.trial_table.trials
         if not (going := [n for n in members if n not in trials]):
             return
         self.run.advance(dict.fromkeys(going, goal))
         if len(trials) == len(self.states) and all(t.status == "failed" for t in trials.values()):
-            self.run.ledger.results()  # It raises the first error.
+            self.run.trial_table.results()  # It raises the first error.
         for trial in (trials[n] for n in going if n in trials):
             if trial.error:
                 warnings.warn(
@@ -127,8 +130,8 @@ class Rounds:
                 )
 
     def _take_snapshot(self, member: int, epoch: int) -> None:
-        state, snapshot = self.states[member], self.run.ledger.snapshot(member)
-        if epoch == self.run.ledger.plan[member].spec.options["initial_epoch"]:
+        state, snapshot = self.states[member], self.run.trial_table.snapshot(member)
+        if epoch == self.run.trial_table.plan[member].spec.options["initial_epoch"]:
             return
         if snapshot is None or snapshot.epoch != epoch:
             raise ValueError(

@@ -10,26 +10,27 @@ from typing import Any
 import numpy as np
 
 from manyfit.runs.ranking import has_diverged
-from manyfit.training.frozen import Frozen
-from manyfit.training.grafts import Layout, Optimizer, Shapes
+from manyfit.training.spec.member_commands import Shapes, VariableLayout
+from manyfit.training.spec.serialized_snapshot import SerializedSnapshot
+from manyfit.training.spec.trial import OptimizerSpec
 
 
 @dataclass(frozen=True, eq=False)
 class Trained:
     """A snapshot, and what its model was built from."""
 
-    snapshot: Frozen
+    snapshot: SerializedSnapshot
     params: dict[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
-class State:
+class MemberState:
     params: dict[str, Any]
     #: In place of the builder's.
-    optimizer: Optimizer | None = None
+    optimizer: OptimizerSpec | None = None
     #: None before the first epoch.
     trained: Trained | None = None
-    layout: Layout | None = None
+    layout: VariableLayout | None = None
     #: In place of the trained ones, or of the builder's.
     weights: list[Any] | None = None
     restarts_optimizer: bool = False

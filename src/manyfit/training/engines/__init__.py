@@ -14,6 +14,5 @@ tracing     what `steps` needs of a backend; `jax`, `tensorflow` and `torch` pro
 
 from manyfit.training.engines.choice import Engine
 from manyfit.training.engines.groups import advance
-from manyfit.training.engines.tuning import better_threads
 
-__all__ = ["Engine", "advance", "better_threads"]
+__all__ = ["Engine", "advance"]

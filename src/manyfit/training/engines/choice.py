@@ -6,20 +6,20 @@ import hashlib
 import sys
 from typing import Any
 
+from manyfit.training.batches.arrays import ArrayBatches
+from manyfit.training.compat import keras_api
+from manyfit.training.compat.keras_api import BACKEND, keras
 from manyfit.training.engines import stock
-from manyfit.training.engines.company import company_for, has_own_hooks
 from manyfit.training.engines.compiled import Compiled
+from manyfit.training.engines.group_size import company_for, has_own_hooks
 from manyfit.training.engines.steps import Steps
-from manyfit.training.worker import compat
-from manyfit.training.worker.compat import BACKEND, keras
-from manyfit.training.worker.feed import Feed
-from manyfit.training.worker.resident import Resident
+from manyfit.training.trainer.live_trial import LiveTrial
 
 
 class Engine:
     """A trial and the way that it trains. Stock Keras can take over at the start of any epoch."""
 
-    def __init__(self, trial: Resident, wanted: str) -> None:
+    def __init__(self, trial: LiveTrial, wanted: str) -> None:
         self.trial = trial
         #: Whether its worker has let go of it: at its end, or after an error.
         self.is_gone = False
@@ -27,30 +27,30 @@ class Engine:
         #: The same for trials that may advance as a group.
         self.program: str | None = None
         #: The size of the group that it would like to train in.
-        self.company = 1
+        self.group_size = 1
         self.is_fusion_asked_for = wanted == "fused"
         #: The seconds of a step in its last epoch, if that was not stacked.
         self.pace: float | None = None
         self._why_in_turn: str | None = None
         #: The most trials with which it has read its batches, and with which it has been stacked.
         self._largest_group = self._largest_stack = 1
-        self._reason = trial.spread.reason or (
+        self._reason = trial.distribution.reason or (
             'engine="keras" was asked for' if wanted == "keras" else _obstacle(trial) or ""
         )
         if self._reason:
             return
-        assert isinstance(trial.train, Feed)
+        assert isinstance(trial.train, ArrayBatches)
         self.compiled = _compiled(trial)
         trial.callbacks.on_train_begin()
         may_trace_now = not trial.callbacks.runs_users_code("on_epoch_begin")
         if may_trace_now and (steps := self.adopt(self.compiled.steps("train"))):
             identity = repr((steps.fingerprint, trial.train.identity))
             self.program = hashlib.sha256(identity.encode()).hexdigest()
-            self.company = company_for(trial, steps, is_asked_for=self.is_fusion_asked_for)
+            self.group_size = company_for(trial, steps, is_asked_for=self.is_fusion_asked_for)
             # With `processes=0`, the next builder may change the globals that a trace reads.
             if trial.validation is not None and not has_own_hooks(trial):
                 is_traced = self.compiled.steps("test") is not None
-                self.company = self.company if is_traced or self.is_fusion_asked_for else 1
+                self.group_size = self.group_size if is_traced or self.is_fusion_asked_for else 1
 
     @property
     def name(self) -> str:
@@ -71,11 +71,11 @@ class Engine:
         reason = f"each batch read once for a group of {self._largest_group}; {self._reason}"
         return f"{reason}; no stacking: {self._why_in_turn}" if self._why_in_turn else reason
 
-    def note_epoch(self, steps: Steps, company: int, pace: float | None) -> None:
+    def note_epoch(self, steps: Steps, group_size: int, pace: float | None) -> None:
         """Held trials go through an epoch in a group, whether that pays or not."""
         self.pace, self._why_in_turn = pace, steps.refusal
-        if self.company > 1 or self.is_fusion_asked_for or self.has_been_stacked:
-            self._largest_group = max(self._largest_group, company)
+        if self.group_size > 1 or self.is_fusion_asked_for or self.has_been_stacked:
+            self._largest_group = max(self._largest_group, group_size)
 
     def note_stacking(self, size: int) -> None:
         self._largest_stack = max(self._largest_stack, size)
@@ -105,18 +105,18 @@ class Engine:
         return steps
 
 
-def _obstacle(trial: Resident) -> str | None:
+def _obstacle(trial: LiveTrial) -> str | None:
     """What rules out the compiled engine, as far as that shows without tracing."""
     model = trial.model
-    if compat.IS_KERAS_2 or BACKEND not in ("jax", "tensorflow", "torch"):
-        return f"there is no compiled loop for {'Keras 2' if compat.IS_KERAS_2 else BACKEND}"
-    if not isinstance(trial.train, Feed):
+    if keras_api.IS_KERAS_2 or BACKEND not in ("jax", "tensorflow", "torch"):
+        return f"there is no compiled loop for {'Keras 2' if keras_api.IS_KERAS_2 else BACKEND}"
+    if not isinstance(trial.train, ArrayBatches):
         return "the data is not arrays"
     if callback := trial.callbacks.per_batch_callback:
         return f"the callback {callback} runs between batches"
     if model.run_eagerly or (BACKEND == "jax" and not model.jit_compile) or _runs_eagerly():
         return "the model runs eagerly"
-    if compat.has_own_loop(model):
+    if keras_api.has_own_loop(model):
         return "the model has a training loop of its own"
     counts_steps = trial.options["steps_per_epoch"] or trial.options["validation_steps"]
     if counts_steps and model.steps_per_execution > 1:
@@ -142,7 +142,7 @@ def _runs_eagerly() -> bool:
     return BACKEND == "tensorflow" and sys.modules["tensorflow"].config.functions_run_eagerly()
 
 
-def _compiled(trial: Resident) -> Compiled:
+def _compiled(trial: LiveTrial) -> Compiled:
     if BACKEND == "jax":
         from manyfit.training.engines.jax import JaxTrace
 

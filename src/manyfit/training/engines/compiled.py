@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from manyfit.system.stopwatch import spending
+from manyfit.training.batches.arrays import ArrayBatches
+from manyfit.training.compat import keras_api
 from manyfit.training.engines import stock
 from manyfit.training.engines.steps import Steps
-from manyfit.training.engines.tracing import Phase, Tracer, Unproven
-from manyfit.training.worker import compat
-from manyfit.training.worker.clock import spending
-from manyfit.training.worker.feed import Feed
-from manyfit.training.worker.resident import Resident
+from manyfit.training.engines.tracing import Phase, Tracer, Unsupported
+from manyfit.training.trainer.live_trial import LiveTrial
 
 
 class Compiled:
@@ -23,7 +23,7 @@ class Compiled:
     #: Whether its steps draw from a global generator, which is the trial's own only in its turn.
     steps_need_a_turn = False
 
-    def __init__(self, trial: Resident, tracer: Tracer) -> None:
+    def __init__(self, trial: LiveTrial, tracer: Tracer) -> None:
         self._trial, self._tracer = trial, tracer
         self._traced: dict[Phase, tuple[Any, Steps | None]] = {}
         #: Why the last step that could not be traced was refused.
@@ -37,7 +37,7 @@ class Compiled:
         getattr(model, f"make_{phase}_function")()
         function = getattr(model, f"{phase}_function")
         # On JAX it takes the variables as arguments, so freezing a layer has it traced anew.
-        key = function, compat.BACKEND == "jax" and list(map(id, model.trainable_variables))
+        key = function, keras_api.BACKEND == "jax" and list(map(id, model.trainable_variables))
         if phase not in self._traced or self._traced[phase][0] != key:
             self._traced[phase] = key, self._trace(phase)
             self._trial.check_monitor()
@@ -86,7 +86,7 @@ class Compiled:
 
     def end_measuring(self, steps: Steps) -> dict[str, Any]:
         steps.sync()
-        return dict(compat.plain(self._trial.model.get_metrics_result()))
+        return dict(keras_api.plain(self._trial.model.get_metrics_result()))
 
     def _log_validation(self, logs: dict[str, Any]) -> None:
         self._logs |= {f"val_{name}": value for name, value in logs.items()}
@@ -94,11 +94,11 @@ class Compiled:
     def _trace(self, phase: Phase) -> Steps | None:
         feed = self._trial.train if phase == "train" else self._trial.validation
         try:
-            if not isinstance(feed, Feed):
-                raise Unproven("the data is not arrays")
+            if not isinstance(feed, ArrayBatches):
+                raise Unsupported("the data is not arrays")
             with spending("compiling"):
                 return Steps(self._tracer, self._trial, phase, feed)
-        except Unproven as refusal:
+        except Unsupported as refusal:
             self.refusal = str(refusal)
         except Exception as error:
             # If the fault is the model's, Keras is about to raise it in its own words.

@@ -5,22 +5,22 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from manyfit.training.compat.model_state import variables_of
 from manyfit.training.engines import stock, tuning
 from manyfit.training.engines.choice import Engine
-from manyfit.training.engines.laps import Lap, Member, Turn, failing
-from manyfit.training.worker.state import variables_of
+from manyfit.training.engines.group_pass import Lap, Member, Turn, failing
 
 
 def advance(
     group: Sequence[Engine],
     to_epoch: int | None,
     turn: Turn,
-    judge: Callable[[], None],
+    scorer: Callable[[], None],
     finish: Callable[[Engine], None],
 ) -> None:
     """Take each trial to `to_epoch` or to its end. One that ends before others gets `finish`.
 
-    `judge` may stop trials. It is called when all that train together have ended an epoch.
+    `scorer` may stop trials. It is called when all that train together have ended an epoch.
     """
     limit = sys.maxsize if to_epoch is None else to_epoch
 
@@ -37,7 +37,7 @@ def advance(
             parties = _begin_epoch(due, turn)
             for members in parties:
                 _go_through_the_epoch(members, turn)
-            judge()
+            scorer()
             finish_early()
             for member in (members[0] for members in parties if len(members) == 1):
                 with failing(turn, member):

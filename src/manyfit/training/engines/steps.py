@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from manyfit.training import nest
-from manyfit.training.engines import supply
-from manyfit.training.engines.supply import Stack
-from manyfit.training.engines.tracing import Phase, Trace, Tracer, Unproven
-from manyfit.training.worker.clock import spending
-from manyfit.training.worker.feed import Feed
-from manyfit.training.worker.resident import Resident
+from manyfit.system.stopwatch import spending
+from manyfit.training.batches import chunks
+from manyfit.training.batches.arrays import ArrayBatches
+from manyfit.training.batches.chunks import Chunk
+from manyfit.training.engines.tracing import Phase, Trace, Tracer, Unsupported
+from manyfit.training.spec import nest
+from manyfit.training.trainer.live_trial import LiveTrial
 
 # A stack of batches should stay in the processor's cache between being gathered and being read.
 _STACK_BYTES = 4 << 20
@@ -58,7 +58,7 @@ class _Shape:
 class Steps:
     """The training or the validation steps of one model on one feed, ready for each batch size."""
 
-    def __init__(self, tracer: Tracer, trial: Resident, phase: Phase, feed: Feed) -> None:
+    def __init__(self, tracer: Tracer, trial: LiveTrial, phase: Phase, feed: ArrayBatches) -> None:
         self.phase, self.feed, model = phase, feed, trial.model
         #: Why they could not be stacked, once that has been tried.
         self.refusal: str | None = None
@@ -69,10 +69,10 @@ class Steps:
         for size in feed.batch_sizes:
             batch, is_first = feed.sample(size), not self._shapes
             if any(leaf.dtype.kind == "U" for leaf in nest.leaves(batch)):
-                raise Unproven("the data holds text")
+                raise Unsupported("the data holds text")
             trace = tracer(model, phase, batch, is_first_shape=is_first, epoch_steps=steps)
             if trace.log_names != set(model.get_metrics_result()):
-                raise Unproven(f"`{phase}_step` returns other logs than the model's metrics")
+                raise Unsupported(f"`{phase}_step` returns other logs than the model's metrics")
             length = _stack_length(batch) if size == feed.batch_size and trace.suits_a_loop else 1
             self._shapes[size] = _Shape(trace, length, programs.get(trace, length))
 
@@ -90,21 +90,21 @@ class Steps:
         whole = self._shapes.get(self.feed.batch_size)
         return whole is not None and whole.trace.suits_a_stack
 
-    def is_whole(self, stack: Stack) -> bool:
+    def is_whole(self, stack: Chunk) -> bool:
         return stack.batch_size == self.feed.batch_size
 
-    def stacks(self, epoch: int) -> Iterator[Stack]:
+    def stacks(self, epoch: int) -> Iterator[Chunk]:
         lengths = {size: shape.length for size, shape in self._shapes.items()}
         upload = next(iter(self._shapes.values())).trace.upload
-        return supply.stacks(self.feed, epoch, lengths, upload, may_stay=self._may_keep_data)
+        return chunks.stacks(self.feed, epoch, lengths, upload, may_stay=self._may_keep_data)
 
-    def as_tensors(self, stack: Stack) -> Stack:
+    def as_tensors(self, stack: Chunk) -> Chunk:
         """For a stack that several will take, each of which would copy its arrays."""
         upload = self._shapes[stack.batch_size].trace.upload
         with spending("input"):
             return replace(stack, leaves=[*map(upload, stack.leaves)])
 
-    def run(self, stack: Stack) -> None:
+    def run(self, stack: Chunk) -> None:
         shape = self._shapes[stack.batch_size]
         if self._running is not shape.trace:
             self.sync()
@@ -129,7 +129,7 @@ class Stacked:
         for steps in members:
             steps.sync()
         if not all(steps.feed.batch_size in steps._shapes for steps in members):
-            raise Unproven("the data is less than a batch")
+            raise Unsupported("the data is less than a batch")
         shapes = [steps._shapes[steps.feed.batch_size] for steps in members]
         # A power of two, so that a group that loses members is seldom compiled anew.
         width = 1 << (len(members) - 1).bit_length()
@@ -137,7 +137,7 @@ class Stacked:
             self._program = programs.get(shapes[0].trace, shapes[0].length, width)
         self._runner = shapes[0].trace.side_by_side([shape.trace for shape in shapes], width)
 
-    def run(self, stack: Stack) -> None:
+    def run(self, stack: Chunk) -> None:
         self._runner.run(self._program, stack.leaves, stack.count)
 
     def wait(self) -> None:
@@ -158,7 +158,7 @@ def trying_to_stack(members: Sequence[Steps]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        is_explained = isinstance(error, Unproven)
+        is_explained = isinstance(error, Unsupported)
         for steps in members:
             steps.refusal = str(error) if is_explained else f"it raised {type(error).__name__}"
 

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from manyfit.training.engines.batches import batches_for
-from manyfit.training.engines.replay import skipping
-from manyfit.training.worker.compat import IS_KERAS_2, keras, overrides
-from manyfit.training.worker.feed import Feed
-from manyfit.training.worker.resident import Resident
-from manyfit.training.worker.stream import Stream
+from manyfit.training.batches.array_adapter import batches_for
+from manyfit.training.batches.arrays import ArrayBatches
+from manyfit.training.batches.replay import skipping
+from manyfit.training.batches.stream import Stream
+from manyfit.training.compat.keras_api import IS_KERAS_2, keras, overrides
+from manyfit.training.trainer.live_trial import LiveTrial
 
 
-def advance(trial: Resident, to_epoch: int) -> None:
+def advance(trial: LiveTrial, to_epoch: int) -> None:
     """Usually one call of `Model.fit` does it all."""
     while trial.epoch < to_epoch and not trial.is_over:
         epochs = _end_of_stretch(trial, to_epoch)
@@ -33,7 +33,7 @@ def advance(trial: Resident, to_epoch: int) -> None:
         trial.epoch = trial.epoch if trial.is_over else epochs
 
 
-def fit_rows(trial: Resident, feed: Feed, rows: Any) -> None:
+def fit_rows(trial: LiveTrial, feed: ArrayBatches, rows: Any) -> None:
     """Once through these rows, which no callback and no history hears of."""
     model, history = trial.model, trial.model.history
     batches = batches_for(model, replace(feed, part=replace(feed.part, rows=rows), shuffle=False))
@@ -44,7 +44,7 @@ def fit_rows(trial: Resident, feed: Feed, rows: Any) -> None:
         model.history = history
 
 
-def evaluate(trial: Resident, data: Any, callbacks: Any = None) -> dict[str, Any]:
+def evaluate(trial: LiveTrial, data: Any, callbacks: Any = None) -> dict[str, Any]:
     steps = trial.options["validation_steps" if data is trial.validation else "steps_per_epoch"]
     with keras_arguments(trial.model, data) as arguments:
         logs = trial.model.evaluate(
@@ -58,7 +58,7 @@ def keras_arguments(
     model: Any, data: Any, batch_size: int | None = None
 ) -> Iterator[dict[str, Any]]:
     """Yield the data arguments for one call of `Model.evaluate` or `Model.predict`."""
-    if isinstance(data, Feed):
+    if isinstance(data, ArrayBatches):
         yield {"x": batches_for(model, data)}
     elif isinstance(data.x, Stream):
         with data.x.for_keras() as x:
@@ -68,7 +68,7 @@ def keras_arguments(
         yield {name: value for name, value in given.items() if value is not None}
 
 
-def evaluate_afresh(trial: Resident, validation: bool) -> dict[str, Any]:
+def evaluate_afresh(trial: LiveTrial, validation: bool) -> dict[str, Any]:
     """Measure weights that no epoch has, on the validation data or else on the training data."""
     if not validation:
         return evaluate(trial, trial.train)
@@ -76,24 +76,24 @@ def evaluate_afresh(trial: Resident, validation: bool) -> dict[str, Any]:
     return {f"val_{name}": value for name, value in logs.items()}
 
 
-def _end_of_stretch(trial: Resident, to_epoch: int) -> int:
+def _end_of_stretch(trial: LiveTrial, to_epoch: int) -> int:
     """A call of `fit` that takes up a lap half-way can go only to the end of that lap."""
     feed = trial.train
-    if IS_KERAS_2 or not isinstance(feed, Feed):
+    if IS_KERAS_2 or not isinstance(feed, ArrayBatches):
         return to_epoch
     lap, first = feed.place_of(trial.epoch)
     epochs = range(trial.epoch + 1, to_epoch) if first else ()
     return next((epoch for epoch in epochs if feed.place_of(epoch)[0] != lap), to_epoch)
 
 
-def _callbacks(trial: Resident) -> Any:
+def _callbacks(trial: LiveTrial) -> Any:
     """A model's own `fit` may add to them, and so expects a list."""
     return [trial.callbacks] if overrides(trial.model, "fit") else trial.callbacks
 
 
-def _training(trial: Resident, stack: contextlib.ExitStack) -> dict[str, Any]:
+def _training(trial: LiveTrial, stack: contextlib.ExitStack) -> dict[str, Any]:
     data = trial.train
-    if isinstance(data, Feed):
+    if isinstance(data, ArrayBatches):
         x, steps = (_epoch_by_epoch if IS_KERAS_2 else _lap_by_lap)(trial, data)
         return {"x": x, "steps_per_epoch": steps, "shuffle": False}
     _catch_up(trial, data.x, stack)
@@ -109,7 +109,7 @@ def _training(trial: Resident, stack: contextlib.ExitStack) -> dict[str, Any]:
     return {**_as_given(data), **options, "shuffle": can_shuffle and trial.options["shuffle"]}
 
 
-def _catch_up(trial: Resident, dataset: Any, stack: contextlib.ExitStack) -> None:
+def _catch_up(trial: LiveTrial, dataset: Any, stack: contextlib.ExitStack) -> None:
     """Take the data set through the epochs that the trial did before it was rebuilt."""
     epochs, trial.data_epoch = trial.epoch - trial.data_epoch, trial.epoch
     if epochs > 0 and not IS_KERAS_2:
@@ -121,7 +121,7 @@ def _catch_up(trial: Resident, dataset: Any, stack: contextlib.ExitStack) -> Non
             dataset.on_epoch_end()
 
 
-def _lap_by_lap(trial: Resident, feed: Feed) -> tuple[Any, int | None]:
+def _lap_by_lap(trial: LiveTrial, feed: ArrayBatches) -> tuple[Any, int | None]:
     """The batches ahead, and how many make an epoch."""
     first = feed.place_of(trial.epoch)[1]
     count = feed.batches_in_a_lap - first
@@ -129,7 +129,7 @@ def _lap_by_lap(trial: Resident, feed: Feed) -> tuple[Any, int | None]:
     return batches, feed.steps
 
 
-def _epoch_by_epoch(trial: Resident, feed: Feed) -> tuple[Any, None]:
+def _epoch_by_epoch(trial: LiveTrial, feed: ArrayBatches) -> tuple[Any, None]:
     """Keras 2 cuts no epoch short at the end of the data, but has only as many laps as epochs."""
     steps = min(feed.steps or feed.batches_in_a_lap, feed.batches_in_a_lap)
 
@@ -141,12 +141,12 @@ def _epoch_by_epoch(trial: Resident, feed: Feed) -> tuple[Any, None]:
     return batches_for(trial.model, feed, start, steps), None
 
 
-def _validation(trial: Resident, stack: contextlib.ExitStack) -> dict[str, Any]:
+def _validation(trial: LiveTrial, stack: contextlib.ExitStack) -> dict[str, Any]:
     data = trial.validation
     if data is None:
         return {}
     options = {name: trial.options[name] for name in ("validation_freq", "validation_steps")}
-    if isinstance(data, Feed):
+    if isinstance(data, ArrayBatches):
         return {"validation_data": batches_for(trial.model, data), **options}
     if isinstance(data.x, Stream):
         stack.callback(data.x.leave)

@@ -12,7 +12,7 @@ T = TypeVar("T")
 WEIGHT_OF_A_STEP = {"train": 1, "test": 4}
 
 
-class Unproven(Exception):
+class Unsupported(Exception):
     """The compiled engine might not do what `Model.fit` does. The text says why."""
 
 
@@ -60,7 +60,7 @@ class Tracer(Protocol):
     def __call__(
         self, model: Any, phase: Phase, batch: Any, *, is_first_shape: bool, epoch_steps: int
     ) -> Trace:
-        """A later shape is that of the last batch. Raises `Unproven`, or the model's error."""
+        """A later shape is that of the last batch. Raises `Unsupported`, or the model's error."""
 
 
 def members_at(members: Sequence[T], width: int) -> list[T]:

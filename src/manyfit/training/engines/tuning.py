@@ -5,17 +5,16 @@ from __future__ import annotations
 import math
 import os
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 from manyfit.devices.gpus import visible_gpus
 from manyfit.system import timings
-from manyfit.training.engines import rehearsal
-from manyfit.training.engines.choice import Engine
-from manyfit.training.engines.company import pays_to_try_stacking, runs_users_code
-from manyfit.training.engines.laps import Member
-from manyfit.training.engines.rehearsal import Race
-from manyfit.training.worker.clock import spending
-from manyfit.training.worker.compat import BACKEND, is_on_a_gpu, keras
+from manyfit.system.stopwatch import spending
+from manyfit.training.compat.keras_api import BACKEND, is_on_a_gpu, keras
+from manyfit.training.engines import benchmark
+from manyfit.training.engines.benchmark import Timing
+from manyfit.training.engines.group_pass import Member
+from manyfit.training.engines.group_size import pays_to_try_stacking, runs_users_code
 
 #: A smaller gain may be noise.
 _MARGIN = 1.15
@@ -30,7 +29,7 @@ _SECONDS_TO_RESTART = 8.0
 _STAKE_OF_A_TRY = 6
 _MOST_MOVES = 6
 
-_races: dict[tuple[object, ...], Race | None] = {}
+_races: dict[tuple[object, ...], Timing | None] = {}
 
 
 def stacks(members: Sequence[Member]) -> bool:
@@ -46,7 +45,7 @@ def stacks(members: Sequence[Member]) -> bool:
     key = "stacking", steps.fingerprint, steps.length, size
     if key not in _races and not pays_to_try_stacking(engine.trial, steps, size):
         return False
-    race = _race(key, lambda: rehearsal.against_stacking(members))
+    race = _race(key, lambda: benchmark.against_stacking(members))
     # On a CPU, the groups must not show in a result. A GPU rounds differently in each run anyway.
     if race is None or not (race.is_exact or is_on_a_gpu()):
         return False
@@ -65,44 +64,18 @@ def case_for_keras(member: Member) -> str | None:
         return None
     count = math.ceil(_SECONDS_OF_A_ROUND / (pace * steps.length))
     key = "keras", steps.fingerprint, steps.length
-    race = _race(key, lambda: rehearsal.against_keras(member, count))
+    race = _race(key, lambda: benchmark.against_keras(member, count))
     if race is None or race.rival * _MARGIN >= race.pace:
         return None
     return f"`Model.fit` was measured to be {race.pace / race.rival:.1f} times as fast here"
 
 
-def better_threads(engine: Engine, offered: Collection[int]) -> int | None:
-    """For a lone trial on a CPU, after an epoch: the threads that are worth a new worker."""
-    pace, trial, own = engine.pace, engine.trial, _threads()
-    if not (pace and own and engine.compiled) or runs_users_code(trial):
-        return None
-    if trial.attempt > _MOST_MOVES or not (steps := engine.compiled.steps("train")):
-        return None
-    left = steps.in_an_epoch * trial.epochs_ahead
-    if pace * left < 2 * _SECONDS_TO_RESTART:
-        return None
-
-    def key(threads: int) -> tuple[object, ...]:
-        return "threads", steps.fingerprint, *_software(), threads
-
-    timings.remember(key(own), [pace])
-    paces = {threads: timings.recall(key(threads)) for threads in {*offered, own}}
-    if paces[own] is None:  # Nothing can be remembered, so it would not find its way back.
-        return None
-    hopeful = max(offered) if pace >= _HEAVY_STEP else min(offered)
-    if paces[hopeful] is None and pace * left >= _STAKE_OF_A_TRY * _SECONDS_TO_RESTART:
-        return hopeful
-    best, threads = min((known[0], threads) for threads, known in paces.items() if known)
-    pays = best * _MARGIN < pace and (pace - best) * left > _SECONDS_TO_RESTART
-    return threads if pays else None
-
-
-def _race(key: tuple[object, ...], run: Callable[[], Race | None]) -> Race | None:
+def _race(key: tuple[object, ...], run: Callable[[], Timing | None]) -> Timing | None:
     if key not in _races:
         lasting = *key, *_software(), _threads(), [gpu.name for gpu in visible_gpus()]
         match timings.recall(lasting):
             case [pace, rival, is_exact]:
-                _races[key] = Race(pace, rival, bool(is_exact))
+                _races[key] = Timing(pace, rival, bool(is_exact))
             case _:
                 with spending("compiling"):
                     _races[key] = race = run()

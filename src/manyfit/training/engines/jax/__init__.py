@@ -13,10 +13,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from manyfit.training import nest
+from manyfit.training.compat.keras_api import is_on_a_gpu
 from manyfit.training.engines.jax.jaxprs import Lifted
-from manyfit.training.engines.tracing import WEIGHT_OF_A_STEP, Phase, Unproven, members_at
-from manyfit.training.worker.compat import is_on_a_gpu
+from manyfit.training.engines.tracing import WEIGHT_OF_A_STEP, Phase, Unsupported, members_at
+from manyfit.training.spec import nest
 
 # XLA's older code generator for CPUs gives the same numbers, in half the time to compile and up to
 # twice the time to run. That suits the last partial batch, which comes once in an epoch.
@@ -62,9 +62,9 @@ class JaxTrace:
         self._inputs = _shapes(v.value for v in self._variables), _shapes(nest.leaves(batch))
         jaxpr = jax.jit(step).trace(*self._inputs).jaxpr
         if _shapes(jaxpr.out_avals) != self._inputs[0]:
-            raise Unproven("the step changes the type of a variable")
+            raise Unsupported("the step changes the type of a variable")
         if jaxpr.effects:
-            raise Unproven("the model calls back into Python")
+            raise Unsupported("the model calls back into Python")
         self._lifted = Lifted(jaxpr)
         form = self._lifted.form
         digest, convolves = known = _lowered.pop(form, None) or self._lower()
@@ -129,7 +129,7 @@ class JaxTrace:
         step = jax.jit(self._step, keep_unused=True)
         text = step.lower(_shapes(self._lifted.constants), *self._inputs).as_text()
         if "callback" in text:
-            raise Unproven("the model calls back into Python")
+            raise Unsupported("the model calls back into Python")
         # JAX may pass large constants beside the text.
         fingerprint = hashlib.sha256(text.encode() + self._lifted.digest).hexdigest()
         return fingerprint, "stablehlo.convolution" in text

@@ -14,12 +14,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from manyfit.training import nest
+from manyfit.training.compat.keras_api import is_on_a_gpu, left_xla_open
+from manyfit.training.compat.model_state import variables_of
 from manyfit.training.engines.tensorflow import replay, stacking
 from manyfit.training.engines.tensorflow.graphs import canonical_form
-from manyfit.training.engines.tracing import WEIGHT_OF_A_STEP, Phase, Unproven
-from manyfit.training.worker.compat import is_on_a_gpu, left_xla_open
-from manyfit.training.worker.state import variables_of
+from manyfit.training.engines.tracing import WEIGHT_OF_A_STEP, Phase, Unsupported
+from manyfit.training.spec import nest
 
 # XLA needs a second to compile a step, which ten thousand steps pay back. The rule goes by the
 # trial alone, and not by its epochs, so that it rounds the same in any run, and when resumed.
@@ -74,7 +74,7 @@ class TensorFlowTrace:
                 self._variables.append(variable := variables[handles[id(tensor)]])
                 digest.update(repr((handles[id(tensor)], variable.shape, variable.dtype)).encode())
             else:
-                raise Unproven("the step uses a variable or a table that is not the model's own")
+                raise Unsupported("the step uses a variable or a table that is not the model's own")
         self.retains = sum(v.value.shape.num_elements() * v.value.dtype.size for v in variables)
         convolves = any("Conv" in operation for operation in operations)
         is_on_cpu = not is_on_a_gpu()
@@ -97,7 +97,7 @@ class TensorFlowTrace:
         if width == 1:
             return self._loop(length, replays=self._is_replayed)
         if operation := stacking.obstacle(self._step):
-            raise Unproven(f"the operation {operation} has no batched form")
+            raise Unsupported(f"the operation {operation} has no batched form")
         state = [tf.TensorSpec((width, *v.shape), v.value.dtype) for v in self._variables]
         return _trace(
             stacking.loop(self._step, keeps_plain_masks=self._is_replayed),
@@ -155,7 +155,7 @@ class TensorFlowTrace:
         positions = {id(tensor): position for position, tensor in enumerate(self._captures)}
         own = function.captured_inputs
         if any(tensor.dtype == tf.resource and id(tensor) not in positions for tensor in own):
-            raise Unproven("the loop captured a variable that the step did not")
+            raise Unsupported("the loop captured a variable that the step did not")
         return _Program(function, [positions.get(id(tensor), -1) for tensor in own], own, replays)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorflow.python.framework import op_def_registry
 
-from manyfit.training.engines.tracing import Unproven
+from manyfit.training.engines.tracing import Unsupported
 
 #: Attributes that only name things, or that matter only while a gradient is being built.
 _LABELS = ("_class", "_gradient_op_type", "_user_specified_name")
@@ -65,12 +65,12 @@ class _Form:
             return self._function(node.op)
         self.operations.add(node.op)
         if "PyFunc" in node.op:
-            raise Unproven("the model calls back into Python")
+            raise Unsupported("the model calls back into Python")
         draws = node.op.startswith("CudnnRNN") and "dropout" in node.attr and node.attr["dropout"].f
         if draws or (
             op_def_registry.get(node.op).is_stateful and not node.op.startswith(_HARMLESS)
         ):
-            raise Unproven(f"the operation {node.op} has a state of its own")
+            raise Unsupported(f"the operation {node.op} has a state of its own")
         return str(node.op)
 
     def _attributes(self, attributes: Mapping[str, Any]) -> list[Any]:

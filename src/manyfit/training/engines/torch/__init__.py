@@ -15,22 +15,22 @@ from typing import Any
 
 import torch
 
-from manyfit.training import nest
-from manyfit.training.engines.company import has_own_hooks
+from manyfit.training.batches.arrays import ArrayBatches
+from manyfit.training.compat import keras_api
+from manyfit.training.compat.global_state import GlobalState
+from manyfit.training.compat.keras_api import keras
+from manyfit.training.compat.model_state import variables_of
 from manyfit.training.engines.compiled import Compiled
+from manyfit.training.engines.group_size import has_own_hooks
 from manyfit.training.engines.steps import Steps
 from manyfit.training.engines.torch import cuda, stacking
 from manyfit.training.engines.torch.purity import only_known_code
 from manyfit.training.engines.torch.recording import Player, Recording
 from manyfit.training.engines.torch.tape import Tape
 from manyfit.training.engines.torch.undoing import outcome, undone
-from manyfit.training.engines.tracing import Phase, Unproven
-from manyfit.training.worker import compat
-from manyfit.training.worker.ambient import Ambient
-from manyfit.training.worker.compat import keras
-from manyfit.training.worker.feed import Feed
-from manyfit.training.worker.resident import Resident
-from manyfit.training.worker.state import variables_of
+from manyfit.training.engines.tracing import Phase, Unsupported
+from manyfit.training.spec import nest
+from manyfit.training.trainer.live_trial import LiveTrial
 
 # Of one step. On a GPU, each member of a group keeps as much for its CUDA graph.
 _MOST_BYTES_TO_STACK = 16 << 20
@@ -59,15 +59,15 @@ class TorchEpochs(Compiled):
 
     steps_need_a_turn = True
 
-    def __init__(self, trial: Resident) -> None:
-        super().__init__(trial, functools.partial(TorchTrace, trial.ambient))
-        assert isinstance(trial.train, Feed)
+    def __init__(self, trial: LiveTrial) -> None:
+        super().__init__(trial, functools.partial(TorchTrace, trial.global_state))
+        assert isinstance(trial.train, ArrayBatches)
         self._feed = trial.train
         before = torch.get_rng_state()
-        if compat.unbuilt_parts(trial.model) - {"optimizer"}:
+        if keras_api.unbuilt_parts(trial.model) - {"optimizer"}:
             _start_a_loader()
-        compat.build_like_fit(trial.model, self._feed.sample())
-        if compat.unbuilt_parts(trial.model):  # `Model.fit` takes over, and tries again.
+        keras_api.build_like_fit(trial.model, self._feed.sample())
+        if keras_api.unbuilt_parts(trial.model):  # `Model.fit` takes over, and tries again.
             torch.set_rng_state(before)
 
     def steps(self, phase: Phase) -> Steps | None:
@@ -107,7 +107,7 @@ class TorchTrace:
 
     def __init__(
         self,
-        ambient: Ambient,
+        global_state: GlobalState,
         model: Any,
         phase: Phase,
         batch: Any,
@@ -115,9 +115,9 @@ class TorchTrace:
         is_first_shape: bool,
         epoch_steps: int,
     ) -> None:
-        if compat.unbuilt_parts(model):
-            raise Unproven(_UNBUILT)
-        self._ambient, self._trains, self._player = ambient, phase == "train", Player()
+        if keras_api.unbuilt_parts(model):
+            raise Unsupported(_UNBUILT)
+        self._ambient, self._trains, self._player = global_state, phase == "train", Player()
         variables = [*variables_of(model), *model.metrics_variables]
         self._variables = list({id(variable): variable for variable in variables}.values())
         state, self._batch = self._values(), [*map(self.upload, nest.leaves(batch))]
@@ -135,7 +135,7 @@ class TorchTrace:
             with self._recording.below_autograd():
                 self._recording.bound()([value.detach() for value in state], self._batch)
             if outcome(state) != recorded:
-                raise Unproven("a replay of the step gave another result than the step")
+                raise Unsupported("a replay of the step gave another result than the step")
 
     def compile(self, length: int, width: int = 1) -> stacking.Program | None:
         """Alone, it plays its own recording."""
@@ -179,7 +179,7 @@ class TorchTrace:
         finally:
             model.eval()
         if tape.refusal:
-            raise Unproven(tape.refusal)
+            raise Unsupported(tape.refusal)
 
 
 def _start_a_loader() -> None:

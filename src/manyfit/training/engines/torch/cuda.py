@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from manyfit.training.compat.keras_api import is_on_a_gpu
 from manyfit.training.engines.torch.undoing import outcome, undone
-from manyfit.training.worker.compat import is_on_a_gpu
 
 Step = Callable[[Sequence[Any]], Any]
 

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
+from manyfit.training.compat.keras_api import keras
 from manyfit.training.engines.torch.tape import READS_VALUES, Tape
-from manyfit.training.worker.compat import keras
 
 _LIBRARIES = {"keras", "torch", "numpy", "optree", "ml_dtypes", "manyfit", "typing_extensions"}
 _KNOWN = (_LIBRARIES | sys.stdlib_module_names) - {"random", "secrets"}

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
+from manyfit.training.compat.keras_api import keras
 from manyfit.training.engines.torch import cuda
 from manyfit.training.engines.torch.undoing import bytes_of
-from manyfit.training.worker.compat import keras
 
 
 @dataclass(frozen=True, eq=False)

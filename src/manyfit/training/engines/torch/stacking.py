@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
+from manyfit.training.compat.global_state import GlobalState
 from manyfit.training.engines.torch.recording import Player, Recording
 from manyfit.training.engines.torch.tape import Tape, aten
-from manyfit.training.engines.tracing import Unproven, members_at
-from manyfit.training.worker.ambient import Ambient
+from manyfit.training.engines.tracing import Unsupported, members_at
 
 # Other masks would change a gradient as a whole. A GPU's TF32 changes its third digit.
 _TOLERANCE = 0.01
@@ -95,21 +95,21 @@ def stack(alone: Recording, state: list[Any], batch: list[Any], width: int) -> P
         shared = [leaf.expand(width, *leaf.shape) for leaf in batch]
         gradients = torch.vmap(of_one)(stacked, shared, drawn)
     if not (_agree(gradients, [wanted[n] for n in trained]) and _agree(stacked, after)):
-        raise Unproven("a stack's step gave another result than the step")
+        raise Unsupported("a stack's step gave another result than the step")
     return Program(Recording(*tape.function(gradients), alone.keeps_workspaces), masks, trained)
 
 
 class SideBySide:
     """The state of several models along a new first axis, and each one's random stream."""
 
-    def __init__(self, members: Sequence[tuple[list[Any], Ambient]], width: int) -> None:
+    def __init__(self, members: Sequence[tuple[list[Any], GlobalState]], width: int) -> None:
         self._members, self._width = members, width
         columns = zip(*(values for values, _ in members_at(members, width)), strict=True)
         self._state = [torch.stack([value.detach() for value in column]) for column in columns]
         self._generator = _generator_of(self._state[0])
         self._streams = []
-        for _, ambient in members:
-            with ambient.entered():
+        for _, global_state in members:
+            with global_state.entered():
                 self._streams.append(self._generator.get_state())
         self._player = Player()
         self._gradients: dict[int, Any] = {}
@@ -130,12 +130,12 @@ class SideBySide:
         self._player.wait()
 
     def sync(self) -> None:
-        for n, (values, ambient) in enumerate(self._members):
+        for n, (values, global_state) in enumerate(self._members):
             for value, stacked in zip(values, self._state, strict=True):
                 value.detach().copy_(stacked[n])
             for position, gradients in self._gradients.items():
                 values[position].grad = gradients[n].clone()
-            with ambient.entered():
+            with global_state.entered():
                 self._generator.set_state(self._streams[n])
 
 

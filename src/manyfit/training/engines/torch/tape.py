@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from manyfit.training.engines.tracing import Unproven
+from manyfit.training.engines.tracing import Unsupported
 
 aten = torch.ops.aten
 READS_VALUES = "the step reads a tensor's value in Python"
@@ -32,7 +32,7 @@ class _Line:
 class Tape(TorchDispatchMode):
     """Records below autograd, so that the backward pass is operations like any other.
 
-    It raises `Unproven` before an operation that another batch or state might not repeat.
+    It raises `Unsupported` before an operation that another batch or state might not repeat.
     """
 
     def __init__(self, state: Sequence[Any], batch: Sequence[Any]) -> None:
@@ -63,7 +63,7 @@ class Tape(TorchDispatchMode):
 
     def refuse(self, reason: str) -> NoReturn:
         self.refusal = self.refusal or reason
-        raise Unproven(reason)
+        raise Unsupported(reason)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from manyfit.training.worker.ambient import RandomState
+from manyfit.training.compat.global_state import RandomState
 
 
 @contextlib.contextmanager

@@ -1,0 +1,96 @@
+"""A worker's working directory, variables and modules, on another host than its caller's."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from manyfit.cluster.folders import Folder
+from manyfit.cluster.messages import Files, Heritage, Source
+from manyfit.serialization.inheritance import Inheritance
+
+#: A folder for a worker's own files, which goes when the caller leaves the host.
+SCRATCH_VARIABLE = "MANYFIT_SCRATCH"
+# These describe a host, or a process's place in a job, so the caller's values would be wrong.
+_OF_A_HOST = (
+    *("PATH", "HOME", "USER", "LOGNAME", "HOSTNAME", "HOST", "SHELL", "PWD", "OLDPWD", "DISPLAY"),
+    *("TMPDIR", "TMP", "TEMP", "USERPROFILE", "SYSTEMROOT", "APPDATA", "LOCALAPPDATA"),
+    *("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "VIRTUAL_ENV", "KERAS_HOME"),
+    *("CUDA_HOME", "CUDA_PATH", "CUDA_VISIBLE_DEVICES", "TORCHINDUCTOR_CACHE_DIR"),
+    *("MANYFIT_CACHE_DIR", "MANYFIT_ADDRESS"),
+)
+_PREFIXES_OF_A_HOST = (
+    *("LD_", "DYLD_", "CONDA_", "XDG_", "SSH_", "NVIDIA_", "CUDA_MPS_", "KUBERNETES_"),
+    *("RAY_", "SLURM", "OMPI_", "PMI_", "PMIX_", "HYDRA_", "HYDI_", "MPI_", "MPIR_"),
+)
+
+
+class WorkerEnvironment:
+    """Where the host has the caller's very files, workers use those. Else they get stand-ins."""
+
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        self._scratch = Path(tempfile.mkdtemp(prefix="manyfit-"))
+        self._variables = {**variables, SCRATCH_VARIABLE: str(self._scratch)}
+        self._mirrors: dict[str, Path] = {}
+        self._differing: set[str] = set()
+        self._directories: dict[str, Folder] = {}
+        self._looking = threading.Lock()
+
+    def localize(self, heritage: Heritage) -> Inheritance:
+        given = heritage.inheritance
+        users = [self._unpack(root, files) for root, files in heritage.sources.items()]
+        others = [entry for entry in given.search_path if os.path.exists(entry)]
+        callers = {
+            name: value
+            for name, value in given.variables.items()
+            if name not in _OF_A_HOST and not name.startswith(_PREFIXES_OF_A_HOST)
+        }
+        return given.relocated(
+            self._directory_for(given.directory),
+            {**os.environ, **callers, **self._variables},
+            list(dict.fromkeys([*users, *sys.path, *others])),
+        )
+
+    def send_back(self, post: Callable[[Files], None]) -> None:
+        """What was written to the stand-ins for working directories."""
+        with self._looking:
+            for directory, folder in self._directories.items():
+                if changes := folder.changes():
+                    post(Files(directory, changes))
+
+    def close(self) -> None:
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _unpack(self, root: str, files: Mapping[str, Source]) -> str:
+        mirror = self._mirrors.setdefault(root, self._scratch / f"modules-{len(self._mirrors)}")
+        for name, source in files.items():
+            if not _is_here(Path(root, name), source):
+                self._differing.add(root)
+            partial, file = self._scratch / "partial", mirror / name
+            file.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(source.text)
+            # Workers tell by its time that a module is the one that the caller has imported.
+            os.utime(partial, ns=(source.modified, source.modified))
+            os.replace(partial, file)
+        return str(mirror) if root in self._differing else root
+
+    def _directory_for(self, directory: str | None) -> str | None:
+        if directory is None or os.access(directory, os.X_OK):
+            return directory
+        with self._looking:
+            if directory not in self._directories:
+                path = Path(tempfile.mkdtemp(prefix="directory-", dir=self._scratch))
+                self._directories[directory] = Folder(path.resolve())
+            return str(self._directories[directory].path)
+
+
+def _is_here(file: Path, source: Source) -> bool:
+    try:
+        return file.stat().st_mtime_ns == source.modified and file.read_bytes() == source.text
+    except OSError:
+        return False

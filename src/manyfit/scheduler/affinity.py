@@ -1,0 +1,30 @@
+"""The workers that have had a kind of trial, and so need not compile it again."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Set
+
+
+class Affinity:
+    """A trial is left to its homes for as long as the other workers have something else to do."""
+
+    def __init__(self, kinds: Mapping[int, Hashable]) -> None:
+        self._kinds = kinds
+        self._slots: dict[Hashable, set[int]] = {}
+        self._exempt: set[int] = set()
+
+    def of(self, trial: int) -> Set[int]:
+        slots = None if trial in self._exempt else self._slots.get(self._kinds[trial])
+        return slots or frozenset()
+
+    def settle(self, trial: int, slot: int) -> None:
+        self._slots.setdefault(self._kinds[trial], set()).add(slot)
+
+    def exempt(self, trial: int) -> None:
+        """It has been interrupted, and goes on wherever there is room first."""
+        self._exempt.add(trial)
+
+    def forget(self, slot: int) -> None:
+        """Its worker is gone."""
+        for slots in self._slots.values():
+            slots.discard(slot)

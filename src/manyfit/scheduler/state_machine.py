@@ -1,0 +1,341 @@
+"""The state machine, which takes each trial through the phases of its `TrialStatus`."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+
+from manyfit.scheduler import decisions as do
+from manyfit.scheduler import events as on
+from manyfit.scheduler.hardware import Device
+from manyfit.scheduler.packer import Admit, Packer
+from manyfit.scheduler.trial_status import Phase, TrialStatus
+
+#: How often a trial goes on after its worker has died.
+RETRIES = 2
+#: The phase that each report is due in. `Ended` may come in any.
+_DUE = {on.Opened: Phase.OPENING, on.Paused: Phase.ADVANCING}
+
+
+class Scheduler:
+    """Takes every trial to its end. A worker is starting in each slot when it begins.
+
+    Args:
+        kinds: Those of the first trials, as in `Added`.
+        capacity: The trials that a slot holds at once, on a device with fixed shares.
+        timeout: The seconds that a trial has.
+        ends_at: When the time of the whole run is up.
+        grace: The seconds between asking a trial to stop and killing its worker.
+    """
+
+    def __init__(
+        self,
+        kinds: Sequence[Hashable],
+        devices: Sequence[Device],
+        *,
+        capacity: int = 1,
+        timeout: float | None = None,
+        ends_at: float = math.inf,
+        grace: float = 5.0,
+    ) -> None:
+        self._grace = grace
+        self._timeout, self.ends_at = timeout or math.inf, ends_at
+        self._packer = Packer(devices, capacity)
+        self._unfinished: dict[int, TrialStatus] = {}
+        self._residents: dict[int, list[TrialStatus]] = {s: [] for d in devices for s in d.slots}
+        self._timed: dict[int, TrialStatus] = {}
+        self._dying: set[int] = set()
+        #: How many trials each slot's present worker has been given.
+        self._opened: Counter[int] = Counter()
+        #: Slots without a worker, and the room to start one with when there is work again.
+        self._vacant: dict[int, int | None] = {}
+        # Dicts for their order: the slots that an event has touched, and those with nothing to do.
+        self._touched: dict[int, None] = {}
+        self._resting: dict[int, None] = {}
+        self._now, self.is_out_of_time = 0.0, False
+        self._add(on.Added(dict(enumerate(kinds))))
+
+    @property
+    def is_done(self) -> bool:
+        return not self._unfinished
+
+    @property
+    def next_deadline(self) -> float:
+        """When a `Tick` is due, if nothing else happens."""
+        deadlines = [trial.deadline for trial in self._timed.values()]
+        return min([*deadlines, math.inf if self.is_out_of_time else self.ends_at])
+
+    def waiting_like(self, trial: int) -> int:
+        """One worker's part of the trials of its kind that wait."""
+        return self._packer.part_of_those_like(trial)
+
+    def is_due(self, trial: int) -> bool:
+        """False once it has ended or, if it is held, done what was wanted."""
+        return trial in self._unfinished and self._unfinished[trial].is_due
+
+    def is_usable(self, slot: int) -> bool:
+        """Whether its device has not failed."""
+        return self._packer.is_usable(slot)
+
+    def attempts_in(self, slot: int) -> list[on.Report]:
+        return [on.Report(trial.id, trial.attempt) for trial in self._residents[slot]]
+
+    def is_stale(self, report: on.Report) -> bool:
+        """Whether the report is from an attempt that is over."""
+        trial = self._unfinished.get(report.trial)
+        return trial is None or trial.attempt != report.attempt or not trial.is_resident
+
+    def handle(self, event: on.Event, now: float = 0.0) -> list[do.Decision]:
+        self._now = now
+        decisions = [*self._take_in(event), *self._enforce_deadlines()]
+        if self.is_out_of_time or not self._packer.has_devices:
+            return [*decisions, *self._give_up_the_rest()]
+        decisions += self._place()
+        while self._touched:
+            decisions += self._keep_busy(self._touched.popitem()[0])
+        while self._resting and self._packer.has_waiting:
+            decisions += self._make_way(next(iter(self._resting)))
+        while self._vacant and self._unfinished:
+            decisions.append(do.Start(*self._vacant.popitem()))
+        return decisions
+
+    def _take_in(self, event: on.Event) -> Iterator[do.Decision]:
+        match event:
+            case on.Report() if not self.is_stale(event):
+                yield from self._on_report(self._unfinished[event.trial], event)
+            case on.Added():
+                self._add(event)
+            case on.Wanted(goals):
+                for trial in filter(self._unfinished.__contains__, goals):
+                    self._want(self._unfinished[trial], goals[trial])
+            case on.Outdated(n) if n in self._unfinished and self._unfinished[n].is_at_rest:
+                yield self._park(self._unfinished[n])
+            case on.SlotReady(slot) if self._packer.is_usable(slot):
+                self._packer.on_ready(slot)
+            case on.SlotLost(slot) if self._packer.is_usable(slot):
+                yield from self._on_slot_lost(slot)
+            case on.DeviceLost(slot) if self._packer.is_usable(slot):
+                yield from self._on_device_lost(slot)
+            case on.DeviceAdded(device):
+                self._residents |= {slot: [] for slot in device.slots}
+                self._packer.on_device_added(device)
+            case on.RoomMade(capacity):
+                self._packer.hold(capacity)
+
+    def _add(self, added: on.Added) -> None:
+        for number, kind in added.kinds.items():
+            trial = self._unfinished[number] = TrialStatus(number, self._timeout)
+            self._packer.on_added(number, kind)
+            if not added.are_held:
+                self._want(trial, None)
+
+    def _want(self, trial: TrialStatus, goal: int | None) -> None:
+        trial.is_due, trial.goal = True, goal
+        if trial.phase is Phase.PARKED:
+            trial.phase = Phase.WAITING
+            self._packer.line_up(trial.id)
+        elif trial.is_resident:
+            self._start_clock(trial)
+            self._touched[trial.slot] = None
+
+    def _on_report(self, trial: TrialStatus, report: on.Report) -> Iterator[do.Decision]:
+        for kind, phase in _DUE.items():
+            if isinstance(report, kind) and trial.phase is not phase:
+                raise RuntimeError(f"{report} is impossible for {trial}.")
+        slot = trial.slot
+        self._touched[slot] = None
+        match report:
+            case on.Opened():
+                trial.phase, trial.epoch, trial.program = Phase.PAUSED, report.epoch, report.program
+                # After a mishap it is safer alone, and under a time limit its time is its own.
+                if trial.attempt == 1 and self._timeout == self.ends_at == math.inf:
+                    self._packer.find_company(slot, trial.id, report.group_size)
+            case on.Paused():
+                trial.phase, trial.epoch = Phase.PAUSED, report.epoch
+                if trial.goal is not None and trial.epoch >= trial.goal and not trial.stopped_for:
+                    trial.is_due, trial.deaths = False, 0
+                    self._stop_clock(trial)
+            case on.Measured():
+                self._packer.on_measured(slot, report)
+            case on.OutOfMemory():
+                if cause := self._packer.on_out_of_memory(slot, trial.id):
+                    yield self._abandon(trial, cause)
+                else:
+                    yield from self._postpone(trial, do.Cause.OUT_OF_MEMORY)
+                # Its framework keeps all that it took, and may be in no state to go on.
+                yield from self._replace_worker(slot)
+            case on.StickyError():
+                yield from self._on_sticky_error(trial)
+            case on.Ended():
+                self._packer.on_ended(slot, trial.id)
+                self._evict(trial)
+                del self._unfinished[trial.id]
+
+    def _on_sticky_error(self, trial: TrialStatus) -> Iterator[do.Decision]:
+        """Fail the trial only if the error is its own. CUDA reports errors late, to any caller.
+
+        It is the trial's own if the worker has had no other, or if it recurs outside a group.
+        """
+        slot = trial.slot
+        group = [other for other in self._residents[slot] if other.phase is Phase.ADVANCING]
+        suspects = group if trial in group else [trial]
+        _blame(suspects)
+        self._packer.release(slot, trial.id)
+        if self._opened[slot] == 1 or (len(suspects) == 1 and trial.deaths > 1):
+            yield self._abandon(trial, do.Cause.WORKER_LOST)
+        else:  # In the new worker, where a second error costs no other trial its place.
+            yield from self._postpone(trial, do.Cause.WORKER_LOST, destination=slot)
+        yield from self._replace_worker(slot)
+
+    def _replace_worker(self, slot: int) -> Iterator[do.Decision]:
+        for resident in list(self._residents[slot]):
+            self._packer.release(slot, resident.id)
+            yield from self._postpone(resident, do.Cause.WORKER_LOST)
+        yield from self._dismiss(slot)
+
+    def _on_slot_lost(self, slot: int) -> Iterator[do.Decision]:
+        del self._opened[slot]
+        residents = list(self._residents[slot])
+        if slot not in self._dying:
+            _blame(_at_work(residents))
+        self._dying.discard(slot)
+        for trial in residents:
+            self._packer.release(slot, trial.id)
+            if trial.deaths > RETRIES:
+                yield self._abandon(trial, do.Cause.WORKER_LOST)
+            else:
+                yield from self._postpone(trial, do.Cause.WORKER_LOST)
+        self._vacant[slot] = self._packer.on_gone(slot)
+
+    def _on_device_lost(self, first: int) -> Iterator[do.Decision]:
+        for slot in self._packer.on_device_lost(first):
+            self._vacant.pop(slot, None)
+            for trial in list(self._residents[slot]):
+                yield from self._postpone(trial, do.Cause.DEVICE_LOST)
+            yield from self._kill(slot)
+
+    def _enforce_deadlines(self) -> Iterator[do.Decision]:
+        if self._now >= self.ends_at and not self.is_out_of_time:
+            self.is_out_of_time = True
+            for residents in self._residents.values():
+                yield from (self._stop(t, do.Cause.OUT_OF_TIME) for t in residents if _runs(t))
+        for trial in list(self._timed.values()):
+            if self._now < trial.deadline:
+                continue
+            if trial.stopped_for:
+                trial.deadline = math.inf
+                yield from self._dismiss(trial.slot)
+            else:
+                yield self._stop(trial, do.Cause.TIMED_OUT)
+
+    def _give_up_the_rest(self) -> Iterator[do.Decision]:
+        cause = do.Cause.OUT_OF_TIME if self.is_out_of_time else do.Cause.DEVICE_LOST
+        for trial in [trial for trial in self._unfinished.values() if not trial.is_resident]:
+            del self._unfinished[trial.id]
+            yield do.Abandon(trial.slot, trial.id, cause)
+
+    def _place(self) -> Iterator[do.Decision]:
+        for step in self._packer.place():
+            yield from self._open(step) if isinstance(step, Admit) else self._kill(step.slot)
+
+    def _open(self, admit: Admit) -> Iterator[do.Decision]:
+        trial = self._unfinished[admit.trial]
+        trial.phase, trial.slot, trial.attempt = Phase.OPENING, admit.slot, trial.attempt + 1
+        self._residents[admit.slot].append(trial)
+        self._opened[admit.slot] += 1
+        self._resting.pop(admit.slot, None)
+        self._start_clock(trial)
+        yield do.Open(admit.slot, trial.id, trial.attempt)
+
+    def _keep_busy(self, slot: int) -> Iterator[do.Decision]:
+        """A worker does one thing at a time, so the next is chosen only when it is idle."""
+        self._resting.pop(slot, None)
+        residents = [] if slot in self._dying else self._residents[slot]
+        if not residents or any(t.phase is not Phase.PAUSED or t.stopped_for for t in residents):
+            return
+        if not (due := [trial for trial in residents if trial.is_due]):
+            self._resting[slot] = None
+            return
+        lead = min(due, key=lambda trial: trial.epoch)
+        group = [trial for trial in due if trial.is_in_step_with(lead)]
+        for trial in group:
+            trial.phase = Phase.ADVANCING
+        yield do.Advance(slot, tuple(trial.id for trial in group), lead.goal)
+
+    def _make_way(self, slot: int) -> Iterator[do.Decision]:
+        """Trials wait while this slot's are at rest. Those have their snapshots, and can go."""
+        yield self._park(self._residents[slot][-1])
+        yield from self._place()
+
+    def _park(self, trial: TrialStatus) -> do.Close:
+        self._packer.release(trial.slot, trial.id)
+        self._evict(trial)
+        trial.phase = Phase.PARKED
+        return do.Close(trial.slot, trial.id)
+
+    def _postpone(
+        self, trial: TrialStatus, cause: do.Cause, destination: int | None = None
+    ) -> Iterator[do.Decision]:
+        if trial.stopped_for or not self._packer.has_devices:
+            yield self._abandon(trial, cause)
+        elif trial.is_due:
+            self._evict(trial)
+            self._packer.put_back(trial.id, destination)
+            trial.phase = Phase.WAITING
+            yield do.Postpone(trial.slot, trial.id, cause)
+        else:
+            self._evict(trial)
+            trial.phase = Phase.PARKED
+
+    def _stop(self, trial: TrialStatus, cause: do.Cause) -> do.Stop:
+        trial.deadline, trial.stopped_for = self._now + self._grace, cause
+        self._timed[trial.id] = trial
+        self._resting.pop(trial.slot, None)
+        return do.Stop(trial.slot, trial.id, cause)
+
+    def _abandon(self, trial: TrialStatus, cause: do.Cause) -> do.Abandon:
+        self._evict(trial)
+        del self._unfinished[trial.id]
+        return do.Abandon(trial.slot, trial.id, trial.stopped_for or cause)
+
+    def _evict(self, trial: TrialStatus) -> None:
+        self._residents[trial.slot].remove(trial)
+        self._stop_clock(trial)
+        if not self._residents[trial.slot]:
+            self._resting.pop(trial.slot, None)
+
+    def _start_clock(self, trial: TrialStatus) -> None:
+        if trial.time_left < math.inf and trial.id not in self._timed:
+            trial.deadline, self._timed[trial.id] = self._now + trial.time_left, trial
+
+    def _stop_clock(self, trial: TrialStatus) -> None:
+        if self._timed.pop(trial.id, None):
+            trial.time_left = trial.deadline - self._now
+
+    def _dismiss(self, slot: int) -> Iterator[do.Decision]:
+        self._packer.on_leaving(slot)
+        return self._kill(slot)
+
+    def _kill(self, slot: int) -> Iterator[do.Decision]:
+        self._resting.pop(slot, None)
+        if slot not in self._dying:
+            self._dying.add(slot)
+            yield do.Kill(slot)
+
+
+def _runs(trial: TrialStatus) -> bool:
+    return trial.stopped_for is None
+
+
+def _at_work(residents: Sequence[TrialStatus]) -> list[TrialStatus]:
+    """The trials that a worker was busy with when it died. It obeys its commands in order."""
+    advancing = [trial for trial in residents if trial.phase is Phase.ADVANCING]
+    return advancing or [trial for trial in residents if trial.phase is not Phase.PAUSED][:1]
+
+
+def _blame(suspects: Sequence[TrialStatus]) -> None:
+    """Count a lost worker against a lone suspect. Several train apart, which shows the culprit."""
+    for trial in suspects:
+        trial.deaths += len(suspects) == 1
+        trial.trains_alone = True

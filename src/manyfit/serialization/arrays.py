@@ -1,0 +1,66 @@
+"""How a NumPy array travels: as a handle, as a snapshot or by value."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from manyfit.data import Handle, Segment, freeze, handle_of, is_foreign_shared, snapshot_of
+
+if TYPE_CHECKING:
+    from manyfit.serialization.pickler import Pickler
+
+#: Set while a parcel is opened for code that promises not to write to its arrays.
+reading_only: ContextVar[bool] = ContextVar("reading_only", default=False)
+
+
+def reduce_array(pickler: Pickler, array: NDArray[Any]) -> Any:
+    trip = pickler.trip
+    handle = handle_of(array) if trip.carries_segments else None
+    # Memory that a worker made would be gone on Windows before its caller could open it.
+    if handle is not None and (trip.outbound or not handle.segment.made_here):
+        return _open_view, _flatten(pickler, handle)
+    if trip.outbound and trip.carries_segments:
+        # Under a fork, writes to such memory reach the caller. Refuse them rather than lose them.
+        frozen = array.base is not None and is_foreign_shared(array)
+        if id(array) not in trip.snapshots:
+            trip.snapshots[id(array)] = (array, snapshot_of(array))
+        handle = trip.snapshots[id(array)][1]
+        if handle is not None:
+            return _open_view if frozen else _open_snapshot, _flatten(pickler, handle)
+        if frozen:
+            return freeze, (np.array(array),)
+    plain = np.asarray(array)
+    # Protocol 5 saves a copy, but would keep a read-only array read-only.
+    return plain.__reduce_ex__(5 if plain.flags.writeable else 4)
+
+
+def _flatten(pickler: Pickler, handle: Handle) -> tuple[Any, ...]:
+    pickler.segments[handle.segment.id] = handle.segment
+    handle.segment.stamp(*handle.extent())
+    return (handle.segment.id, *handle[1:])
+
+
+def _open_view(segment: str, *layout: Any) -> NDArray[Any]:
+    handle = Handle(Segment.named(segment), *layout)
+    if not handle.segment.made_here:  # Else this is the caller, whose libraries are left alone.
+        from manyfit.serialization import zero_copy
+
+        zero_copy.install()
+    return handle.view()
+
+
+def _open_snapshot(segment: str, *layout: Any) -> NDArray[Any]:
+    if reading_only.get():
+        return _open_view(segment, *layout)
+    handle = Handle(Segment.named(segment), *layout)
+    array = handle.private_view()
+    if not handle.segment.made_here:
+        from manyfit.serialization import zero_copy
+
+        zero_copy.install()
+        zero_copy.remember_snapshot(array, handle.segment)
+    return array

@@ -1,0 +1,161 @@
+"""`Inheritance`: taken in the caller at each submission, applied in the worker before the task."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import cast
+
+from manyfit.serialization import initializer, notices, registered
+from manyfit.serialization.inheritance import (
+    diagnostics,
+    edits,
+    environment,
+    frameworks,
+    keras_settings,
+    patches,
+    reset,
+    seeds,
+    side_effects,
+    standard,
+)
+from manyfit.serialization.inheritance.imports import observe_imports, pinned_sources
+from manyfit.serialization.inheritance.settings import Values
+from manyfit.serialization.module_origin import current_directory
+
+_LIBRARIES = (*standard.LIBRARIES, *frameworks.LIBRARIES, *keras_settings.REGISTRIES)
+
+_captured: Inheritance | None = None
+_applied: Inheritance | None = None
+_initializers_directory: str | None = None
+
+
+@dataclass(frozen=True, repr=False)  # No repr: the environment may hold secrets.
+class Inheritance:
+    """What a fork would have inherited. Plain data, and equal while nothing has changed."""
+
+    directory: str | None
+    variables: dict[str, str]
+    imports: edits.Imports
+    settings: list[Values]
+    patches: dict[patches.Target, patches.Patch]
+    generators: dict[str, object]
+    effects: side_effects.SideEffects
+    #: Only for a worker of `fit`, which has to train the model that the caller would.
+    sources: edits.Sources | None = None
+
+    @classmethod
+    def capture(cls) -> Inheritance:
+        global _captured
+        imports = edits.capture()
+        now = cls(
+            current_directory(),
+            environment.capture(),
+            imports,
+            [library.capture() if library.module in sys.modules else {} for library in _LIBRARIES],
+            patches.capture(imports.versions),
+            seeds.capture(),
+            side_effects.capture(imports.versions),
+        )
+        earlier = _captured
+        if earlier is not None and now == earlier:
+            return earlier  # The same object compares at once.
+        _captured = now
+        return now
+
+    @classmethod
+    def for_training(cls) -> Inheritance:
+        """Also the text of the user's modules. A value that a trial lacks is then an error."""
+        return replace(cls.capture(), sources=edits.sources())
+
+    def environment(self) -> dict[str, str]:
+        """The environment to start a worker with."""
+        return dict(self.variables)
+
+    @property
+    def search_path(self) -> list[str]:
+        return cast("list[str]", self.settings[0]["path"])
+
+    def relocated(
+        self, directory: str | None, variables: dict[str, str], search_path: list[str]
+    ) -> Inheritance:
+        """For a worker on another host."""
+        settings = [{**self.settings[0], "path": search_path}, *self.settings[1:]]
+        return replace(self, directory=directory, variables=variables, settings=settings)
+
+    def needs_new_worker(self, previous: Inheritance) -> bool:
+        """Whether a worker that last applied `previous` is unable to adopt this."""
+        return self is not previous and (
+            environment.needs_restart(previous.variables, self.variables)
+            or self.imports.outdate(previous.imports)
+            or bool(self.sources and self.sources.are_edited and not previous.sources)
+        )
+
+    def apply(self) -> None:
+        """Make this worker like its caller, but for what the pool's initializer has set."""
+        global _applied
+        if initializer.settle():
+            _keep_initializers_changes()
+        reset.before_task()
+        directory = _initializers_directory or self.directory
+        if directory is not None and directory != current_directory():
+            os.chdir(directory)
+        if self is _applied:
+            return
+        previous, _applied = _applied, self
+        notices.set_strict(self.sources is not None)
+        pinned_sources.clear()
+        pinned_sources.update(self.sources.texts if self.sources else {})
+        if previous is None:  # The worker was started with this environment.
+            seeds.before_initializer()
+            observe_imports(_importing)
+        else:
+            environment.apply(previous.variables, self.variables)
+        registered.callers_modules.update(self.imports.packages, self.imports.versions)
+        for library, values in zip(_LIBRARIES, self.settings, strict=True):
+            library.inherit(values)
+        patches.inherit(self.patches)
+        seeds.inherit(self.generators)
+        side_effects.inherit(self.effects)
+
+
+def _keep_initializers_changes() -> None:
+    global _initializers_directory
+    for library in (*standard.LIBRARIES, *frameworks.LIBRARIES):
+        library.keep_changes()
+    seeds.keep_changes()
+    reset.keep_changes()
+    if _applied is not None and current_directory() != _applied.directory:
+        _initializers_directory = current_directory()
+
+
+@contextlib.contextmanager
+def _importing(name: str) -> Iterator[None]:
+    """A module may change settings as it is imported, which under a fork happens only once.
+
+    If the caller has imported it, the caller's settings already include that and whatever came
+    after, so they are put back. If not, the changes have to outlast the task.
+    """
+    assert _applied is not None
+    imports = _applied.imports
+    if "." in name and name not in imports.versions and name.partition(".")[0] in imports.packages:
+        yield  # A library's lazy part.
+        return
+    users = name in imports.versions
+    libraries = (*frameworks.LIBRARIES, *(standard.LIBRARIES if users else ()))
+    before = [library.capture() for library in libraries]
+    missing = [module for module in imports.versions if module not in sys.modules or module == name]
+    handlers = diagnostics.handlers_now() if users else None
+    with seeds.undisturbed() if users else contextlib.nullcontext():
+        yield
+    for library, values in zip(libraries, before, strict=True):
+        if imports.include(name):
+            library.undo_changes(values)
+        else:
+            library.keep_changes(values)
+    if handlers is not None:
+        diagnostics.drop_handlers_since(handlers)
+    imports.check(missing)

@@ -1,0 +1,121 @@
+"""What the user's code assigns to in libraries, such as `ImageFile.LOAD_TRUNCATED_IMAGES = True`.
+
+A library cannot say what has been changed in it, and has too many attributes to send. But the
+user's source names them. It is searched for assignments, and the attributes that it finds are
+sent with the values that they have now, whether or not the assignment ever ran.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import operator
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from types import FunctionType, ModuleType
+from typing import Any
+
+from manyfit.serialization.inheritance import sources
+from manyfit.serialization.inheritance.imports import when_imported
+from manyfit.serialization.inheritance.values import Shipped, noting_failure
+from manyfit.serialization.module_origin import ModuleOrigin, origin_of
+from manyfit.serialization.pickler import ATOMS
+
+#: A library module's name, and a dotted path from there.
+Target = tuple[str, str]
+#: The value, or the name of the user's module that puts a function of its own there.
+Patch = Shipped | str
+
+_ASSIGNMENT = re.compile(r"^[ \t]*(?!self\.|cls\.)(\w+(?:\.\w+)+)[ \t]*=(?!=)", re.MULTILINE)
+#: A worker has its own streams and hooks, and its environment is seen to elsewhere.
+_NOT_OURS = ("sys", "os", "manyfit")
+#: These travel together, as a setting. One that is read or assigned alone can raise or undo others.
+_TORCH_PRECISION = re.compile(r"torch\.backends\..*(allow_tf32|fp32_precision)")
+
+_searched: object = None
+#: Each target, and the module that assigns to it.
+_targets: dict[Target, str] = {}
+#: In a worker, what the caller last sent.
+_received: dict[Target, Patch] = {}
+
+
+def capture(users_modules: Mapping[str, object]) -> dict[Target, Patch]:
+    global _searched, _targets
+    if _searched != (now := sources.stamp(users_modules)):
+        texts = [(name, sources.of_module(name, v)) for name, v in users_modules.items()]
+        texts += [("__main__", text) for text in sources.of_script()]
+        found = {target: name for name, text in texts for target in _targets_in(name, text)}
+        _searched, _targets = now, found
+    values = dict(_received)
+    for (module, path), author in _targets.items():
+        try:
+            value = operator.attrgetter(path)(sys.modules[module])
+        except (AttributeError, KeyError):
+            continue
+        if author == "__main__" or type(value) in ATOMS:
+            values[module, path] = Shipped.of(value)
+        elif _is_defined_in(author, value) and origin_of(author) is ModuleOrigin.USER:
+            values[module, path] = author
+    return values
+
+
+def inherit(values: Mapping[Target, Patch]) -> None:
+    for target, value in values.items():
+        if _received.get(target) != value:
+            _received[target] = value
+            if isinstance(value, str):
+                _import_author(target, value)
+            else:
+                when_imported(target[0], functools.partial(_assign, target))
+
+
+def _assign(target: Target, module: Any) -> None:
+    parents, _, name = target[1].rpartition(".")
+    if isinstance(value := _received[target], str):
+        return
+    with noting_failure(f"value of `{'.'.join(target)}`"):
+        owner = operator.attrgetter(parents)(module) if parents else module
+        if not hasattr(owner, name) or Shipped.of(getattr(owner, name)) != value:
+            setattr(owner, name, value.open())
+
+
+def _import_author(target: Target, author: str) -> None:
+    """Its function may wrap the library's own, so it has to run here, even if no task uses it."""
+    with noting_failure(f"value of `{'.'.join(target)}`"):
+        importlib.import_module(author)
+        library = importlib.import_module(target[0])
+        if not _is_defined_in(author, operator.attrgetter(target[1])(library)):
+            raise RuntimeError(f"`{author}` assigned it, but not as it was imported")
+
+
+def _is_defined_in(module: str, value: object) -> bool:
+    return isinstance(value, FunctionType) and value.__globals__.get("__name__") == module
+
+
+def _targets_in(module_name: str, source: str) -> Iterator[Target]:
+    module = sys.modules.get(module_name)
+    for chain in _chains_in(source):
+        first, *path = chain.split(".")
+        found = vars(module).get(first, sys.modules.get(first))
+        if isinstance(found, type) and "<locals>" not in found.__qualname__:
+            path.insert(0, found.__qualname__)
+            found = sys.modules.get(found.__module__)
+        if not isinstance(found, ModuleType):
+            continue
+        while len(path) > 1 and _is_module(vars(found).get(path[0])):
+            found = vars(found)[path.pop(0)]
+        name = found.__name__
+        if name.partition(".")[0] in _NOT_OURS or _TORCH_PRECISION.match(".".join([name, *path])):
+            continue
+        if origin_of(name) is ModuleOrigin.LIBRARY:
+            yield name, ".".join(path)
+
+
+def _is_module(value: object) -> bool:
+    return isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value
+
+
+@functools.lru_cache(maxsize=4096)
+def _chains_in(source: str) -> frozenset[str]:
+    return frozenset(_ASSIGNMENT.findall(source))

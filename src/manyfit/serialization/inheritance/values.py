@@ -1,0 +1,54 @@
+"""Objects of any kind inside an `Inheritance`, which itself is plain data."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from manyfit.serialization.notices import note_missing
+from manyfit.serialization.pickler import ATOMS, Pickler, Trip, dumps_atom, loads
+
+_packed: weakref.WeakKeyDictionary[object, Shipped] = weakref.WeakKeyDictionary()
+
+
+class Shipped(NamedTuple):
+    """An object's pickle or, as a string, the reason why it has none."""
+
+    data: bytes | str
+
+    @classmethod
+    def of(cls, obj: object) -> Shipped:
+        """A function or class is packed once, however often it is asked for."""
+        if not callable(obj):
+            return cls._pack(obj)
+        try:
+            if obj not in _packed:
+                _packed[obj] = cls._pack(obj)
+            return _packed[obj]
+        except TypeError:  # It has no hash, or takes no weak reference.
+            return cls._pack(obj)
+
+    @classmethod
+    def _pack(cls, obj: object) -> Shipped:
+        if type(obj) in ATOMS:
+            return cls(dumps_atom(obj))
+        try:
+            return cls(Pickler(Trip(carries_segments=False)).dumps(obj))
+        except Exception as error:
+            return cls(f"it cannot be sent ({error})")
+
+    def open(self) -> Any:
+        if isinstance(self.data, str):
+            raise TypeError(self.data)
+        return loads(self.data)
+
+
+@contextlib.contextmanager
+def noting_failure(what: str) -> Iterator[None]:
+    """Turn an error into a warning that the worker lacks `what`, which its tasks may not need."""
+    try:
+        yield
+    except Exception as error:
+        note_missing(what, str(error))

@@ -1,0 +1,183 @@
+"""What the caller has changed in its own modules since it imported them.
+
+A worker imports `config` afresh, so it would miss `config.LR = 0.1`. Nothing records such a
+change. So the caller sends every module-level value that the task's code can reach, and the
+worker takes those that differ from its own. It takes a value again only when the caller's has
+changed, which leaves a cache that tasks fill in the worker alone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import importlib
+import pickle
+from typing import Any, NamedTuple
+
+from manyfit.serialization import initializer, notices, registered, writes
+from manyfit.serialization.hazards import Hazard
+from manyfit.serialization.module_origin import GENERATION
+from manyfit.serialization.pickler import ATOMS, Pickler, Trip, dumps_atom, is_plain, loads
+
+#: A module's name, the qualified name of a class in it or "", and an attribute's name.
+Place = tuple[str, str, str]
+
+#: In a worker, the hash of the caller's value that it saw last.
+_seen: dict[Place, int] = {}
+_MISSING = object()
+
+
+class Value(NamedTuple):
+    kind: str
+    #: `None` if it cannot travel.
+    data: bytes | None
+    shared: bool = False
+    holds_keras: bool = False
+    #: If it cannot travel as a whole, its items or attributes, of which some can.
+    parts: tuple[tuple[Any, Value], ...] = ()
+
+
+class State(NamedTuple):
+    generation: int
+    modules: list[str]
+    values: dict[Place, Value]
+    hazards: list[Hazard]
+    #: By name, the file and the pickle of each module that is only in the caller's `sys.modules`.
+    registered: dict[str, tuple[str | None, bytes]]
+    #: A trial fails if it lacks a value with one of these names.
+    needed: frozenset[str]
+
+
+def adopt(data: Any) -> None:
+    """Bring this worker's modules in line with its caller's."""
+    state: State = pickle.loads(data)
+    if state.generation >= GENERATION:
+        return
+    for hazard in state.hazards:
+        hazard.report()
+    for name, (file, module_data) in state.registered.items():
+        if registered.is_needed(name, file):
+            with contextlib.suppress(Exception):  # If the task does import it, that error says why.
+                registered.register(name, loads(module_data))
+    for name in state.modules:
+        initializer.adopt_module(importlib.import_module(name))
+    adoption = _Adoption(state.needed)
+    for place, value in state.values.items():
+        stamp = hash(value.data or (value, notices.is_strict()))
+        if _seen.get(place) == stamp and not value.holds_keras:
+            continue
+        module, path, name = place
+        owner: Any = importlib.import_module(module)
+        initializer.adopt_module(owner)
+        for part in filter(None, path.split(".")):
+            owner = getattr(owner, part)
+            initializer.watch(owner)
+        if not initializer.is_kept(owner if path else vars(owner), name):
+            adoption.take(owner, place, value)
+        _seen[place] = stamp
+
+
+class _Adoption:
+    """Puts the values of one `State` in their places."""
+
+    def __init__(self, needed: frozenset[str]) -> None:
+        self._needed = needed
+        self._opened: dict[int, object] = {}  # Two names for one object stay so.
+
+    def take(self, owner: Any, place: Place, value: Value) -> None:
+        name, label = place[2], ".".join(filter(None, place))
+        own = vars(owner).get(name, _MISSING)
+        # An attribute that is None is often a cache, which the object's own code fills.
+        is_needed = name in self._needed and (own is not None or not place[1])
+        if (new := self._updated(own, value, label, is_needed=is_needed)) is not _MISSING:
+            setattr(owner, name, new)
+
+    def _updated(self, own: Any, value: Value, label: str, *, is_needed: bool) -> object:
+        """The object to put in place of `own`, or `_MISSING` if that stays."""
+        if value.data is None:
+            if type(own).__name__ == value.kind:
+                self._update_parts(own, value, label, is_needed=is_needed)
+            else:
+                _report(label, f"a {value.kind} cannot be sent", is_needed=is_needed)
+            return _MISSING
+        if id(value.data) not in self._opened:
+            # An equal value stays, for others may hold it: a sentinel in a default argument, say.
+            comparable = own is not _MISSING and not value.shared and not value.holds_keras
+            if comparable and digest(own) == hashlib.sha1(value.data).digest():
+                return _MISSING
+            try:
+                new = loads(value.data)
+            except MemoryError:
+                raise
+            except Exception as error:  # The task may well not need it.
+                _report(label, f"unpickling it raised {error!r}", is_needed=is_needed)
+                return _MISSING
+            in_place = not value.holds_keras and _become(own, new)
+            self._opened[id(value.data)] = own if in_place else new
+        return self._opened[id(value.data)]
+
+    def _update_parts(self, own: object, value: Value, label: str, *, is_needed: bool) -> None:
+        """One lock or file in a configuration must not keep its other entries from arriving."""
+        if (contents := contents_of(own)) is None:
+            return
+        for key, part in value.parts:
+            held = contents.get(key, _MISSING)
+            if isinstance(own, dict):  # The many new entries of a cache share one warning.
+                path, is_read = f"{label}[{'...' if held is _MISSING else repr(key)}]", is_needed
+            else:
+                path, is_read = f"{label}.{key}", key in self._needed
+            may_be_cache = held is None or held is _MISSING
+            new = self._updated(held, part, path, is_needed=is_read and not may_be_cache)
+            if new is not _MISSING:
+                contents[key] = new
+
+
+def contents_of(value: object) -> dict[Any, Any] | None:
+    """A dict itself, or the attributes of an instance of the user's own class."""
+    if isinstance(value, dict):
+        return value
+    kind: Any = type(value)
+    return vars(value) if writes.is_users_data(kind) else None
+
+
+def _report(label: str, reason: str, *, is_needed: bool) -> None:
+    report = notices.require if is_needed else notices.note_missing
+    report(f"value of `{label}`", f"{reason}, so it is as the module's import left it")
+
+
+def _become(own: Any, new: Any) -> bool:
+    """Change `own` in place if that is possible, since other modules may have imported it."""
+    kind: Any = type(own)
+    if own is new or kind is not type(new):
+        return False
+    if kind is list:
+        own[:] = new
+    elif kind in (dict, set):
+        own.clear()
+        own.update(new)
+    elif is_plain(own) and not callable(own):
+        vars(own).clear()
+        vars(own).update(vars(new))
+    else:
+        return False
+    return True
+
+
+def digest(value: object) -> bytes | None:
+    """A hash of what `value` holds, or `None` if it cannot be packed."""
+    if type(value) in ATOMS:
+        return hashlib.sha1(dumps_atom(value)).digest()
+    sink = _Hasher()
+    try:
+        Pickler(Trip(outbound=False), file=sink).dump_whole(value)
+    except Exception:
+        return None
+    return sink.hash.digest()
+
+
+class _Hasher:
+    def __init__(self) -> None:
+        self.hash = hashlib.sha1()
+
+    def write(self, data: Any) -> None:
+        self.hash.update(data.raw() if hasattr(data, "raw") else data)

@@ -1,0 +1,151 @@
+"""Parcels: an object, ready to cross to another process."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from manyfit.serialization import initializer, keras_objects, module_state
+from manyfit.serialization.pickler import ATOMS, Pickler, Trip, dumps_atom, loads
+from manyfit.serialization.reach import Reach
+from manyfit.serialization.refusals import refusal
+
+if TYPE_CHECKING:
+    from manyfit.data import Segment
+
+_submission: ContextVar[Trip | None] = ContextVar("submission", default=None)
+
+
+class Payload:
+    """An object as it was when it was packed: bytes, and the shared memory that they refer to.
+
+    A parcel inside a packed object travels unopened.
+    """
+
+    __slots__ = ("_pinned", "frames", "holds_keras", "segments")
+
+    def __init__(self, frames: Sequence[Any], segments: Iterable[Segment] = ()) -> None:
+        #: The object; then, if it reaches any, the state of the user's modules.
+        self.frames = list(frames)
+        self.segments = tuple(segments)
+        #: Whether a Keras layer, model, optimizer, metric or variable is inside.
+        self.holds_keras = False
+        self._pinned: Sequence[object] = ()
+
+    @property
+    def size(self) -> int:
+        """The bytes that travel by value."""
+        return sum(memoryview(frame).nbytes for frame in self.frames)
+
+    @property
+    def holds_proxy(self) -> bool:
+        """Whether a `Manager`'s proxy is inside. Only the process that packed it knows."""
+        return any(not isinstance(held, Payload) or held.holds_proxy for held in self._pinned)
+
+    def open(
+        self,
+        *,
+        persistent: bool = False,
+        read_only: bool = False,
+        made: dict[int, Any] | None = None,
+    ) -> Any:
+        """Return a fresh copy of the object.
+
+        Args:
+            persistent: The object is a pool's initializer, whose globals last for later tasks.
+            read_only: Nobody will write to the large arrays inside. That spares Windows from
+                reserving room for a copy of each.
+            made: Gets, by id, all objects that are in the copy.
+        """
+        if persistent:
+            with initializer.opening():
+                return self.open(read_only=read_only, made=made)
+        if read_only and self.segments:
+            from manyfit.serialization.arrays import reading_only
+
+            token = reading_only.set(True)
+            try:
+                return self.open(made=made)
+            finally:
+                reading_only.reset(token)
+        if len(self.frames) > 1:
+            module_state.adopt(self.frames[1])
+        return loads(self.frames[0], made)
+
+    @classmethod
+    def _rebuild(cls, frames: list[bytes], segments: list[str], holds_keras: bool) -> Payload:
+        payload = cls(frames)
+        payload.holds_keras = holds_keras
+        if segments:
+            from manyfit.data import Segment
+
+            payload.segments = tuple(map(Segment.named, segments))
+        return payload
+
+
+def pack(obj: object, *, share_large: bool = True) -> Payload:
+    """Pack `obj` as it is now.
+
+    Args:
+        share_large: True on the way to a worker, where large arrays go as snapshots. False for a
+            result on its way back, which carries its arrays by value.
+
+    Raises:
+        CannotTravel: Something inside cannot leave this process.
+    """
+    if type(obj) in ATOMS:
+        return Payload([dumps_atom(obj)])
+    if type(obj) in (tuple, list) and _is_flat(obj):
+        return Payload([dumps_atom(obj)])
+    return _pack(obj, (_submission.get() or Trip()) if share_large else Trip(outbound=False))
+
+
+@contextlib.contextmanager
+def one_submission() -> Iterator[None]:
+    """Promise that nothing changes while this is open, so that an array is compared only once."""
+    token = _submission.set(Trip())
+    try:
+        yield
+    finally:
+        _submission.reset(token)
+
+
+def pack_to_keep(obj: object) -> Payload:
+    """Pack `obj` so that any process can open it at any time, from its frames alone.
+
+    A result refers to the classes and the shared arrays that its caller is known to have.
+    """
+    return _pack(obj, Trip(outbound=False, carries_segments=False, hollow=frozenset()))
+
+
+def pack_model_without_weights(model: Any) -> Payload:
+    """Like `pack_to_keep`, for a model whose weights and slots will come from `load_weights`."""
+    hollow = keras_objects.saved_variables(model)
+    return _pack(model, Trip(outbound=False, carries_segments=False, hollow=hollow))
+
+
+def _is_flat(items: Any) -> bool:
+    """Whether a list or tuple holds only atoms and tuples of atoms, as most arguments do."""
+    return all(
+        type(item) in ATOMS or (type(item) is tuple and ATOMS.issuperset(map(type, item)))
+        for item in items
+    )
+
+
+def _pack(obj: object, trip: Trip) -> Payload:
+    reach = Reach(trip) if trip.outbound else None
+    pickler = Pickler(trip, reach)
+    try:
+        frames = [pickler.dumps(obj)]
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise refusal(obj, pickler.latest, error, outbound=trip.outbound) from error
+    if reach and (state := reach.state(pickler)):
+        frames.append(state)
+    payload = Payload(frames, pickler.segments.values())
+    payload.holds_keras = pickler.holds_keras
+    payload._pinned = pickler.pinned
+    return payload

@@ -1,0 +1,262 @@
+"""The pickler, which decides how each object travels."""
+
+from __future__ import annotations
+
+import functools
+import io
+import pickle
+import sys
+import typing
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+
+from manyfit.serialization import classes, definitions, functions, keras_objects, tensors
+from manyfit.serialization.module_origin import ModuleOrigin
+
+if TYPE_CHECKING:
+    from manyfit.data import Segment
+    from manyfit.serialization.reach import Reach
+
+Reducer = Callable[["Pickler", Any], Any]
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+#: The last byte of data that holds more than one pickle. A pickle itself ends in a full stop.
+_SEQUELS = b"+"
+#: By class, the module and the name of the one instance that belongs to its process.
+_SINGLETONS = {
+    "random.Random": ("random", "_inst"),
+    "numpy.random.mtrand.RandomState": ("numpy.random.mtrand", "_rand"),
+    "numpy.random.RandomState": ("numpy.random.mtrand", "_rand"),
+    "os._Environ": ("os", "environ"),
+}
+
+
+@dataclass
+class Trip:
+    """What the parcels of one submission have in common."""
+
+    #: Towards a worker, not back from one.
+    outbound: bool = True
+    #: Whether shared memory can go along.
+    carries_segments: bool = True
+    #: Only for a parcel that is to be kept: the ids of variables that go without their values.
+    hollow: frozenset[int] | None = None
+    #: By `id`, each array that was looked at and its snapshot, so that it is compared only once.
+    snapshots: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    #: By the definitions that a parcel names, the state of the modules that they reach.
+    reached: dict[tuple[int, ...], tuple[bytes | None, Any, Any, Any]] = field(default_factory=dict)
+
+
+class Pickler(cloudpickle.Pickler):
+    def __init__(self, trip: Trip, reach: Reach | None = None, file: Any = None) -> None:
+        self._file = file or io.BytesIO()
+        super().__init__(self._file, protocol=5)
+        self.trip = trip
+        self.reach = reach
+        self.segments: dict[str, Segment] = {}
+        self.holds_keras = False
+        #: Whether an exception may lose those of its attributes that cannot travel.
+        self.forgiving = False
+        #: Objects that must live until the parcel has been opened.
+        self.pinned: list[object] = []
+        #: By `id` of a function's globals or cell, what travels in its place.
+        self.stand_ins: dict[int, object] = {}
+        #: The last object that was not a plain container: the culprit, if pickling fails.
+        self.latest: object = None
+        #: The variables packed so far, by the keys that optimizers know them by.
+        self.variables: dict[object, object] = {}
+        self._later: list[Call] = []
+        self._finally: list[Callable[[], tuple[Any, ...]]] = []
+
+    def dumps(self, obj: object) -> bytes:
+        """Bytes for `loads`."""
+        self.dump_whole(obj)
+        return bytes(self._file.getvalue())
+
+    def dump_whole(self, obj: object) -> None:
+        """Write `obj`, and then the calls that were put off, as pickles that share one memo."""
+        self.dump(obj)
+        if self._later or self._finally:
+            while self._later or self._finally:
+                calls, self._later = self._later, []
+                if not calls:
+                    calls, self._finally = [Call(*call()) for call in self._finally], []
+                self.dump(calls)
+            self.dump(None)
+            self._file.write(_SEQUELS)
+
+    def later(self, function: Callable[..., object], *arguments: object) -> None:
+        """Have the receiver call `function` when all that was packed so far is whole."""
+        self._later.append(Call(function, *arguments))
+
+    def finally_(self, call: Callable[[], tuple[Any, ...]]) -> None:
+        """Like `later`, after all else. `call` is asked only then."""
+        self._finally.append(call)
+
+    def reducer_override(self, obj: Any) -> Any:
+        self.latest = obj
+        kind: Any = type(obj)
+        if kind is FunctionType:
+            if obj in functions.BUILDERS:  # They are in every task, so every microsecond counts.
+                return NotImplemented
+            return functions.reduce_function(self, obj)
+        if issubclass(kind, type):
+            return classes.reduce_class(self, obj)
+        if obj is sys.stdout or obj is sys.stderr:
+            return getattr, (sys, "stdout" if obj is sys.stdout else "stderr")
+        reducer = _reducer_for(kind)
+        return NotImplemented if reducer is None else reducer(self, obj)
+
+    def touch(self, definition: object, origin: ModuleOrigin) -> None:
+        if self.reach is not None and origin is not ModuleOrigin.LIBRARY:
+            self.reach.touch(definition)
+
+
+def loads(data: Any, made: dict[int, Any] | None = None) -> Any:
+    has_sequels = data[-1] == _SEQUELS[0]
+    if not has_sequels and made is None:
+        return pickle.loads(data)
+    unpickler = pickle.Unpickler(io.BytesIO(data))
+    obj = unpickler.load()
+    while has_sequels and unpickler.load() is not None:
+        pass
+    if made is not None:
+        made.update((id(part), part) for part in unpickler.memo.copy().values())
+    return obj
+
+
+def dumps_atom(atom: object) -> bytes:
+    return pickle.dumps(atom, 5)
+
+
+class Call:
+    """Unpickles as the result of a call."""
+
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self._reduced = (function, arguments)
+
+    def __reduce__(self) -> Any:
+        return self._reduced
+
+
+@functools.lru_cache(maxsize=256)
+def _reducer_for(kind: type) -> Reducer | None:
+    """Types are known by name, so that nothing has to be imported to rule it out."""
+    if kind is CodeType:
+        return definitions.reduce_code
+    if kind is functools._lru_cache_wrapper:
+        return functions.reduce_cached
+    if kind is functools.cached_property:  # Before Python 3.12 it holds a lock.
+        return lambda pickler, cached: (kind, (cached.func,), {"attrname": cached.attrname})
+    if kind is typing.NewType:
+        return lambda pickler, new: (kind, (new.__name__, new.__supertype__))
+    if kind is weakref.ref:
+        return _reduce_weak_reference
+    if kind in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
+        return lambda pickler, table: (kind, (), None, None, iter(list(table.items())))
+    if issubclass(kind, ModuleType):
+        return definitions.reduce_module
+    names = [f"{base.__module__}.{base.__name__}" for base in kind.__mro__]
+    if names[0] in ("numpy.ndarray", "numpy.memmap"):
+        from manyfit.serialization.arrays import reduce_array
+
+        return reduce_array
+    if names[0] == "manyfit.serialization.payload.Payload":
+        return _reduce_parcel
+    for name in names:
+        if name in _SINGLETONS:
+            return functools.partial(_reduce_singleton, *_SINGLETONS[name])
+        if name in ("multiprocessing.managers.BaseProxy", "multiprocess.managers.BaseProxy"):
+            return _reduce_proxy
+        if name.endswith((".connection._ConnectionBase", ".heap.BufferWrapper")):
+            return _refuse
+    if issubclass(kind, BaseException):
+        from manyfit.serialization.failure import reduce_exception
+
+        return reduce_exception
+    if reducer := keras_objects.reducer_for(kind) or tensors.reducer_for(kind):
+        return reducer
+    own = {name for base in kind.__mro__ for name in vars(base)}
+    return _reduce_wrapper if "__getattr__" in own and "__setstate__" not in own else None
+
+
+def _reduce_wrapper(pickler: Pickler, obj: Any) -> Any:
+    """Pickle an object whose class has `__getattr__`, without calling that method.
+
+    Pickle asks the new, empty instance for `__setstate__`. A wrapper passes the question on to an
+    attribute that it does not have yet, and recurses for ever. Before Python 3.11, pickle also asks
+    for `__getstate__`, and gets that of the wrapped object.
+    """
+    kind: Any = type(obj)
+    if kind in pickler.dispatch_table:
+        return NotImplemented
+    if sys.version_info < (3, 11) and is_plain(obj):
+        return object.__new__, (kind,), vars(obj), None, None, _fill_wrapper
+    recipe = obj.__reduce_ex__(5)
+    if isinstance(recipe, str) or len(recipe) not in (3, 4, 5):
+        return recipe
+    return *recipe, *[None] * (5 - len(recipe)), _fill_wrapper
+
+
+def _fill_wrapper(obj: Any, state: Any) -> None:
+    attributes, slots = state if isinstance(state, tuple) else (state, None)
+    if attributes:
+        object.__getattribute__(obj, "__dict__").update(attributes)
+    for name, value in (slots or {}).items():
+        object.__setattr__(obj, name, value)
+
+
+def is_plain(instance: object) -> bool:
+    """Whether an instance's `__dict__` is all of its state."""
+    kind: Any = type(instance)
+    special = {"__reduce__", "__reduce_ex__", "__getstate__", "__slots__"}
+    ordinary = kind.__new__ is object.__new__ and hasattr(instance, "__dict__")
+    return ordinary and all(special.isdisjoint(vars(base)) for base in kind.__mro__[:-1])
+
+
+def _reduce_parcel(pickler: Pickler, payload: Any) -> Any:
+    pickler.segments.update((segment.id, segment) for segment in payload.segments)
+    pickler.holds_keras |= payload.holds_keras
+    pickler.pinned.append(payload)
+    frames = [bytes(frame) for frame in payload.frames]
+    return payload._rebuild, (frames, [s.id for s in payload.segments], payload.holds_keras)
+
+
+def _reduce_singleton(home: str, name: str, pickler: Pickler, obj: Any) -> Any:
+    # `from random import random` binds a method of one. With a copy, all tasks would draw alike.
+    module = sys.modules.get(home)
+    return (getattr, (module, name)) if getattr(module, name, None) is obj else NotImplemented
+
+
+def _reduce_proxy(pickler: Pickler, proxy: Any) -> Any:
+    # The manager drops an object with its last proxy, and a proxy's own pickle omits the key.
+    pickler.pinned.append(proxy)
+    rebuild, (*arguments, options) = proxy.__reduce__()
+    return _make_proxy, (rebuild, *arguments, {**options, "authkey": bytes(proxy._authkey)})
+
+
+def _make_proxy(rebuild: Callable[..., Any], *arguments: Any) -> Any:
+    """Proxies share a connection, which older Pythons close when any proxy of each object is gone.
+
+    Collecting an earlier task's copy would close it in the middle of this one's call.
+    """
+    proxy = rebuild(*arguments)
+    if (users := vars(proxy).get("_idset")) is not None:
+        users.add(user := object())
+        weakref.finalize(proxy, users.discard, user)
+    return proxy
+
+
+def _reduce_weak_reference(pickler: Pickler, reference: weakref.ref[Any]) -> Any:
+    # An empty set is gone as soon as the reference to it is made.
+    return weakref.ref, (set() if reference() is None else reference(),)
+
+
+def _refuse(pickler: Pickler, obj: Any) -> Any:
+    # A pipe would pickle, as the number of a descriptor that means something else in the worker.
+    raise TypeError("it belongs to this process")

@@ -1,0 +1,27 @@
+"""Lends TensorFlow the arrays that a worker has from its caller, which it would copy twice over.
+
+    originals  which arrays those are, and where they lie
+    tensors    tensors over that memory
+    datasets   the hook in `tf.data.Dataset.from_tensor_slices` and `from_tensors`
+    adapters   the hooks in Keras's `fit`, `evaluate` and `predict`
+    copies     the warning for each large copy that is still made
+
+The arrays stay plain `ndarray`s, and no hook imports a framework. A hook that does not recognise
+its library, or its input, leaves both alone.
+"""
+
+import functools
+
+from manyfit.serialization.inheritance import when_imported
+from manyfit.serialization.zero_copy import adapters, copies, datasets
+from manyfit.serialization.zero_copy.originals import remember_snapshot
+
+__all__ = ["install", "remember_snapshot"]
+
+
+@functools.cache
+def install() -> None:
+    """Hook the libraries that are imported now, and the others when they are."""
+    for hooks in (datasets.HOOKS, adapters.HOOKS, copies.HOOKS):
+        for module, hook in hooks.items():
+            when_imported(module, hook)

@@ -1,0 +1,234 @@
+"""A pipeline's batches, in a form that Keras reads as it would the data set itself."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import pickle
+import sys
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from manyfit.system.stopwatch import spending
+from manyfit.training.batches.arrays import weights_of
+from manyfit.training.batches.pipeline import DatasetClient, PassRequest, Reader
+from manyfit.training.batches.pipeline.messages import BEGIN, END
+from manyfit.training.compat.keras_api import BACKEND, IS_KERAS_2, keras, torch_loader
+from manyfit.training.spec import nest
+
+if not IS_KERAS_2:
+    from keras.src.trainers.data_adapters import data_adapter_utils
+    from keras.src.trainers.data_adapters.generator_data_adapter import GeneratorDataAdapter
+
+_END = object()
+
+
+class Stream:
+    """One trial's reading of one data set."""
+
+    def __init__(
+        self,
+        tap: DatasetClient,
+        request: PassRequest,
+        class_weight: Mapping[Any, float] | None = None,
+    ) -> None:
+        assert request.batch_size is not None
+        self.length = tap.batches_in_a_pass(request.batch_size)
+        self.is_torch = tap.is_torch
+        #: For the next pass.
+        self.request = request
+        self._tap, self._class_weight = tap, class_weight
+        self._reader = Reader(tap)
+        self._signature: Any = None
+        self._error: BaseException | None = None
+        self._cause: BaseException | None = None
+
+    @contextlib.contextmanager
+    def for_keras(self, lap: Callable[[], int] | None = None) -> Iterator[Any]:
+        """What to give one call of `Model.fit` or `evaluate`. `lap()` tells which lap is due."""
+        self._error = None
+        try:
+            yield self._for_keras_2() if IS_KERAS_2 else _Adapter(self, lap)
+        except Exception:
+            if self._error is None:
+                raise
+            # TensorFlow wraps the data set's error in one of its own, and Keras drops its cause.
+            raise self._error from self._cause
+        finally:
+            self.end_passes()
+
+    def end_passes(self) -> None:
+        self._reader.end_passes()
+
+    def leave(self) -> None:
+        self._reader.leave()
+
+    def note(self, hook: str) -> None:
+        self.request = dataclasses.replace(self.request, hooks=self.request.hooks + hook)
+
+    def skip_on_keras_2(self, epochs: int) -> None:
+        for _ in range(epochs):
+            self.note(END + BEGIN if self.request.hooks else BEGIN)
+
+    def batches(
+        self, lap: int | None = None, *, is_peek: bool = False
+    ) -> Generator[Any, None, None]:
+        request = self.request if lap is None else dataclasses.replace(self.request, lap=lap)
+        if not is_peek:
+            self.request = dataclasses.replace(request, lap=request.lap + 1)
+        is_empty = True
+        try:
+            with contextlib.closing(self._reader.read(request, is_peek=is_peek)) as batches:
+                while True:
+                    with spending("input"):
+                        if (batch := next(batches, _END)) is _END:
+                            break
+                        batch = self._prepared(batch)
+                    is_empty = False
+                    yield batch
+            if is_empty and is_peek:
+                raise ValueError("The data set has no batch. Is it a generator that is used up?")
+        except (Exception, SystemExit) as error:
+            self._error, self._cause = error, error.__cause__
+            raise
+
+    def tf_dataset(self, batches: Callable[[], Iterator[Any]]) -> Any:
+        import tensorflow as tf
+
+        if self._signature is None:
+            self._peek()
+        return tf.data.Dataset.from_generator(batches, output_signature=self._signature)
+
+    def build_like_keras_2(self, model: Any, *, for_snapshot: bool) -> None:
+        """On a real batch, since of a `Sequence` or a generator its graph knows only the ranks."""
+        if not model.built and (for_snapshot or not self._tap.signature):
+            x, _, _ = keras.utils.unpack_x_y_sample_weight(self._peek())
+            tensors = nest.map_leaves(_as_tensor, x)
+            with contextlib.suppress(NotImplementedError):  # It has a `train_step`, and no `call`.
+                model.distribute_strategy.run(lambda: model(tensors, training=False))
+
+    def _peek(self) -> Any:
+        """The first batch. The signature is then known."""
+        with contextlib.closing(self.batches(is_peek=True)) as batches:
+            first = list(itertools.islice(batches, 2))
+        self._signature = self._signature_of(first)
+        return first[0]
+
+    def _for_keras_2(self) -> Any:
+        """It takes no adapter, so the hooks' calls are noted as it would make them."""
+        import tensorflow as tf
+
+        def batches() -> Iterator[Any]:
+            self.note(END + BEGIN if self.request.hooks else BEGIN)
+            return self.batches()
+
+        dataset = self.tf_dataset(batches)
+        if self.length is not None:
+            # It begins a `Sequence` anew in each epoch, and goes on in a `tf.data.Dataset`.
+            length = self.length if self._tap.signature else self.request.steps or self.length
+            length = min(length, self.length)
+            dataset = dataset.take(length).apply(tf.data.experimental.assert_cardinality(length))
+        return dataset.prefetch(1)
+
+    def _prepared(self, batch: Any) -> Any:
+        if self._class_weight is not None:
+            x, y, weight = keras.utils.unpack_x_y_sample_weight(batch)
+            if weight is not None or not hasattr(y, "ndim"):
+                raise ValueError(
+                    "`class_weight` needs batches of (x, y), with one array as y. Have the data "
+                    "set give (x, y, sample_weight) instead."
+                )
+            batch = x, y, weights_of(y, self._class_weight, keras.backend.floatx())
+        if IS_KERAS_2 and not self._tap.signature:
+            batch = nest.map_leaves(_as_floatx, batch)
+        if BACKEND == "tensorflow":
+            return nest.map_leaves(_sparse_for_tensorflow, batch, lists_as=tuple)
+        return batch
+
+    def _signature_of(self, first: list[Any]) -> Any:
+        import tensorflow as tf
+
+        if self._tap.signature:
+            signature = pickle.loads(self._tap.signature)
+            if self._class_weight is not None:
+                weights = tf.TensorSpec([None] * first[0][2].ndim, keras.backend.floatx())
+                signature = *signature[:2], weights
+            return tf.nest.pack_sequence_as(first[0], tf.nest.flatten(signature))
+        if IS_KERAS_2:
+            return tf.nest.map_structure(
+                lambda leaf: tf.type_spec_from_value(leaf)._with_tensor_ranks_only(), first[0]
+            )
+        # Keras's `Optional` for a None would have to be made anew in each batch.
+        return nest.map_leaves(
+            lambda spec: tf.type_spec_from_value(None) if type(spec) is tf.OptionalSpec else spec,
+            data_adapter_utils.get_tensor_spec(first),
+        )
+
+
+if not IS_KERAS_2:
+
+    class _Adapter(GeneratorDataAdapter):
+        """Keras then counts steps, calls hooks and draws random numbers as it always does."""
+
+        def __init__(self, stream: Stream, lap: Callable[[], int] | None) -> None:
+            self._stream, self._lap = stream, lap
+            #: Keras looks at a batch to build the model, and then calls `on_epoch_end`.
+            self._is_peeking = True
+            self._has_paused = lap is not None and bool(stream.request.hooks)
+
+        def generator(self) -> Iterator[Any]:
+            """Lazily, since Keras makes iterators that it never reads."""
+            # With `steps`, Keras begins a pass when the last one ends, not when an epoch does.
+            lap = self._lap() if self._lap and not self._stream.request.steps else None
+            yield from self._stream.batches(lap, is_peek=self._is_peeking)
+
+        def get_tf_dataset(self) -> Any:
+            return self._stream.tf_dataset(self.generator).prefetch(1)
+
+        def get_torch_dataloader(self) -> Any:
+            if not self._stream.is_torch:
+                return super().get_torch_dataloader()
+            return torch_loader(self.generator(), sys.modules["torch"].as_tensor)
+
+        @property
+        def num_batches(self) -> int | None:
+            return self._stream.length
+
+        def on_epoch_begin(self) -> None:
+            # Only in training with `steps` does Keras go on with an iterator that it already has.
+            if not (self._lap and self._stream.request.steps):
+                self._stream.end_passes()
+            self._note(BEGIN)
+
+        def on_epoch_end(self) -> None:
+            if self._is_peeking:
+                self._stream.end_passes()
+            self._note(END)
+            self._is_peeking = False
+
+        def _note(self, hook: str) -> None:
+            if not (self._is_peeking and self._has_paused):
+                self._stream.note(hook)
+
+
+def _as_floatx(leaf: Any) -> Any:
+    is_float = isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"
+    return leaf.astype(keras.backend.floatx(), copy=False) if is_float else leaf
+
+
+def _as_tensor(leaf: Any) -> Any:
+    import tensorflow as tf
+
+    return tf.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+
+def _sparse_for_tensorflow(leaf: Any) -> Any:
+    if not hasattr(leaf, "tocoo"):
+        return leaf
+    import tensorflow as tf
+
+    coo = leaf.tocoo()
+    return tf.sparse.reorder(tf.SparseTensor(np.stack([coo.row, coo.col], 1), coo.data, coo.shape))

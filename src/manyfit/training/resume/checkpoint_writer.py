@@ -1,0 +1,68 @@
+"""Writes checkpoints in the background, so that no worker waits for the disk."""
+
+from __future__ import annotations
+
+import threading
+import time
+import warnings
+from collections.abc import Callable
+
+#: After writing it rests so many times as long, but at most these seconds.
+_REST_FACTOR = 50
+_LONGEST_REST = 3.0
+
+
+class CheckpointWriter:
+    """Of the jobs that wait for one trial, only the latest is done."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[int, Callable[[], None]] = {}
+        self._changed = threading.Condition()
+        self._is_closing = False
+        self._error: Exception | None = None
+        self._has_warned = False
+        self._thread = threading.Thread(target=self._work, name="manyfit-scribe", daemon=True)
+        self._thread.start()
+
+    def give(self, trial: int, job: Callable[[], None]) -> None:
+        with self._changed:
+            self._waiting[trial] = job
+            self._changed.notify()
+        self._tell_of_errors()
+
+    def close(self) -> None:
+        """Once all that waits has been written."""
+        with self._changed:
+            self._is_closing = True
+            self._changed.notify()
+        self._thread.join()
+        self._tell_of_errors()
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting or self._is_closing)
+                if not self._waiting:
+                    return
+                trials = list(self._waiting)
+            began = time.monotonic()
+            for trial in trials:
+                self._do_job_of(trial)
+            rest = min((time.monotonic() - began) * _REST_FACTOR, _LONGEST_REST)
+            with self._changed:
+                self._changed.wait_for(lambda: self._is_closing, rest)
+
+    def _do_job_of(self, trial: int) -> None:
+        with self._changed:
+            job = self._waiting.pop(trial)
+        try:
+            job()
+        except Exception as error:  # Training can go on without, and the disk may recover.
+            self._error = error
+
+    def _tell_of_errors(self) -> None:
+        if self._error is not None and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"A checkpoint was not saved. {self._error}", RuntimeWarning, stacklevel=1
+            )

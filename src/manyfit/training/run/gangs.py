@@ -1,0 +1,291 @@
+"""One model on several hosts: a crew whose every slot is a gang, of one worker on each.
+
+    started -> enlisted -> joined -> working -> disbanded -> lost, or after a failed trial started
+
+Commands go to all members, and reports come from the first. Whatever befalls one member ends them
+all, since the others would wait for it in a collective, and a framework joins others only once.
+A gang that loses a host is gone for good. Its other members, with spare ones, may make a new slot.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import math
+import re
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from manyfit.devices import Placement
+from manyfit.pool import HostLost, Pool, SessionEnded
+from manyfit.scheduler import decisions, events
+from manyfit.training.run import gang_placement
+from manyfit.training.run.executors import Deliver, Executor, PoolExecutor, SlotsAdded
+from manyfit.training.spec import messages
+from manyfit.training.spec.gang import FAILURES, GangAddress, GangMembers
+from manyfit.training.spec.trial import Serialized
+from manyfit.training.trainer.gang_member import serve
+
+#: For importing the framework and reaching each other.
+_SECONDS_TO_JOIN = 180.0
+#: A member that has lost contact may say so before the cause is known: another's death or error.
+_SECONDS_FOR_THE_CAUSE = 5.0
+#: How long the last gang's trial waits for a host in place of a lost one.
+_SECONDS_FOR_A_HOST = 30.0
+_LOST_CONTACT = re.compile(
+    r"\bGloo\b|\bNCCL\b|\bUNAVAILABLE\b|^UnavailableError|Collective ops is aborted"
+    r"|[Cc]oordination service"
+)
+
+_log = logging.getLogger("manyfit")
+
+
+@contextlib.contextmanager
+def gangs_in(pool: Pool, size: int, at_most: int) -> Iterator[GangExecutor]:
+    """None of their workers is left to a later task of the pool."""
+    with PoolExecutor(pool, at_most=sys.maxsize, is_packed=False, serves=serve) as executor:
+        gang_placement.check_hosts(executor.placements, size)
+        gangs = GangExecutor(executor, size, at_most)
+        try:
+            yield gangs
+        finally:
+            gangs.dismiss()
+
+
+@dataclass(eq=False)
+class _Gang:
+    """From the start of its workers to their end."""
+
+    slot: int
+    #: Their slots in the crew, by rank.
+    members: Sequence[int]
+    #: The commands that it has been given while it could not take them.
+    backlog: list[object] = field(default_factory=list)
+    #: Whether the coordinator knows it to be ready, perhaps from the gang that it replaces.
+    is_announced: bool = False
+    is_first_in_slot: bool = False
+    enlisted: dict[int, GangAddress] = field(default_factory=dict)
+    joined: set[int] = field(default_factory=set)
+    ended: set[int] = field(default_factory=set)
+    trials: set[int] = field(default_factory=set)
+    is_disbanded: bool = False
+    #: What the coordinator is told when all have ended. With None, new workers take their place.
+    loss: BaseException | None = None
+    #: When it is lost, and why, unless it has joined or been disbanded by then.
+    deadline: tuple[float, BaseException] | None = None
+
+    @property
+    def is_working(self) -> bool:
+        return len(self.joined) == len(self.members) and not self.is_disbanded
+
+
+class GangExecutor:
+    """Up to `at_most` at a time, each of `size` workers of a crew that runs `enlisting.serve`."""
+
+    def __init__(self, executor: Executor, size: int, at_most: int) -> None:
+        self._crew, self._size, self._at_most = executor, size, at_most
+        self.placements: Sequence[Placement] = []
+        self.is_packed, self.started_at = False, executor.started_at
+        self._gangs: dict[int, _Gang] = {}
+        #: The slot of each worker that is in a gang, and those that have yet to end outside one.
+        self._slot_of: dict[int, int] = {}
+        self._leaving: set[int] = set()
+        self._lost_hosts: set[str | None] = set()
+        self._job: messages.Job | None = None
+        #: The last gang, once it has lost a host, and when the coordinator is told at the latest.
+        self._stranded: tuple[float, _Gang] | None = None
+        self._muster()
+
+    def pack(self, obj: object) -> Serialized:
+        return self._crew.pack(obj)
+
+    def pack_arrays(self, arrays: object) -> Serialized:
+        return self._crew.pack_arrays(arrays)
+
+    def start(self, slot: int, room: int | None = None) -> None:
+        members = sorted(member for member, own in self._slot_of.items() if own == slot)
+        self._form(_Gang(slot, members, is_first_in_slot=slot not in self._gangs))
+
+    def send(self, slot: int, command: object) -> None:
+        gang = self._gangs[slot]
+        if not gang.is_working:
+            gang.backlog.append(command)
+            return
+        match command:
+            case decisions.Advance(_, trials) if len(trials) > 1:  # So each is known when it runs.
+                for trial in trials:
+                    self.send(slot, replace(command, trials=(trial,)))
+                return
+            case messages.Job():
+                self._job = command
+            case messages.OpenTrial():
+                gang.trials.add(command.trial)
+            case decisions.Close():
+                gang.trials.discard(command.trial)
+        for member in gang.members:
+            self._crew.send(member, command)
+
+    def kill(self, slot: int) -> None:
+        self._disband(self._gangs[slot], RuntimeError("The workers were killed."))
+
+    def dismiss(self) -> None:
+        for slot in self._gangs:
+            self.kill(slot)
+
+    def receive(self, deliver: Deliver, timeout: float) -> None:
+        now, soonest = time.monotonic(), self._stranded[0] if self._stranded else math.inf
+        if soonest <= now:
+            self._stop_waiting(deliver)
+            return
+        for gang in self._gangs.values():
+            if gang.deadline and gang.deadline[0] <= now:
+                self._disband(gang, gang.deadline[1])
+            elif gang.deadline:
+                soonest = min(soonest, gang.deadline[0])
+        self._crew.receive(functools.partial(self._on_any, deliver), min(timeout, soonest - now))
+
+    def _muster(self) -> range:
+        """Make slots of the workers that are free."""
+        everyone, before = self._crew.placements, len(self.placements)
+        free = {
+            member: place
+            for member, place in enumerate(everyone)
+            if member not in self._slot_of and place.host not in self._lost_hosts
+        }
+        wanted = self._at_most - len(self._slot_of) // self._size
+        for members in gang_placement.gangs_among(free, self._size)[:wanted]:
+            self._slot_of |= dict.fromkeys(members, len(self.placements))
+            self.placements = [
+                *self.placements,
+                gang_placement.as_one([everyone[n] for n in members]),
+            ]
+        return range(before, len(self.placements))
+
+    def _grow(self, deliver: Deliver) -> None:
+        if slots := self._muster():
+            for slot in slots:
+                self.start(slot)
+            deliver(slots[0], SlotsAdded(slots))
+            self._stop_waiting(deliver)
+
+    def _stop_waiting(self, deliver: Deliver) -> None:
+        if self._stranded:
+            (_, gang), self._stranded = self._stranded, None
+            deliver(gang.slot, SessionEnded(gang.loss))
+
+    def _form(self, gang: _Gang) -> None:
+        self._gangs[gang.slot] = gang
+        for member in gang.members:
+            self._crew.start(member)
+
+    def _disband(self, gang: _Gang, loss: BaseException | None) -> None:
+        gang.loss, gang.deadline = gang.loss or loss, None
+        if not gang.is_disbanded:
+            gang.is_disbanded = True
+            for member in reversed(gang.members):  # Those who outlive the first say so, at length.
+                if member not in gang.ended:
+                    self._crew.kill(member)
+
+    def _on_any(self, deliver: Deliver, member: int, message: object) -> None:
+        if isinstance(message, SessionEnded) and isinstance(message.error, HostLost):
+            self._lost_hosts.add(self._crew.placements[member].host)
+        if isinstance(message, SlotsAdded):  # The crew has started them, whether or not in a gang.
+            self._leaving.update(message.slots)
+            for each in message.slots:
+                self._crew.kill(each)
+            self._grow(deliver)
+        elif member not in self._leaving:
+            self._on_message(self._gangs[self._slot_of[member]], member, message, deliver)
+        elif isinstance(message, SessionEnded):
+            self._leaving.remove(member)
+
+    def _on_message(self, gang: _Gang, member: int, message: object, deliver: Deliver) -> None:
+        if isinstance(message, SessionEnded):
+            self._on_ended(gang, member, message.error, deliver)
+        elif not isinstance(message, (GangAddress, messages.Ready, *FAILURES)):
+            if isinstance(message, events.Ended):
+                gang.trials.discard(message.trial)
+            deliver(gang.slot, message)
+        elif gang.is_disbanded:
+            pass
+        elif isinstance(message, GangAddress):
+            self._on_enlisted(gang, member, message)
+        elif isinstance(message, messages.Ready):
+            self._on_joined(gang, member, deliver)
+        else:
+            self._on_failure(gang, message, deliver)
+
+    def _on_enlisted(self, gang: _Gang, member: int, enlisted: GangAddress) -> None:
+        if enlisted.is_used and gang.is_first_in_slot:  # A warm worker of the user's pool.
+            self._disband(gang, None)
+            return
+        gang.enlisted[member] = enlisted
+        if len(gang.enlisted) < len(gang.members):
+            return
+        ports = tuple(
+            (self._crew.placements[m].address, gang.enlisted[m].port) for m in gang.members
+        )
+        for rank, each in enumerate(gang.members):
+            self._crew.send(each, GangMembers(rank, ports))
+        gang.deadline = time.monotonic() + _SECONDS_TO_JOIN, _unreachable(GangMembers(0, ports))
+
+    def _on_joined(self, gang: _Gang, member: int, deliver: Deliver) -> None:
+        gang.joined.add(member)
+        if not gang.is_working:
+            return
+        backlog, gang.backlog, gang.deadline = gang.backlog, [], None
+        for command in backlog:
+            self.send(gang.slot, command)
+        if not gang.is_announced:
+            gang.is_announced = True
+            deliver(gang.slot, messages.Ready())
+
+    def _on_failure(self, gang: _Gang, report: events.Report, deliver: Deliver) -> None:
+        if isinstance(report, messages.Failed) and _is_lost_contact(report):
+            due = time.monotonic() + _SECONDS_FOR_THE_CAUSE
+            gang.deadline = gang.deadline or (due, report.failure.exception())
+            return
+        takes_others = bool(gang.trials - {report.trial})
+        loss = RuntimeError("Another trial failed on its hosts.") if takes_others else None
+        self._disband(gang, loss)
+        gang.backlog = [self._job]
+        deliver(gang.slot, report)
+
+    def _on_ended(
+        self, gang: _Gang, member: int, error: BaseException | None, deliver: Deliver
+    ) -> None:
+        gang.ended.add(member)
+        if isinstance(error, HostLost):
+            gang.loss = error
+        if not gang.is_disbanded:
+            self._disband(gang, error or RuntimeError("A worker left the run."))
+        if len(gang.ended) < len(gang.members):
+            return
+        hosts = {self._crew.placements[each].host for each in gang.members}
+        if lost := hosts & self._lost_hosts:
+            if not isinstance(gang.loss, HostLost):
+                gang.loss = HostLost(f"The host {lost.pop()} was lost.")
+            for each in gang.members:
+                del self._slot_of[each]
+            self._grow(deliver)  # First, so that its trial has somewhere to go.
+        if not self._slot_of:
+            _log.warning("%s Waiting %g s for another.", gang.loss, _SECONDS_FOR_A_HOST)
+            self._stranded = time.monotonic() + _SECONDS_FOR_A_HOST, gang
+        elif gang.loss is None:
+            self._form(_Gang(gang.slot, gang.members, gang.backlog, gang.is_announced))
+        else:
+            deliver(gang.slot, SessionEnded(gang.loss))
+
+
+def _is_lost_contact(report: messages.Failed) -> bool:
+    return bool(_LOST_CONTACT.search(f"{report.failure.name}: {report.failure.message}"))
+
+
+def _unreachable(roster: GangMembers) -> TimeoutError:
+    return TimeoutError(
+        f"The workers at {', '.join(roster.addresses)} did not reach each other within "
+        f"{_SECONDS_TO_JOIN:g} s. For `hosts_per_task`, no firewall may stand between the hosts."
+    )

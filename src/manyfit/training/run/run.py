@@ -1,0 +1,231 @@
+"""A run that is under way: its workers, its data and its directory.
+
+`fit` gives it all points at once and waits. A search adds points as it learns. A population holds
+its trials, and advances them bit by bit.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from manyfit import cluster
+from manyfit.decoding.classes import require_same_classes
+from manyfit.display import watching
+from manyfit.runs import Results, RunDirectory, journal, logs, progress
+from manyfit.scheduler import events
+from manyfit.serialization import one_submission
+from manyfit.training.batches.pipeline import pipelines_for
+from manyfit.training.pruning.pruner import Pruner, pruner_for
+from manyfit.training.resume.run_store import RunStore
+from manyfit.training.run import in_place
+from manyfit.training.run.coordinator import Coordinator
+from manyfit.training.run.executor_setup import scheduler_for, start_executor
+from manyfit.training.run.trial_table import TrialTable
+from manyfit.training.spec import inputs, kinds, limits
+from manyfit.training.spec.arguments import Arguments
+from manyfit.training.spec.member_commands import MemberCommand
+from manyfit.training.spec.messages import Job
+from manyfit.training.spec.options import options_at
+from manyfit.training.spec.order import kind_of, longest_first
+from manyfit.training.spec.plan import PlannedTrial, Planner, named_models
+from manyfit.training.trainer.shared_state import overlap_of
+
+
+class Run:
+    """A context manager. Its trials are known by number, in the order in which they were added.
+
+    Args:
+        points: Those that it begins with.
+        expected: The points that there will be in all, if more are to come.
+        holds: Up to so many trials stay in each worker, and train only when told to `advance`.
+        referee: In place of that of the `pruner`.
+    """
+
+    def __init__(
+        self,
+        arguments: Arguments,
+        points: Sequence[dict[str, Any]],
+        *,
+        expected: int | None = None,
+        holds: int = 0,
+        pruner: Pruner | None = None,
+    ) -> None:
+        cluster.meet(arguments.cluster)
+        self._arguments, self._first_points, self._holds = arguments, points, holds
+        self._has_all_points = expected is None and not holds
+        self._models = named_models(arguments.models)
+        in_place.check_are_independent(self._models)
+        self._pruner = pruner or pruner_for(arguments.pruner)
+        by_scores = pruner, holds, arguments.pruner, arguments.keep_best
+        self._decides_by_scores = any(by_scores) or arguments.restore_best_weights
+        require_same_classes(arguments.y, arguments.validation_data)
+        given = {name: getattr(arguments, name) for name in inputs.DATA_ARGUMENTS}
+        self._data = inputs.sort_out(arguments.options, arguments.folds, **given)
+        arguments.folds = self._data.folds or arguments.folds  # A splitter has been asked by now.
+        self._folds = arguments.folds and arguments.folds.count
+        trials_at_a_point = len(self._models) * arguments.repeats * (self._folds or 1)
+        self._count = (expected or len(points)) * trials_at_a_point
+        # Points to come cost nothing yet, and a `time_budget` may end the run long before them.
+        planned = len(points) * trials_at_a_point
+        limits.check_count(planned, "With all its models, points, repeats and folds, the call")
+
+    def __enter__(self) -> Run:
+        with contextlib.ExitStack() as stack:
+            self._begin(stack)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *exc_info: Any) -> None:
+        del self._coordinator  # It refers back to this run, which would keep the data in memory.
+        self._stack.__exit__(*exc_info)
+
+    def add(self, points: Sequence[dict[str, Any]]) -> range:
+        with one_submission():
+            return self._enrol(self.planner.plan(points))
+
+    def wait(self, until: Callable[[], bool] | None = None) -> None:
+        """Let the trials train: to their ends, or until something is true."""
+        self._coordinator.run(lambda: self.scheduler.is_done or bool(until and until()))
+
+    def send(self, trial: int, errand: MemberCommand) -> Future[Any]:
+        """Have a held trial carry out a command, first thing in its next `advance`."""
+        return self._coordinator.errands.add(trial, self.executor.pack(errand))
+
+    def advance(self, goals: Mapping[int, int | None]) -> None:
+        """Take held trials to an epoch each, which may be behind it; with None to its end."""
+        self._coordinator.tell(events.Wanted(goals))
+        self.wait(lambda: not any(map(self.scheduler.is_due, goals)))
+
+    def hold(self, trials: int) -> None:
+        """From now on up to so many held trials stay in each worker."""
+        self._coordinator.tell(events.RoomMade(self._part_of(trials)))
+
+    def set_aside(self, trials: Iterable[int]) -> None:
+        """These held trials are built anew when they go on, from what the ledger has by then."""
+        for trial in trials:
+            self._coordinator.tell(events.Outdated(trial))
+
+    def results(self) -> Results:
+        """Once all trials have ended. Models that were passed compiled now get their weights."""
+        results = self.trial_table.results()
+        in_place.hand_back(self.trial_table.plan, results, self.trial_table.hand_backs)
+        return results
+
+    def _begin(self, stack: contextlib.ExitStack) -> None:
+        given, count = self._arguments, self._count
+        arrays, own = self._data.arrays, self._data.others
+        each = [options_at(point, given.options) for point in self._first_points] or [given.options]
+        fractions = [options["validation_split"] for options in each]
+        if doubt := inputs.doubt_about_split(arrays, fractions):
+            warnings.warn(doubt, stacklevel=4)
+        monitor = _monitor_of(given, fractions)
+
+        # Workers import Keras while the data is shared.
+        executor = self.executor = stack.enter_context(start_executor(count, given))
+        own = stack.enter_context(pipelines_for(own, given.callbacks, each, count))
+        piped = {name: each for name, each in self._data.others.items() if own[name] is not each}
+        with one_submission():
+            self.planner = Planner(
+                self._models,
+                given.repeats,
+                self._folds,
+                arguments={**own, "callbacks": given.callbacks, "after": given.after},
+                options=given.options,
+                names_model=len(self._models) > 1 or isinstance(given.models, Mapping),
+                pack=executor.pack,
+            )
+            plan = self.planner.plan(self._first_points)
+            _check_batch_sizes(plan, self._data.others.get("x"))
+            job = Job(
+                data=executor.pack_arrays(dataclasses.replace(self._data, others={})),
+                monitor=monitor,
+                requires_monitor=given.monitor is not None or self._decides_by_scores,
+                mode=given.mode,
+                restore_best_weights=given.restore_best_weights,
+                engine=given.engine,
+                split=given.split,
+                has_many_trials=count > 1,
+                holds_trials=self._holds > 0,
+                overlap=overlap_of(given.callbacks, arrays | piped),
+            )
+        self.directory = stack.enter_context(RunDirectory.claim(given.directory, monitor))
+        keeping = RunStore.of(self.directory, given, self._data, holds=self._holds > 0)
+        archive = stack.enter_context(keeping)
+        self.trial_table = TrialTable(self.directory, archive, arrays, given.keep_best)
+        job = dataclasses.replace(job, logs=self._watch_from_now(stack), received=archive.received)
+        self.scheduler = scheduler_for(executor, given, self._part_of(self._holds))
+        self._coordinator = Coordinator(
+            job, self.scheduler, executor, self.trial_table, self._pruner, self._watch
+        )
+        self._enrol(plan)
+
+    def _watch_from_now(self, stack: contextlib.ExitStack) -> str:
+        """The key by which workers find the logs."""
+        verbose, run = self._arguments.verbose, self.directory
+        self._note = stack.enter_context(journal.keeping(run.path))
+        key = stack.enter_context(logs.keeping(run.path, run.folder, tells=verbose != 0))
+        display = watching(
+            verbose,
+            self._count,
+            run.path,
+            may_redraw=self._arguments.processes != 0,
+            ranking=run,
+            placements=self.executor.placements,
+        )
+        self._show = stack.enter_context(display)
+        return key
+
+    def _part_of(self, trials: int) -> int:
+        """No worker takes more than its part, however late the others start."""
+        return max(1, min(trials, math.ceil(self._count / len(self.executor.placements))))
+
+    def _enrol(self, plan: Sequence[PlannedTrial]) -> range:
+        numbers = self.trial_table.add(plan)
+        kept = {n: self.trial_table.trials[n] for n in numbers if n in self.trial_table.trials}
+        due = {n: self.trial_table.plan[n] for n in numbers if n not in kept}
+        for n, trial in kept.items():
+            self._pruner.see_kept(self.trial_table.plan[n], trial, self.directory.monitor)
+        epochs = {p.spec.name: 0 if self._holds else p.spec.options["epochs"] for p in due.values()}
+        self._watch(progress.TrialsAdded(epochs, list(kept.values())))
+        # With a pruner or a budget, the order decides which trials get to train.
+        order_is_free = self._arguments.pruner is None and self._arguments.time_budget is None
+        if order_is_free and self._has_all_points and 1 < len(self.executor.placements) < len(due):
+            due = longest_first(due)
+        kinds = {n: kind_of(planned) for n, planned in due.items()}
+        self._coordinator.tell(events.Added(kinds, are_held=self._holds > 0))
+        return numbers
+
+    def _watch(self, event: progress.Progress) -> None:
+        self._note(event)
+        self._show(event)
+
+
+def _check_batch_sizes(plan: Sequence[PlannedTrial], x: Any) -> None:
+    """Refuse trials that would differ in `batch_size` only by their names."""
+    if kinds.kind_of(x) in (None, kinds.Kind.TORCH_ROWS, kinds.Kind.TORCH_STREAM):
+        return
+    is_taken = any("batch_size" in names for each in plan for names in each.spec.takes.values())
+    if len({each.spec.options["batch_size"] for each in plan}) > 1 and not is_taken:
+        raise ValueError(
+            "`x` makes its own batches, so the parameter `batch_size` would not change them. Pass "
+            "a function instead, as in `x=lambda batch_size: dataset_of(batch_size)`."
+        )
+
+
+def _monitor_of(given: Arguments, fractions: Sequence[float]) -> str:
+    validates = given.validation_data is not None or given.folds is not None or all(fractions)
+    if given.monitor is None:
+        return "val_loss" if validates else "loss"
+    may_be_added = given.callbacks is not None or given.after is not None
+    if given.monitor.startswith("val_") and not (validates or may_be_added):
+        raise ValueError(
+            f"monitor={given.monitor!r} needs validation. "
+            "Pass `validation_data` or `validation_split`."
+        )
+    return given.monitor

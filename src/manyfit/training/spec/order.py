@@ -1,0 +1,52 @@
+"""What can be guessed of a trial before it is built: its architecture, and its length."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Hashable, Mapping
+
+from manyfit.runs.names import describe, is_large
+from manyfit.training.spec import nest
+from manyfit.training.spec.plan import PlannedTrial
+
+_KERAS_BATCH_SIZE = 32
+
+
+def kind_of(trial: PlannedTrial) -> Hashable:
+    """Fractions are mostly rates and penalties, which leave the architecture as it is.
+
+    Where one does change the model, its kind is planned with the highest peak of its members.
+    """
+    shaping = (
+        (name, id(value) if is_large(value) else describe(value))
+        for name, value in trial.params.items()
+        if name not in ("seed", "epochs") and not _is_fraction(value)
+    )
+    return id(trial.model), frozenset(shaping)
+
+
+def longest_first(trials: Mapping[int, PlannedTrial]) -> dict[int, PlannedTrial]:
+    """So that no worker begins a long trial when the others are about to end.
+
+    Trial 0 stays in front, since a mistake that it shows ends the whole call.
+    """
+    return dict(sorted(trials.items(), key=lambda item: (item[0] > 0, -_length_of(item[1]))))
+
+
+def _length_of(trial: PlannedTrial) -> float:
+    """Its steps, times the builder's whole numbers, which mostly count units, filters or layers."""
+    options = trial.spec.options
+    epochs = options["epochs"] - options["initial_epoch"]
+    steps = options["steps_per_epoch"] or 1 / (options["batch_size"] or _KERAS_BATCH_SIZE)
+    names = (trial.params.keys() & trial.spec.takes.get("model", ())) - {"seed", *options}
+    sizes = (sum(filter(_is_count, nest.leaves(trial.params[name]))) for name in names)
+    return float(math.prod((max(size, 1) for size in sizes), start=epochs * steps))
+
+
+def _is_fraction(value: object) -> bool:
+    return isinstance(value, numbers.Real) and 0 <= float(value) < 1
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and 0 < int(value) < 2**20

@@ -1,0 +1,71 @@
+"""Calls a trial's `after`, and learns which weights its score describes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from manyfit.training.compat import keras_api
+from manyfit.training.spec import nest
+from manyfit.training.trainer.scorer import digest_of_weights
+
+_MEASURING = ("evaluate", "predict", "fit")
+
+
+class AfterResult(NamedTuple):
+    metrics: dict[str, Any]
+    #: Whether `after` has changed the weights, and its `monitor` describes the new ones.
+    scores_new_weights: bool
+
+
+class _Measurement(NamedTuple):
+    method: str
+    weights: bytes
+    numbers: list[float]
+
+
+def call_after(after: Callable[[Any], Any], model: Any, monitor: str) -> AfterResult:
+    """A function that changes the weights may score them before that, or afterwards."""
+    old = digest_of_weights(model)
+    with _noting_measurements(model) as measurements:
+        metrics = _as_metrics(after(model))
+    if monitor not in metrics or (new := digest_of_weights(model)) == old:
+        return AfterResult(metrics, scores_new_weights=False)
+    score = metrics[monitor]
+    giving_the_score = [m for m in measurements if type(score) is float and score in m.numbers]
+    scored = {m.weights for m in giving_the_score or measurements if m.method != "fit"}
+    return AfterResult(metrics, scores_new_weights=new in scored or old not in scored)
+
+
+@contextlib.contextmanager
+def _noting_measurements(model: Any) -> Iterator[list[_Measurement]]:
+    measurements: list[_Measurement] = []
+
+    def measure(name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        leaves = nest.leaves(getattr(result, "history", result))
+        numbers = [leaf for leaf in leaves if isinstance(leaf, float)]
+        measurements.append(_Measurement(name, digest_of_weights(model), numbers))
+        return result
+
+    own = {name: vars(model)[name] for name in _MEASURING if name in vars(model)}
+    for name in _MEASURING:
+        method = getattr(model, name)
+        vars(model)[name] = functools.wraps(method)(functools.partial(measure, name, method))
+    try:
+        yield measurements
+    finally:
+        for name in _MEASURING:
+            vars(model).pop(name, None)
+        vars(model).update(own)
+
+
+def _as_metrics(returned: Any) -> dict[str, Any]:
+    if returned is not None and not isinstance(returned, Mapping):
+        raise TypeError(
+            f"`after` must return a dict of metrics or None, not a {type(returned).__name__}. "
+            'Write, for example, `after=lambda model: {"f1": f1_of(model)}`.'
+        )
+    return {str(name): keras_api.plain(value) for name, value in (returned or {}).items()}

@@ -1,0 +1,88 @@
+"""Evaluating or predicting with one saved model. Keras is imported only when that is done."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from manyfit.runs import Trial
+from manyfit.runs.framework import import_keras
+from manyfit.training.spec import inputs
+from manyfit.training.spec.columns import Columns, columns_in, reordered
+from manyfit.workers import output_marks
+
+
+@dataclass(frozen=True)
+class InferenceRequest:
+    """What all the models get."""
+
+    method: Literal["evaluate", "predict"]
+    data: inputs.Data
+    batch_size: int | None
+    steps: int | None
+    load_options: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class InferenceTask:
+    """One model."""
+
+    trial: Trial
+    #: Those that it was trained on.
+    columns: Columns
+    #: The keyword arguments for each data argument that is a function.
+    arguments: Mapping[str, Mapping[str, Any]]
+    #: The content of its file, for a host that may not see the run's directory.
+    model_file: bytes | None = None
+
+
+def apply_in_worker(request: InferenceRequest, task: InferenceTask) -> Any:
+    with output_marks.diverting():  # To nowhere: this is the frameworks' start-up noise.
+        import_keras()
+    if task.model_file is None or task.trial.model_path is None:
+        return apply(request, task)
+    with tempfile.TemporaryDirectory(prefix="manyfit-") as folder:
+        path = Path(folder, task.trial.model_path.name)
+        path.write_bytes(task.model_file)
+        return apply(request, replace(task, trial=replace(task.trial, model_path=path)))
+
+
+def apply(request: InferenceRequest, task: InferenceTask) -> Any:
+    import_keras()
+    from manyfit.training.batches.selection import source_of
+    from manyfit.training.compat.keras_api import plain
+    from manyfit.training.engines.stock import keras_arguments
+
+    source = source_of(_part_for(request, task), request.batch_size or 32, request.steps)
+    predicts = request.method == "predict"
+    # To predict, a loss or metric of the user's own need not be found.
+    model = _load(task.trial, **{"compile": False} if predicts else {}, **request.load_options)
+    with keras_arguments(model, source, request.batch_size) as arguments:
+        if predicts:
+            return model.predict(**arguments, steps=request.steps, verbose=0)
+        return plain(model.evaluate(**arguments, steps=request.steps, verbose=0, return_dict=True))
+
+
+def _part_for(request: InferenceRequest, task: InferenceTask) -> inputs.Part:
+    data, columns = {**request.data.arrays, **request.data.others}, dict(request.data.columns)
+    for name, arguments in task.arguments.items():
+        value = data[name](**arguments)
+        data[name], columns[name] = inputs.normalize(name, value), columns_in(name, value)
+    part, _ = inputs.split(data, inputs.UNDIVIDED)
+    (x, y), _ = reordered((part.x, part.y), inputs.trained_on(columns), task.columns)
+    return replace(part, x=x, y=None if request.method == "predict" else y)
+
+
+def _load(trial: Trial, **options: Any) -> Any:
+    """On other backends too Keras imports TensorFlow to load a model, though few layers need it."""
+    from manyfit.training.compat.keras_api import without_tensorflow
+
+    if "tensorflow" not in sys.modules:
+        with contextlib.suppress(Exception), without_tensorflow():
+            return trial.load_model(**options)
+    return trial.load_model(**options)

@@ -1,0 +1,28 @@
+"""Where a pool's worker enters a run."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+
+from manyfit.devices import Placement
+from manyfit.system.allocator import keeping_freed_memory
+from manyfit.training.spec.messages import Connection
+from manyfit.training.trainer.file_sync import FileSyncConnection
+from manyfit.training.trainer.importing import import_keras_quickly
+from manyfit.workers import output_marks
+
+
+def serve(placement: Placement, line: Connection) -> None:
+    """What a pool's worker runs for the length of a `fit`."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    tuning = (
+        contextlib.nullcontext() if placement.uuids else keeping_freed_memory(placement.threads)
+    )
+    with output_marks.diverting(), tuning:
+        if "keras" not in sys.modules:
+            import_keras_quickly()
+        from manyfit.training.trainer.trainer import Trainer
+
+        Trainer(FileSyncConnection(line) if placement.is_remote else line).serve()

@@ -1,0 +1,86 @@
+"""Has TensorFlow and PyTorch keep to a worker's memory limit. JAX reads its own from a variable.
+
+The limit is handed over as a framework starts its devices, not as it is imported. Until then a
+task can configure them as it would anywhere, and a worker that needs no GPU starts no CUDA.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from manyfit.serialization.inheritance import when_imported
+
+#: Takes the way in which a task asked for more than the limit.
+Overrule = Callable[[str], None]
+
+
+def enforce_limit(limit: int, fraction: float | None, overrule: Overrule) -> None:
+    """`limit` is in bytes on each GPU, and `fraction` the same as a share, if that is known."""
+    when_imported("tensorflow", lambda tf: _limit_tensorflow(max(1, limit >> 20), overrule))
+    if fraction is not None:
+        when_imported("tensorflow", lambda tf: _limit_sessions(fraction))
+    when_imported("torch", lambda torch: _limit_torch(torch.cuda, limit, overrule))
+
+
+def _limit_tensorflow(megabytes: int, overrule: Overrule) -> None:
+    """As `set_logical_device_configuration` does, after which `set_memory_growth` would raise."""
+    context = sys.modules["tensorflow.python.eager.context"].Context
+    compute = context._compute_gpu_options
+
+    def limited_options(self: Any) -> Any:
+        options = compute(self)
+        layouts = options.experimental.virtual_devices
+        for _ in range(len(layouts), len(self.get_visible_devices("GPU"))):
+            layouts.add()
+        for layout in layouts:
+            parts = list(layout.memory_limit_mb) or [megabytes]
+            if sum(parts) > megabytes:
+                overrule("set_logical_device_configuration")
+                parts = [part * megabytes // sum(parts) for part in parts]
+            layout.memory_limit_mb[:] = parts
+        return options
+
+    context._compute_gpu_options = limited_options
+
+
+def _limit_sessions(fraction: float) -> None:
+    """A session with a config of its own, as an estimator's, does not ask the eager context."""
+    session = sys.modules["tensorflow.python.client.session"].BaseSession
+    start = session.__init__
+
+    @functools.wraps(start)
+    def limited_start(self: Any, target: str = "", graph: Any = None, config: Any = None) -> None:
+        if hasattr(config, "gpu_options") and not config.gpu_options.experimental.virtual_devices:
+            config = copy.deepcopy(config)
+            own = config.gpu_options.per_process_gpu_memory_fraction
+            config.gpu_options.per_process_gpu_memory_fraction = min(own or fraction, fraction)
+        start(self, target, graph, config)
+
+    session.__init__ = limited_start
+
+
+def _limit_torch(cuda: Any, limit: int, overrule: Overrule) -> None:
+    set_fraction = cuda.set_per_process_memory_fraction
+
+    def ceiling(device: Any) -> float:
+        return float(min(1.0, limit / cuda.get_device_properties(device).total_memory))
+
+    def limit_all() -> None:
+        # Some versions make the device the current one, so the first comes last.
+        for device in reversed(range(cuda.device_count())):
+            set_fraction(ceiling(device), device)
+
+    @functools.wraps(set_fraction)
+    def set_limited_fraction(fraction: float, device: Any = None) -> None:
+        most = ceiling(cuda.current_device() if device is None else device)
+        if fraction > most:
+            overrule(f"set_per_process_memory_fraction({fraction})")
+        set_fraction(min(fraction, most), device)
+
+    cuda._lazy_call(limit_all)
+    cuda.set_per_process_memory_fraction = set_limited_fraction
+    cuda.memory.set_per_process_memory_fraction = set_limited_fraction
