@@ -4,7 +4,6 @@ import ast
 import graphlib
 import importlib
 import importlib.util
-import pkgutil
 from pathlib import Path
 
 import pytest
@@ -46,7 +45,7 @@ def missing_targets(modules):
         package = patch.target.replace(":", ".").partition(".")[0]
         if stack.issuperset(patch.requires) and importlib.util.find_spec(package):
             try:
-                pkgutil.resolve_name(patch.target)
+                patch.resolve()
             except (ImportError, AttributeError):
                 missing.append(patch.target)
     return len(patches), missing

@@ -46,6 +46,10 @@ class Patch:
         finally:
             _set(owner, name, own)
 
+    def resolve(self) -> Any:
+        """Return the target, as for a table in which one entry is to be changed."""
+        return pkgutil.resolve_name(self.target)
+
     def _place(self, owner: Any) -> tuple[Any, str]:
         module, _, path = self.target.partition(":")
         parents, _, name = path.rpartition(".")

@@ -8,7 +8,6 @@ import pytest
 from keras import layers, metrics, optimizers, regularizers
 
 import kit
-import manyfit
 from kit import VALIDATION, X, Y
 
 
@@ -75,6 +74,7 @@ ARGUMENTS = [
     {"sample_weight": np.linspace(0, 2, len(X), dtype="float32"), "initial_epoch": 1},
 ]
 ODDITIES = [None, "train_step", "mixed precision", "per batch"]
+AS_IF_LONG = {"steps_to_replay_for_xla": 2, "steps_to_hide_unoptimized": 2}
 
 
 @pytest.mark.every_backend
@@ -82,11 +82,7 @@ ODDITIES = [None, "train_step", "mixed precision", "per batch"]
     "seed", [0, *(pytest.param(n, marks=pytest.mark.oracle) for n in range(1, 8))]
 )
 @pytest.mark.usefixtures("compiles")
-def test_every_engine_matches_the_oracle_or_says_why_it_is_keras(seed, monkeypatch):
-    if kit.backend() == "tensorflow":
-        monkeypatch.setattr("manyfit.training.engines.tensorflow._LEAST_STEPS_TO_REPLAY", 2)
-    elif kit.backend() == "jax":
-        monkeypatch.setattr("manyfit.training.engines.jax._STEPS_THAT_DWARF_A_RAW_ONE", 2)
+def test_every_engine_matches_the_oracle_or_says_why_it_is_keras(seed):
     draw = random.Random(seed)
     blocks, optimizer = draw.sample(BLOCKS, 2), draw.choice(OPTIMIZERS)
     compiling, options = draw.choice(METRICS), {"epochs": 3, **draw.choice(ARGUMENTS)}
@@ -106,8 +102,8 @@ def test_every_engine_matches_the_oracle_or_says_why_it_is_keras(seed, monkeypat
         return model
 
     def sweep(engine, *others):
-        own = {"params": [*others, {"c": 0.3}], "engine": engine, "seed": seed, "processes": 0}
-        return manyfit.fit(build, X, Y, shuffle=False, verbose=0, **own, **options)[-1]
+        own = {"params": [*others, {"c": 0.3}], "engine": engine, "seed": seed}
+        return kit.here(build, X, Y, shuffle=False, tuning=AS_IF_LONG, **own, **options)[-1]
 
     trials = [sweep("auto")]
     if trials[0].engine != "keras":

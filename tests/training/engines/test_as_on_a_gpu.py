@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -9,13 +10,9 @@ import pytest
 
 import kit
 import manyfit
-from kit import X, Y, mlp
+from kit import X, Y, here, mlp
 
 pytestmark = pytest.mark.every_backend
-
-
-def here(build, *data, **options):
-    return manyfit.fit(build, *data, processes=0, verbose=0, **options)
 
 
 def read_only(array):
@@ -26,32 +23,32 @@ def read_only(array):
 
 @pytest.mark.usefixtures("compiles")
 def test_data_that_fits_is_sent_once_and_other_data_is_sent_ahead(monkeypatch):
-    from manyfit.training.batches import chunks
+    from manyfit.training.batches import arrays, gpu_feed
     from manyfit.training.batches.arrays import ArrayBatches
 
-    def gather(feed, rows):
+    def gather(batches, rows):
         gathered.append((threading.current_thread().name, rows.size))
-        return stock(feed, rows)
+        return stock(batches, rows)
 
     def sweep(x, y):
         gathered.clear()
         options = {"rows": read_only(np.arange(69, 3, -1)), "class_weight": {0: 2.0}}
-        return here(mlp, x, y, epochs=3, **options)[0].history
+        return here(mlp, x, y, epochs=3, tuning={"upload_bytes": 40 * 36}, **options)[0].history
 
     gathered, stock = [], ArrayBatches.gather
     monkeypatch.setattr(ArrayBatches, "gather", gather)
-    monkeypatch.setattr(chunks, "_PIECE_BYTES", 40 * 36)
     wanted, fixed = sweep(X, Y), (read_only(X), read_only(Y))
-    monkeypatch.setattr(chunks, "is_on_a_gpu", lambda: True)
+    monkeypatch.setattr(arrays, "is_on_a_gpu", lambda: True)
     size = 66 * 36
+    gpu = SimpleNamespace(free=4 * size)
+    monkeypatch.setattr(gpu_feed, "visible_gpus", lambda: [gpu])
 
-    monkeypatch.setattr(chunks, "_room", lambda: size)
     assert sweep(*fixed) == wanted
     assert [rows for _, rows in gathered[-2:]] == [40, 26]
-    assert not chunks._copies
+    assert not gpu_feed.copies
 
     for room, data in ((size - 1, fixed), (size, (X, Y))):
-        monkeypatch.setattr(chunks, "_room", lambda room=room: room)
+        gpu.free = 4 * room
         assert sweep(*data) == wanted
         assert all(thread.startswith("manyfit-prefetch") for thread, _ in gathered[-6:])
 
@@ -91,7 +88,7 @@ def graphs(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph", lambda graph, stream: graph)
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
-    monkeypatch.setattr(cuda, "_side_stream", mock.Mock)
+    monkeypatch.setattr(torch.cuda, "Stream", mock.Mock)
     for name in ("current_stream", "get_sync_debug_mode", "set_sync_debug_mode"):
         monkeypatch.setattr(torch.cuda, name, mock.create_autospec(getattr(torch.cuda, name)))
     return made

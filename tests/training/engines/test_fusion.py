@@ -1,5 +1,6 @@
 """Trials that share a program or a group end as they do alone."""
 
+import functools
 import os
 import sys
 import types
@@ -12,10 +13,12 @@ from keras import layers
 
 import kit
 import manyfit
-from kit import X, Y, classifier, mlp
+from kit import X, Y, classifier, here, mlp
+from manyfit.system.memory import available_memory
 
 #: Whole batches only, for which a trial needs one program.
 WHOLE = X[:64], Y[:64]
+ANY_DATA_IS_LARGE = {"tuning": {"least_epoch_bytes_to_share": 0}}
 
 
 @pytest.fixture
@@ -24,15 +27,6 @@ def compilations():
 
     before = programs.compilations
     return lambda: programs.compilations - before
-
-
-@pytest.fixture
-def any_data_is_large(monkeypatch):
-    monkeypatch.setattr("manyfit.training.engines.group_size._LEAST_EPOCH_BYTES", 0)
-
-
-def here(build, *data, **options):
-    return manyfit.fit(build, *data, processes=0, verbose=0, **options)
 
 
 class Fate(keras.callbacks.LearningRateScheduler):
@@ -75,20 +69,28 @@ def test_members_that_stop_diverge_or_fail_leave_the_others_untouched():
 
 @pytest.mark.every_backend
 @pytest.mark.usefixtures("compiles")
+@pytest.mark.engine_may_raise
 def test_a_stack_that_fails_half_way_is_dropped_and_its_members_take_turns(monkeypatch):
     from manyfit.training.engines import steps
 
-    def run(self, stack):
-        if calls.append(stack) or len(calls) == 4:  # The second of the second epoch.
+    def run(self, chunk):
+        if calls.append(chunk) or len(calls) == 4:  # The second of the second epoch.
             raise MemoryError
-        stock(self, stack)
+        stock(self, chunk)
 
-    calls, stock = [], steps.Stacked.run
-    monkeypatch.setattr(steps, "_LONGEST_STACK", 1)
-    monkeypatch.setattr(steps.Stacked, "run", run)
+    calls, stock = [], steps.StackedSteps.run
+    monkeypatch.setattr(steps.StackedSteps, "run", run)
     options = {"epochs": 3, "validation_data": (X[:8], Y[:8])}
     points = manyfit.grid(lr=[0.1, 0.01])
-    last = here(mlp, *WHOLE, params=points, engine="fused", shuffle=False, **options)[-1]
+    last = here(
+        mlp,
+        *WHOLE,
+        params=points,
+        engine="fused",
+        shuffle=False,
+        tuning={"longest_chunk": 1},
+        **options,
+    )[-1]
     assert len(calls) == 4
     kit.assert_matches(last, kit.stock(last, mlp, *WHOLE, **options))
 
@@ -106,8 +108,8 @@ def test_a_stack_validates_too_and_a_wrong_label_raises_keras_own_error():
             here(mlp, X[:64], Y[:64] + 1, **sweep)
 
 
-def test_groups_that_form_unasked_change_no_bit(any_data_is_large):
-    options = {"params": manyfit.grid(lr=[0.1, 0.03, 0.01]), "epochs": 2}
+def test_groups_that_form_unasked_change_no_bit():
+    options = ANY_DATA_IS_LARGE | {"params": manyfit.grid(lr=[0.1, 0.03, 0.01]), "epochs": 2}
     grouped, timed = here(mlp, X, Y, **options), here(mlp, X, Y, timeout=600, **options)
     assert [trial.engine for trial in (*grouped, *timed)] == ["fused"] * 3 + ["compiled"] * 3
     assert "each batch read once for a group of 3" in grouped[0].engine_reason
@@ -117,7 +119,7 @@ def test_groups_that_form_unasked_change_no_bit(any_data_is_large):
 
 
 @pytest.mark.parametrize("role", ["after", "hook", "schedule"])
-def test_the_users_code_gets_the_globals_that_its_builder_left(any_data_is_large, role):
+def test_the_users_code_gets_the_globals_that_its_builder_left(role):
     def build(lr):
         os.environ["LAST_BUILT"] = str(lr)
         return mlp(lr)
@@ -131,14 +133,14 @@ def test_the_users_code_gets_the_globals_that_its_builder_left(any_data_is_large
         "hook": {"callbacks": [keras.callbacks.LambdaCallback(on_train_end=look)]},
         "schedule": {"callbacks": [scheduler]},
     }
-    trials = here(build, *WHOLE, params=manyfit.grid(lr=[0.1, 0.01]), **code[role])
+    trials = here(
+        build, *WHOLE, params=manyfit.grid(lr=[0.1, 0.01]), **code[role], **ANY_DATA_IS_LARGE
+    )
     assert [(trial.status, trial.engine) for trial in trials] == [("completed", "compiled")] * 2
 
 
 @pytest.mark.every_backend
-def test_a_member_validates_with_the_globals_that_its_own_builder_left(
-    any_data_is_large, monkeypatch
-):
+def test_a_member_validates_with_the_globals_that_its_own_builder_left(monkeypatch):
     monkeypatch.setitem(sys.modules, "config", types.ModuleType("config"))
 
     def loss(labels, predicted):
@@ -150,19 +152,20 @@ def test_a_member_validates_with_the_globals_that_its_own_builder_left(
         model.compile("sgd", loss)
         return model
 
-    options = {"params": manyfit.grid(scale=[0.25, 0.75]), "validation_data": WHOLE}
+    options = ANY_DATA_IS_LARGE | {
+        "params": manyfit.grid(scale=[0.25, 0.75]),
+        "validation_data": WHOLE,
+    }
     grouped, timed = here(build, *WHOLE, **options), here(build, *WHOLE, timeout=600, **options)
     assert grouped[0].engine == "fused" or kit.backend() != "jax"
     for one, other in zip(grouped, timed, strict=True):
         kit.assert_same_history(one.history, other.history)
 
 
-def test_a_group_is_no_larger_than_the_hosts_memory_allows(monkeypatch):
-    from manyfit.training.engines import group_size
-
-    monkeypatch.setattr(group_size, "_bytes_of", lambda trial: 1 << 20)
-    monkeypatch.setattr(group_size, "available_memory", lambda with_swap: (128 << 20, ""))
-    trials = here(mlp, *WHOLE, repeats=4, engine="fused")
+def test_a_group_is_no_larger_than_its_share_of_the_hosts_memory():
+    state = 3 * sum(weight.nbytes for weight in mlp().get_weights())  # With Adam's two moments.
+    tuning = {"share_of_memory_for_a_group": 2.5 * state / available_memory(with_swap=False)[0]}
+    trials = here(mlp, *WHOLE, repeats=4, engine="fused", tuning=tuning)
     assert {t.engine_reason for t in trials} == {"stacked into one program, in a group of 2"}
 
 
@@ -232,7 +235,7 @@ def test_one_worker_and_four_give_the_same_bits_where_groups_form():
 
 
 @pytest.mark.every_backend
-def test_models_that_share_a_metric_take_turns(any_data_is_large, monkeypatch):
+def test_models_that_share_a_metric_take_turns(monkeypatch):
     shared = types.ModuleType("shared")
     shared.metric = keras.metrics.SparseCategoricalAccuracy(name="accuracy")
     monkeypatch.setitem(sys.modules, "shared", shared)
@@ -241,7 +244,7 @@ def test_models_that_share_a_metric_take_turns(any_data_is_large, monkeypatch):
         metrics = [sys.modules["shared"].metric]
         return classifier(optimizer=keras.optimizers.SGD(lr), metrics=metrics)
 
-    options = {"params": manyfit.grid(lr=[0.9, 0.001]), "epochs": 2}
+    options = ANY_DATA_IS_LARGE | {"params": manyfit.grid(lr=[0.9, 0.001]), "epochs": 2}
     grouped, timed = here(build, *WHOLE, **options), here(build, *WHOLE, timeout=600, **options)
     assert [trial.history for trial in grouped] == [trial.history for trial in timed]
 
@@ -271,7 +274,7 @@ def test_only_programs_that_are_equal_but_for_scalars_have_one_form():
     import jax
     import jax.numpy as jnp
 
-    from manyfit.training.engines.jax.jaxprs import Lifted
+    from manyfit.training.engines.jax.passes.lifting import Lifted
 
     def lifted(function):
         return Lifted(jax.make_jaxpr(function)(X[0], X[1]))
@@ -301,10 +304,9 @@ def test_only_programs_that_are_equal_but_for_scalars_have_one_form():
 @pytest.mark.every_backend
 def test_tensorflows_steps_are_replayed_for_xla_with_the_plain_graphs_masks_and_errors(monkeypatch):
     kit.only_on("tensorflow")
-    from manyfit.training.engines import tensorflow
-    from manyfit.training.engines.tensorflow import replay
+    from manyfit.training.engines.tensorflow.passes import replay
 
-    monkeypatch.setattr(tensorflow, "_LEAST_STEPS_TO_REPLAY", 2)
+    here = functools.partial(kit.here, tuning={"steps_to_replay_for_xla": 2})
     replayed, stock = [], replay.replay
     monkeypatch.setattr(replay, "replay", lambda *given: replayed.append(1) or stock(*given))
 

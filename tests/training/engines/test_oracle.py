@@ -170,17 +170,6 @@ def test_trials_that_differ_only_in_variables_are_compiled_once():
     assert_matches(trials[3], stock(trials[3], lambda: build(0.01), x, y))
 
 
-def test_a_callback_between_batches_gets_the_stock_loop(fit):
-    class StopEarly(keras.callbacks.Callback):
-        def on_train_batch_end(self, batch, logs=None):
-            self.model.stop_training = batch == 1
-
-    (trial,) = fit(mlp, X, Y, shuffle=False, epochs=3, callbacks=[StopEarly()])
-    assert trial.engine == "keras"
-    assert "StopEarly" in trial.engine_reason
-    assert_matches(trial, stock(trial, mlp, epochs=3, callbacks=[StopEarly()]))
-
-
 def test_a_step_that_calls_back_into_python_gets_the_stock_loop(fit):
     kit.only_on("jax", "tensorflow")
 
@@ -297,10 +286,9 @@ def test_a_recording_given_up_after_it_has_changed_the_weights_is_undone(monkeyp
 
 
 @pytest.mark.usefixtures("compiles")
-def test_a_large_step_on_pytorch_gets_the_stock_loop(monkeypatch):
+def test_a_large_step_on_pytorch_gets_the_stock_loop():
     kit.only_on("torch")
-    monkeypatch.setattr("manyfit.training.engines.torch.tape._MOST_BYTES", 8000)
-    (trial,) = manyfit.fit(mlp, X, Y, shuffle=False, processes=0, verbose=0)
+    (trial,) = kit.here(mlp, X, Y, shuffle=False, tuning={"most_bytes_to_record": 8000})
     assert "too large" in trial.engine_reason
     assert_matches(trial, stock(trial, mlp))
 

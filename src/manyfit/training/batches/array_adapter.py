@@ -1,5 +1,7 @@
-"""Arrays as Keras's own loops get them. Given the arrays themselves, Keras would copy them whole,
-and shuffle them regardless of the seed."""
+"""Hands batches of arrays to Keras's own loops, in the form that its adapter for arrays gives.
+
+Given the arrays themselves, Keras would copy them whole, and shuffle them regardless of the seed.
+"""
 
 from __future__ import annotations
 
@@ -8,90 +10,70 @@ from typing import Any
 
 import numpy as np
 
-from manyfit.system.stopwatch import spending
-from manyfit.training.batches.arrays import ArrayBatches
 from manyfit.training.compat.keras_api import BACKEND, IS_KERAS_2, keras, overrides, torch_loader
 
 if not IS_KERAS_2:
     from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 
 
-def batches_for(
-    model: Any,
-    feed: ArrayBatches,
-    start: Callable[[], tuple[int, int]] = lambda: (0, 0),
-    count: int | None = None,
+def for_keras(
+    model: Any, batch_at: Callable[[int], Any], count: int, sample: Any, batch_size: int | None
 ) -> Any:
-    """So many batches, or a lap's. `start()` is a lap, and how many batches from there to skip."""
-    batches = _Batches(feed, start, count or feed.batches_in_a_lap)
+    """Return the `x` for a loop of Keras's. `batch_size` is None if the last batch is shorter."""
+    batches = _Sequence(batch_at, count)
     if IS_KERAS_2:
-        return _as_dataset(batches, feed)
+        return _as_dataset(batches, _signature_of(sample, batch_size))
     # A model's own loop may read the batches by number, but Keras would put an array in a tuple.
-    if overrides(model, "fit", "evaluate", "predict") and not _is_bare(feed):
+    if overrides(model, "fit", "evaluate", "predict") and not isinstance(sample, np.ndarray):
         return batches
-    return _Adapter(batches, feed)
+    return _Adapter(batches, _signature_of(sample, batch_size) if BACKEND == "tensorflow" else None)
 
 
-def _is_bare(feed: ArrayBatches) -> bool:
-    return isinstance(feed.sample(1), np.ndarray)
+def _as_dataset(batches: _Sequence, signature: Any) -> Any:
+    """Wrap the batches for Keras 2, which knows only the ranks of those in a `Sequence`.
 
-
-def _as_dataset(batches: _Batches, feed: ArrayBatches) -> Any:
-    """Of a `Sequence`, Keras 2 knows only the ranks. It would take labels in a column for one-hot
-    ones, and report another "accuracy"."""
+    It would take labels in a column for one-hot ones, and report another "accuracy".
+    """
     import tensorflow as tf
 
-    signature = _specs_of(feed.sample(1), feed)
     dataset = tf.data.Dataset.from_generator(batches.__iter__, output_signature=signature)
     return dataset.apply(tf.data.experimental.assert_cardinality(len(batches))).prefetch(1)
 
 
-def _specs_of(sample: Any, feed: ArrayBatches) -> Any:
-    """Of arrays that divide evenly, a model's graph knows the batch size, and may rely on that."""
+def _signature_of(sample: Any, batch_size: int | None) -> Any:
+    """Return TensorFlow's specs. A model's graph may rely on a batch size that never varies."""
     import tensorflow as tf
 
     def spec_of(leaf: Any) -> Any:
         if leaf is None:  # An optional input, or an output without weights.
             return tf.type_spec_from_value(None)
-        return tf.TensorSpec([size, *leaf.shape[1:]], tf.as_dtype(leaf.dtype))
+        return tf.TensorSpec([batch_size, *leaf.shape[1:]], tf.as_dtype(leaf.dtype))
 
-    size = feed.batch_sizes[0] if len(feed.batch_sizes) == 1 else None
     return tf.nest.map_structure(spec_of, sample)
 
 
-class _Batches(keras.utils.Sequence):
-    def __init__(
-        self, feed: ArrayBatches, start: Callable[[], tuple[int, int]], count: int
-    ) -> None:
+class _Sequence(keras.utils.Sequence):
+    def __init__(self, batch_at: Callable[[int], Any], count: int) -> None:
         super().__init__()
-        self._feed, self._start, self._count = feed, start, count
-        self._order: tuple[int, Any] | None = None
+        self._batch_at, self._count = batch_at, count
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, index: int) -> Any:
-        if index >= len(self):
+        if index >= self._count:
             raise IndexError(index)
-        first_lap, skipped = self._start()
-        laps, batch = divmod(skipped + index, self._feed.batches_in_a_lap)
-        lap, order = first_lap + laps, self._order
-        if order is None or order[0] != lap:
-            order = self._order = lap, self._feed.rows_of_lap(lap)
-        start = batch * self._feed.batch_size
-        with spending("input"):
-            return self._feed.gather(order[1][start : start + self._feed.batch_size])
+        return self._batch_at(index)
 
 
 if not IS_KERAS_2:
 
     class _Adapter(PyDatasetAdapter):
-        """Hands Keras's loop the batches in the form that its adapter for arrays gives them."""
+        """Keras's adapter for a `PyDataset`, without the changes that it makes to a batch."""
 
-        def __init__(self, batches: _Batches, feed: ArrayBatches) -> None:
+        def __init__(self, batches: _Sequence, signature: Any) -> None:
             super().__init__(batches)
-            if BACKEND == "tensorflow":
-                self._output_signature = _specs_of(feed.sample(1), feed)
+            self._output_signature = signature
 
         def _standardize_batch(self, batch: Any) -> Any:
             return batch

@@ -1,4 +1,4 @@
-"""Which rows make which batch.
+"""Batches that manyfit gathers from arrays.
 
 The order is computed from the seed and the epoch, never carried along, so it is the same for every
 trial, engine, backend and number of workers. Only the rows of a batch are ever copied or cast.
@@ -6,86 +6,68 @@ trial, engine, backend and number of workers. Only the rows of a batch are ever 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from manyfit.system.stopwatch import spending
+from manyfit.training.batches import array_adapter, gpu_feed
+from manyfit.training.batches.base import Batches, Chunk, Position, Upload
+from manyfit.training.compat.keras_api import IS_KERAS_2, is_on_a_gpu
 from manyfit.training.spec import nest
 from manyfit.training.spec.inputs import Part
+from manyfit.training.spec.tuning import Tuning
 
 Indices = np.ndarray[Any, np.dtype[Any]]
 
 
 @dataclass(frozen=True, eq=False)
-class ArrayBatches:
+class ArrayBatches(Batches):
+    """Some rows of arrays, in batches. This is its own `ChunkSource`."""
+
     part: Part
     batch_size: int
-    #: The batches in an epoch, where that is not all of them.
-    steps: int | None
     floatx: str
     #: What a list of inputs becomes: `tf.data` makes tuples of them.
     lists_as: type
+    steps: int | None = None
     shuffle: bool | str = False
     seed: int = 0
     first_epoch: int = 0
     class_weight: Mapping[Any, float] | None = None
+    tuning: Tuning = field(default_factory=Tuning)
 
-    @property
-    def identity(self) -> tuple[Any, ...]:
-        """Equal for two live feeds of one process only if they give the same batches."""
-        return *self.content, self.batch_size, self.steps, self.shuffle, self.seed, self.first_epoch
+    @functools.cached_property
+    def rows(self) -> Indices:
+        rows = self.part.rows
+        if isinstance(rows, range):
+            return np.arange(rows.start, rows.stop, rows.step)
+        return np.asarray(rows)
 
-    @property
-    def content(self) -> tuple[Any, ...]:
-        """As `identity`, but whatever the order of the rows and the size of a batch."""
-        part = self.part
-        arrays = nest.map_leaves(_address, (part.x, part.y, part.sample_weight))
-        rows = part.rows if isinstance(part.rows, range) else _address(part.rows)
-        return arrays, rows, self.floatx, self.lists_as, self.class_weight
-
-    @property
-    def batch_sizes(self) -> list[int]:
-        """That of the full batches, if there are any, and that of a last partial one."""
-        whole, rest = divmod(len(self.rows), self.batch_size)
-        return [self.batch_size] * (whole > 0) + [rest] * (rest > 0)
-
-    @property
-    def batches_in_a_lap(self) -> int:
-        return math.ceil(len(self.rows) / self.batch_size)
-
-    def place_of(self, epoch: int) -> tuple[int, int]:
-        """The lap through the data that an epoch lies in, and the batch with which it begins.
-
-        As in Keras, with `steps` an epoch goes on where the last one stopped, and the one that
-        reaches the end of the data is cut short.
-        """
-        steps = self.steps or self.batches_in_a_lap
-        laps, position = divmod(epoch - self.first_epoch, math.ceil(self.batches_in_a_lap / steps))
-        return self.first_epoch + laps, position * steps
-
-    def rows_of_lap(self, lap: int) -> Indices:
-        """All rows in order. Each `batch_size` of them make a batch; the last may be short."""
+    def rows_of_pass(self, number: int) -> Indices:
+        """Return all rows in the order of one pass. Each `batch_size` of them make a batch."""
         rows = self.rows
         if not self.shuffle:
             return rows
         # RandomState, since NumPy promises that its streams never change.
-        generator = np.random.RandomState([self.seed, lap])
+        generator = np.random.RandomState([self.seed, number])
         if self.shuffle == "batch":
             batch_of_row = np.arange(len(rows)) // self.batch_size
             return rows[np.lexsort((generator.random_sample(len(rows)), batch_of_row))]
         return rows[generator.permutation(len(rows))]
 
-    def rows_of(self, epoch: int) -> Indices:
-        lap, first = self.place_of(epoch)
-        end = first + (self.steps or self.batches_in_a_lap)
-        return self.rows_of_lap(lap)[first * self.batch_size : end * self.batch_size]
+    def rows_of_epoch(self, epoch: int) -> Indices:
+        number, first = self._start_of(epoch)
+        end = first + self.steps_per_epoch
+        return self.rows_of_pass(number)[first * self.batch_size : end * self.batch_size]
 
     def gather(self, rows: Indices) -> Any:
-        """Return these rows as Keras packs a batch. Rows in a matrix give a stack of batches."""
+        """Return these rows as Keras packs a batch. Rows in a matrix give a chunk of batches."""
         part = self.part
         x, y, weight = nest.map_leaves(
             lambda array: self._take(array, rows),
@@ -100,18 +82,158 @@ class ArrayBatches:
             return (x,) if isinstance(x, tuple | list) else x
         return (x, y) if weight is None else (x, y, weight)
 
+    # As `Batches`:
+
+    @property
+    def count(self) -> int:
+        return math.ceil(len(self.rows) / self.batch_size)
+
+    @property
+    def chunk_source(self) -> ArrayBatches:
+        return self
+
+    @property
+    def is_stateless(self) -> bool:
+        return True
+
     def sample(self, rows: int | None = None) -> Any:
-        """The first batch, or so many rows, for building and tracing."""
         return self.gather(self.rows[: rows or self.batch_size])
 
-    @functools.cached_property
-    def rows(self) -> Indices:
-        rows = self.part.rows
-        return (
-            np.arange(rows.start, rows.stop, rows.step)
-            if isinstance(rows, range)
-            else np.asarray(rows)
+    def prepare(self, model: Any, *, for_snapshot: bool) -> ArrayBatches:
+        """Round `steps` up to a multiple of `steps_per_execution`, as Keras 3 does."""
+        if IS_KERAS_2 or not self.steps:
+            return self
+        return replace(self, steps=self.steps + -self.steps % model.steps_per_execution)
+
+    def end_of_fit(self, epoch: int, wanted: int) -> int:
+        """Stop a call of `fit` that takes up a pass half-way at the end of that pass."""
+        number, first = self._start_of(epoch)
+        later = range(epoch + 1, wanted) if first and not IS_KERAS_2 else ()
+        return next((each for each in later if self._start_of(each)[0] != number), wanted)
+
+    @contextlib.contextmanager
+    def for_training(self, model: Any, position: Position) -> Iterator[dict[str, Any]]:
+        if IS_KERAS_2:
+            # It cuts no epoch short at the end of the data, but has only as many passes as epochs.
+            def start() -> tuple[int, int]:
+                epochs = position.running_epoch - self.first_epoch
+                return self.first_epoch, epochs * self.steps_per_epoch
+
+            yield {"x": self._for_keras(model, self.steps_per_epoch, start), "shuffle": False}
+        else:
+            first = self._start_of(position.epoch)[1]
+            x = self._for_keras(
+                model, self.count - first, lambda: (self._start_of(position.epoch)[0], first)
+            )
+            yield {"x": x, "steps_per_epoch": self.steps, "shuffle": False}
+
+    @contextlib.contextmanager
+    def for_validation(self, model: Any) -> Iterator[dict[str, Any]]:
+        yield {"validation_data": self._for_keras(model, self.count)}
+
+    @contextlib.contextmanager
+    def for_inference(self, model: Any) -> Iterator[dict[str, Any]]:
+        yield {"x": self._for_keras(model, self.count)}
+
+    # As a `ChunkSource`:
+
+    @property
+    def key(self) -> str:
+        order = self.batch_size, self.steps, self.shuffle, self.seed, self.first_epoch
+        return repr((self._content_key, order))
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return min(self.steps or self.count, self.count)
+
+    def samples(self) -> dict[int, Any]:
+        return {size: self.sample(size) for size in self._batch_sizes}
+
+    def head(self, count: int) -> ArrayBatches:
+        part = replace(self.part, rows=self.rows[: count * self.batch_size])
+        return replace(self, part=part, steps=None, shuffle=False, first_epoch=0)
+
+    def ends_a_pass(self, epoch: int) -> bool:
+        return self._start_of(epoch + 1)[1] == 0
+
+    def chunks(
+        self, epoch: int, lengths: Mapping[int, int], upload: Upload, *, may_stay_on_gpu: bool
+    ) -> Iterator[Chunk]:
+        if not is_on_a_gpu():
+            return self._cut(epoch, lengths, self._leaves_of)
+        if may_stay_on_gpu and (copy := self._copy_on_gpu(upload)):
+            by_position = replace(self, part=replace(self.part, rows=range(len(self.rows))))
+            return by_position._cut(epoch, lengths, lambda rows: gpu_feed.take(copy, upload(rows)))
+        uploaded = self._cut(epoch, lengths, lambda rows: [*map(upload, self._leaves_of(rows))])
+        return gpu_feed.prefetched(uploaded)
+
+    @property
+    def _batch_sizes(self) -> list[int]:
+        whole, rest = divmod(len(self.rows), self.batch_size)
+        return [self.batch_size] * (whole > 0) + [rest] * (rest > 0)
+
+    @property
+    def _content_key(self) -> str:
+        """A text that tells the rows' values apart, whatever their order and the batch size."""
+        part = self.part
+        arrays = nest.map_leaves(_address, (part.x, part.y, part.sample_weight))
+        rows = part.rows if isinstance(part.rows, range) else _address(part.rows)
+        return repr((arrays, rows, self.floatx, self.lists_as, self.class_weight))
+
+    def _start_of(self, epoch: int) -> tuple[int, int]:
+        """Return the pass that an epoch lies in, and the batch with which the epoch begins.
+
+        As in Keras, with `steps` an epoch goes on where the last one stopped, and the one that
+        reaches the end of the data is cut short.
+        """
+        steps = self.steps_per_epoch
+        passes, position = divmod(epoch - self.first_epoch, math.ceil(self.count / steps))
+        return self.first_epoch + passes, position * steps
+
+    def _cut(
+        self, epoch: int, lengths: Mapping[int, int], gather: Callable[[Indices], list[Any]]
+    ) -> Iterator[Chunk]:
+        rows = self.rows_of_epoch(epoch)
+        whole = len(rows) - len(rows) % self.batch_size
+        for part in filter(
+            np.size, (rows[:whole].reshape(-1, self.batch_size), rows[None, whole:])
+        ):
+            size, length = part.shape[1], lengths[part.shape[1]]
+            for start in range(0, len(part), length):
+                batches = part[start : start + length]
+                yield Chunk(size, len(batches), gather(np.resize(batches, (length, size))))
+
+    def _copy_on_gpu(self, upload: Upload) -> list[Any] | None:
+        arrays = nest.leaves((self.part.x, self.part.y, self.part.sample_weight))
+        if any(array.flags.writeable for array in arrays):
+            return None  # A callback may change them.
+        row_bytes = sum(leaf.nbytes for leaf in nest.leaves(self.sample(1)))
+        step = max(1, self.tuning.upload_bytes // row_bytes)
+        pieces = (
+            [*map(upload, self._leaves_of(self.rows[start : start + step]))]
+            for start in range(0, len(self.rows), step)
         )
+        return gpu_feed.copy_of(self._content_key, self, row_bytes * len(self.rows), pieces)
+
+    def _for_keras(
+        self, model: Any, count: int, start: Callable[[], tuple[int, int]] = lambda: (0, 0)
+    ) -> Any:
+        """Return so many batches. `start()` is a pass, and how many batches from there to skip."""
+        rows_of_pass = functools.lru_cache(maxsize=1)(self.rows_of_pass)
+
+        def batch_at(index: int) -> Any:
+            first_pass, skipped = start()
+            passes, batch = divmod(skipped + index, self.count)
+            first = batch * self.batch_size
+            with spending("input"):
+                return self.gather(rows_of_pass(first_pass + passes)[first:][: self.batch_size])
+
+        sizes = self._batch_sizes
+        size = sizes[0] if len(sizes) == 1 else None
+        return array_adapter.for_keras(model, batch_at, count, self.sample(1), size)
+
+    def _leaves_of(self, rows: Indices) -> list[Any]:
+        return nest.leaves(self.gather(rows))
 
     def _take(self, array: Any, rows: Indices) -> Any:
         # `take` is faster, but would first copy the whole of an array that is not contiguous.
@@ -134,12 +256,6 @@ def weights_of(y: Any, class_weight: Mapping[Any, float], floatx: str) -> Any:
     for label, weight in class_weight.items():
         weights[classes == int(label)] = weight
     return weights
-
-
-def batch_size_for(part: Part, batch_size: int | None, steps: int | None) -> int:
-    """Keras's default: 32, or with `steps` whatever covers the data in that many."""
-    assert part.rows is not None
-    return batch_size or (math.ceil(len(part.rows) / steps) if steps else 32)
 
 
 def _address(array: Any) -> tuple[Any, ...]:

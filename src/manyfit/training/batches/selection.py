@@ -1,7 +1,8 @@
-"""From the data arguments of a trial to what its engine reads."""
+"""Divides a trial's data into its two parts, and chooses the `Batches` for each."""
 
 from __future__ import annotations
 
+import math
 import sys
 import warnings
 from collections.abc import Mapping
@@ -10,30 +11,96 @@ from typing import Any
 
 import numpy as np
 
-from manyfit.training.batches.arrays import ArrayBatches, batch_size_for
+from manyfit.training.batches.arrays import ArrayBatches
+from manyfit.training.batches.base import Batches
+from manyfit.training.batches.dataset import DatasetBatches
 from manyfit.training.batches.pipeline import DatasetClient, PassRequest
-from manyfit.training.batches.stream import Stream
-from manyfit.training.compat.keras_api import BACKEND, IS_KERAS_2, keras
+from manyfit.training.batches.stream import StreamBatches
+from manyfit.training.compat.keras_api import BACKEND, keras
 from manyfit.training.spec import inputs, nest
 from manyfit.training.spec.folds import Folds
+from manyfit.training.spec.inputs import Part
 from manyfit.training.spec.kinds import Kind, kind_of
 from manyfit.training.spec.trial import TrialSpec
+from manyfit.training.spec.tuning import Tuning
 
-#: In a `Part`, `x` is a `Stream` or whatever Keras itself makes batches of.
-Source = ArrayBatches | inputs.Part
+_DEFAULT_BATCH_SIZE = 32
+
+
+def batches_of(
+    part: Part,
+    batch_size: int | None,
+    steps: int | None,
+    *,
+    shuffle: bool | str = False,
+    seed: int = 0,
+    first_epoch: int = 0,
+    class_weight: Mapping[Any, float] | None = None,
+    drawn: int = 0,
+    tuning: Tuning = Tuning(),  # noqa: B008  It is frozen.
+) -> Batches:
+    """Return the `Batches` that suit the kind of `part.x`. A new kind of data is added here."""
+    size, shuffle_seed = batch_size or _DEFAULT_BATCH_SIZE, seed if shuffle else None
+    if isinstance(part.x, DatasetClient):
+        request = PassRequest(size, steps, shuffle_seed, lap=first_epoch)
+        return StreamBatches(part.x, request, class_weight)
+    if kind_of(part.x) in (Kind.TORCH_ROWS, Kind.TORCH_STREAM):
+        part = replace(part, x=_torch_loader(part.x, size, shuffle_seed))
+    order: dict[str, Any] = {"shuffle": shuffle, "first_epoch": first_epoch}
+    if part.rows is None:
+        return DatasetBatches(
+            part, batch_size, steps, class_weight=class_weight, drawn=drawn, **order
+        )
+    _check_text(part.x)
+    if steps and not batch_size:  # As in Keras, so many steps then cover the data.
+        size = math.ceil(len(part.rows) / steps)
+    types = keras.backend.floatx(), tuple if BACKEND == "tensorflow" else list
+    return ArrayBatches(
+        part, size, *types, steps, seed=seed, class_weight=class_weight, tuning=tuning, **order
+    )
+
+
+def batches_of_trial(
+    train: Part, validation: Part | None, spec: TrialSpec, tuning: Tuning, validation_drawn: int
+) -> tuple[Batches, Batches | None]:
+    """Return a trial's batches for training and for validation."""
+    options = spec.options
+    if options["epochs"] - options["initial_epoch"] > 1:
+        _check_lasts("x", train, "steps_per_epoch", options)
+        _check_lasts("validation_data", validation, "validation_steps", options)
+    training = batches_of(
+        train,
+        options["batch_size"],
+        options["steps_per_epoch"],
+        shuffle=options["shuffle"],
+        seed=spec.order_seed,
+        first_epoch=options["initial_epoch"],
+        class_weight=options["class_weight"],
+        tuning=tuning,
+    )
+    if validation is None:
+        return training, None
+    size, steps = (
+        options["validation_batch_size"] or options["batch_size"],
+        options["validation_steps"],
+    )
+    return training, batches_of(validation, size, steps, drawn=validation_drawn, tuning=tuning)
 
 
 def parts_of(
     data: Mapping[str, Any], spec: TrialSpec, folds: Folds | None
-) -> tuple[inputs.Part, inputs.Part | None]:
+) -> tuple[Part, Part | None]:
     """Divide the data into the trial's training and validation parts."""
-    fold = None if folds is None or spec.fold is None else (folds, spec.fold)
-    return inputs.split(data, {**spec.options, "seed": spec.order_seed}, fold)
+    parts = _split(data, spec, folds)
+    is_news = spec.takes.keys() & {"y", "rows"}  # Else the caller has seen the labels, and warned.
+    if is_news and (doubt := inputs.doubt_about_split(data, [spec.options["validation_split"]])):
+        warnings.warn(doubt, stacklevel=1)
+    return parts
 
 
 def foreseen_parts(
     known: Mapping[str, Any], spec: TrialSpec, folds: Folds | None
-) -> tuple[inputs.Part | None, inputs.Part | None]:
+) -> tuple[Part | None, Part | None]:
     """Return parts with the rows that the trial will have, as far as the `known` data tells.
 
     The trial's functions have yet to bring the rest, and may ask for the rows to do so.
@@ -47,87 +114,37 @@ def foreseen_parts(
     if x is None or not known.keys() >= needs:
         return None, None
     try:
-        return parts_of({**dict.fromkeys(inputs.DATA_ARGUMENTS), **known, "x": x}, spec, folds)
-    except ValueError:  # It comes again, with the whole data.
+        return _split({**dict.fromkeys(inputs.DATA_ARGUMENTS), **known, "x": x}, spec, folds)
+    except ValueError:  # The error comes again, with the whole data.
         return None, None
 
 
-def feeds_of(
-    data: Mapping[str, Any], train: inputs.Part, validation: inputs.Part | None, spec: TrialSpec
-) -> tuple[Source, Source | None]:
-    """Return what the engines read for the training and the validation part of the data."""
-    options = spec.options
-    is_news = spec.takes.keys() & {"y", "rows"}  # Else the caller has seen it all.
-    if is_news and (doubt := inputs.doubt_about_split(data, [options["validation_split"]])):
-        warnings.warn(doubt, stacklevel=1)
-    if options["epochs"] - options["initial_epoch"] > 1:
-        _check_lasts("x", train, "steps_per_epoch", options)
-        _check_lasts("validation_data", validation, "validation_steps", options)
-    training = source_of(
-        train,
-        options["batch_size"],
-        options["steps_per_epoch"],
-        shuffle=options["shuffle"],
-        seed=spec.order_seed,
-        first_epoch=options["initial_epoch"],
-        class_weight=options["class_weight"],
-    )
-    size = options["validation_batch_size"] or options["batch_size"]
-    return training, validation and source_of(validation, size, options["validation_steps"])
+def _split(
+    data: Mapping[str, Any], spec: TrialSpec, folds: Folds | None
+) -> tuple[Part, Part | None]:
+    fold = None if folds is None or spec.fold is None else (folds, spec.fold)
+    return inputs.split(data, {**spec.options, "seed": spec.order_seed}, fold)
 
 
-def in_whole_executions(data: Source, model: Any) -> Source:
-    """Keras 3 rounds `steps_per_epoch` up to a multiple of `steps_per_execution`."""
-    if IS_KERAS_2 or not (isinstance(data, ArrayBatches) and data.steps):
-        return data
-    return replace(data, steps=data.steps + -data.steps % model.steps_per_execution)
+def _torch_loader(dataset: Any, batch_size: int, seed: int | None) -> Any:
+    """Wrap a torch `Dataset` of the trial's own, since Keras takes only a `DataLoader`."""
+    torch = sys.modules["torch"]
+    if seed is None or kind_of(dataset) is Kind.TORCH_STREAM:
+        return torch.utils.data.DataLoader(dataset, batch_size)
+    generator = torch.Generator().manual_seed(seed)
+    return torch.utils.data.DataLoader(dataset, batch_size, shuffle=True, generator=generator)
 
 
-def batches_in(data: Source) -> int | None:
-    if isinstance(data, ArrayBatches):
-        return data.batches_in_a_lap
-    if isinstance(data.x, Stream):
-        return data.x.length
-    try:
-        return len(data.x) if data.y is None else None
-    except (TypeError, NotImplementedError):
-        return None
-
-
-def source_of(part: inputs.Part, size: int | None, steps: int | None, **order: Any) -> Source:
-    seed = order["seed"] if order.get("shuffle") else None
-    if isinstance(part.x, DatasetClient):
-        request = PassRequest(size or 32, steps, seed, lap=order.get("first_epoch", 0))
-        return replace(part, x=Stream(part.x, request, order.get("class_weight")))
-    if kind_of(part.x) in (Kind.TORCH_ROWS, Kind.TORCH_STREAM):
-        return replace(part, x=_loader(part.x, size or 32, seed))
-    if kind_of(part.x) is Kind.GENERATOR:  # Keras takes no other kind of iterator.
-        return replace(part, x=(batch for batch in part.x))
-    if part.rows is None:
-        return part
-    if BACKEND != "tensorflow" and any(leaf.dtype.kind in "OSU" for leaf in nest.leaves(part.x)):
+def _check_text(x: Any) -> None:
+    if BACKEND != "tensorflow" and any(leaf.dtype.kind in "OSU" for leaf in nest.leaves(x)):
         raise ValueError(
             f"`x` holds text, which a model takes only on TensorFlow, and this is {BACKEND}. "
             "Encode it first, for example by calling a `keras.layers.TextVectorization` on it."
         )
-    lists_as = tuple if BACKEND == "tensorflow" else list
-    size = batch_size_for(part, size, steps)
-    return ArrayBatches(part, size, steps, keras.backend.floatx(), lists_as, **order)
 
 
-def _loader(dataset: Any, size: int, seed: int | None) -> Any:
-    """For a torch `Dataset` that is the trial's own: Keras takes only a `DataLoader`."""
-    torch = sys.modules["torch"]
-    if seed is None or kind_of(dataset) is Kind.TORCH_STREAM:
-        return torch.utils.data.DataLoader(dataset, size)
-    generator = torch.Generator().manual_seed(seed)
-    return torch.utils.data.DataLoader(dataset, size, shuffle=True, generator=generator)
-
-
-def _check_lasts(
-    name: str, part: inputs.Part | None, steps: str, options: Mapping[str, Any]
-) -> None:
-    """Keras would go through the later epochs on next to nothing, without a word."""
+def _check_lasts(name: str, part: Part | None, steps: str, options: Mapping[str, Any]) -> None:
+    """Refuse a generator that one epoch uses up. Keras would go on with no data, and no word."""
     if part is not None and kind_of(part.x) is Kind.GENERATOR and not options[steps]:
         raise ValueError(
             f"The function for `{name}` returned a generator, which the first epoch would use up. "

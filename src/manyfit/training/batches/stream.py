@@ -14,9 +14,11 @@ import numpy as np
 
 from manyfit.system.stopwatch import spending
 from manyfit.training.batches.arrays import weights_of
+from manyfit.training.batches.base import Batches, Position
+from manyfit.training.batches.fast_forward import FastForward
 from manyfit.training.batches.pipeline import DatasetClient, PassRequest, Reader
 from manyfit.training.batches.pipeline.messages import BEGIN, END
-from manyfit.training.compat.keras_api import BACKEND, IS_KERAS_2, keras, torch_loader
+from manyfit.training.compat.keras_api import BACKEND, IS_KERAS_2, inputs_in, keras, torch_loader
 from manyfit.training.spec import nest
 
 if not IS_KERAS_2:
@@ -26,57 +28,69 @@ if not IS_KERAS_2:
 _END = object()
 
 
-class Stream:
-    """One trial's reading of one data set."""
+class StreamBatches(Batches):
+    """One trial's reading of a data set that a pipeline runs."""
 
     def __init__(
-        self,
-        tap: DatasetClient,
-        request: PassRequest,
-        class_weight: Mapping[Any, float] | None = None,
+        self, client: DatasetClient, request: PassRequest, class_weight: Mapping[Any, float] | None
     ) -> None:
         assert request.batch_size is not None
-        self.length = tap.batches_in_a_pass(request.batch_size)
-        self.is_torch = tap.is_torch
-        #: For the next pass.
+        self._count = client.batches_in_a_pass(request.batch_size)
+        self.is_torch = client.is_torch
+        #: The request for the next pass.
         self.request = request
-        self._tap, self._class_weight = tap, class_weight
-        self._reader = Reader(tap)
+        self._client, self._class_weight = client, class_weight
+        self._reader = Reader(client)
+        self._fast_forward = FastForward(request.lap)
         self._signature: Any = None
         self._error: BaseException | None = None
         self._cause: BaseException | None = None
 
+    @property
+    def count(self) -> int | None:
+        return self._count
+
+    @property
+    def steps(self) -> int | None:
+        return self.request.steps
+
+    def prepare(self, model: Any, *, for_snapshot: bool) -> StreamBatches:
+        """Build a model of Keras 2 on a real batch, since its graph would know only the ranks."""
+        if IS_KERAS_2 and not model.built and (for_snapshot or not self._client.signature):
+            tensors = nest.map_leaves(_as_tensor, inputs_in(self._peek()))
+            with contextlib.suppress(NotImplementedError):  # It has a `train_step`, and no `call`.
+                model.distribute_strategy.run(lambda: model(tensors, training=False))
+        return self
+
     @contextlib.contextmanager
-    def for_keras(self, lap: Callable[[], int] | None = None) -> Iterator[Any]:
-        """What to give one call of `Model.fit` or `evaluate`. `lap()` tells which lap is due."""
-        self._error = None
-        try:
-            yield self._for_keras_2() if IS_KERAS_2 else _Adapter(self, lap)
-        except Exception:
-            if self._error is None:
-                raise
-            # TensorFlow wraps the data set's error in one of its own, and Keras drops its cause.
-            raise self._error from self._cause
-        finally:
-            self.end_passes()
+    def for_training(self, model: Any, position: Position) -> Iterator[dict[str, Any]]:
+        catching_up = self._fast_forward.around_fit(position, self, self._note_an_epoch)
+        with catching_up, self._leaving(), self._for_keras(position) as x:
+            yield {"x": x, "steps_per_epoch": self.steps, "shuffle": False}
+
+    @contextlib.contextmanager
+    def for_validation(self, model: Any) -> Iterator[dict[str, Any]]:
+        with self._leaving(), self._for_keras() as x:
+            yield {"validation_data": x}
+
+    @contextlib.contextmanager
+    def for_inference(self, model: Any) -> Iterator[dict[str, Any]]:
+        with self._for_keras() as x:
+            yield {"x": x}
+
+    # For the adapter:
 
     def end_passes(self) -> None:
         self._reader.end_passes()
 
-    def leave(self) -> None:
-        self._reader.leave()
-
     def note(self, hook: str) -> None:
+        """Have the pipeline call one of the data set's hooks before the next pass."""
         self.request = dataclasses.replace(self.request, hooks=self.request.hooks + hook)
 
-    def skip_on_keras_2(self, epochs: int) -> None:
-        for _ in range(epochs):
-            self.note(END + BEGIN if self.request.hooks else BEGIN)
-
     def batches(
-        self, lap: int | None = None, *, is_peek: bool = False
+        self, number: int | None = None, *, is_peek: bool = False
     ) -> Generator[Any, None, None]:
-        request = self.request if lap is None else dataclasses.replace(self.request, lap=lap)
+        request = self.request if number is None else dataclasses.replace(self.request, lap=number)
         if not is_peek:
             self.request = dataclasses.replace(request, lap=request.lap + 1)
         is_empty = True
@@ -102,34 +116,51 @@ class Stream:
             self._peek()
         return tf.data.Dataset.from_generator(batches, output_signature=self._signature)
 
-    def build_like_keras_2(self, model: Any, *, for_snapshot: bool) -> None:
-        """On a real batch, since of a `Sequence` or a generator its graph knows only the ranks."""
-        if not model.built and (for_snapshot or not self._tap.signature):
-            x, _, _ = keras.utils.unpack_x_y_sample_weight(self._peek())
-            tensors = nest.map_leaves(_as_tensor, x)
-            with contextlib.suppress(NotImplementedError):  # It has a `train_step`, and no `call`.
-                model.distribute_strategy.run(lambda: model(tensors, training=False))
+    @contextlib.contextmanager
+    def _for_keras(self, position: Position | None = None) -> Iterator[Any]:
+        """Yield the `x` for one call of a loop of Keras's."""
+        self._error = None
+        try:
+            yield self._for_keras_2() if IS_KERAS_2 else _Adapter(self, position)
+        except Exception:
+            if self._error is None:
+                raise
+            # TensorFlow wraps the data set's error in one of its own, and Keras drops its cause.
+            raise self._error from self._cause
+        finally:
+            self.end_passes()
+
+    @contextlib.contextmanager
+    def _leaving(self) -> Iterator[None]:
+        """Tell the pipeline afterwards that it need keep no batches for this trial."""
+        try:
+            yield
+        finally:
+            self._reader.leave()
+
+    def _note_an_epoch(self) -> None:
+        self.note(END + BEGIN if self.request.hooks else BEGIN)
 
     def _peek(self) -> Any:
-        """The first batch. The signature is then known."""
+        """Return the first batch, and learn the signature from it."""
         with contextlib.closing(self.batches(is_peek=True)) as batches:
             first = list(itertools.islice(batches, 2))
         self._signature = self._signature_of(first)
         return first[0]
 
     def _for_keras_2(self) -> Any:
-        """It takes no adapter, so the hooks' calls are noted as it would make them."""
+        """Return a `tf.data.Dataset`, which notes the hooks' calls as Keras 2 would make them."""
         import tensorflow as tf
 
         def batches() -> Iterator[Any]:
-            self.note(END + BEGIN if self.request.hooks else BEGIN)
+            self._note_an_epoch()
             return self.batches()
 
         dataset = self.tf_dataset(batches)
-        if self.length is not None:
-            # It begins a `Sequence` anew in each epoch, and goes on in a `tf.data.Dataset`.
-            length = self.length if self._tap.signature else self.request.steps or self.length
-            length = min(length, self.length)
+        if self.count is not None:
+            # Keras begins a `Sequence` anew in each epoch, and goes on in a `tf.data.Dataset`.
+            length = self.count if self._client.signature else self.request.steps or self.count
+            length = min(length, self.count)
             dataset = dataset.take(length).apply(tf.data.experimental.assert_cardinality(length))
         return dataset.prefetch(1)
 
@@ -142,7 +173,7 @@ class Stream:
                     "set give (x, y, sample_weight) instead."
                 )
             batch = x, y, weights_of(y, self._class_weight, keras.backend.floatx())
-        if IS_KERAS_2 and not self._tap.signature:
+        if IS_KERAS_2 and not self._client.signature:
             batch = nest.map_leaves(_as_floatx, batch)
         if BACKEND == "tensorflow":
             return nest.map_leaves(_sparse_for_tensorflow, batch, lists_as=tuple)
@@ -151,8 +182,8 @@ class Stream:
     def _signature_of(self, first: list[Any]) -> Any:
         import tensorflow as tf
 
-        if self._tap.signature:
-            signature = pickle.loads(self._tap.signature)
+        if self._client.signature:
+            signature = pickle.loads(self._client.signature)
             if self._class_weight is not None:
                 weights = tf.TensorSpec([None] * first[0][2].ndim, keras.backend.floatx())
                 signature = *signature[:2], weights
@@ -171,19 +202,19 @@ class Stream:
 if not IS_KERAS_2:
 
     class _Adapter(GeneratorDataAdapter):
-        """Keras then counts steps, calls hooks and draws random numbers as it always does."""
+        """Lets Keras count steps, call hooks and draw random numbers as it always does."""
 
-        def __init__(self, stream: Stream, lap: Callable[[], int] | None) -> None:
-            self._stream, self._lap = stream, lap
+        def __init__(self, stream: StreamBatches, position: Position | None) -> None:
+            self._stream, self._position = stream, position
             #: Keras looks at a batch to build the model, and then calls `on_epoch_end`.
             self._is_peeking = True
-            self._has_paused = lap is not None and bool(stream.request.hooks)
+            self._has_paused = position is not None and bool(stream.request.hooks)
 
         def generator(self) -> Iterator[Any]:
-            """Lazily, since Keras makes iterators that it never reads."""
+            """Yield a pass lazily, since Keras makes iterators that it never reads."""
             # With `steps`, Keras begins a pass when the last one ends, not when an epoch does.
-            lap = self._lap() if self._lap and not self._stream.request.steps else None
-            yield from self._stream.batches(lap, is_peek=self._is_peeking)
+            number = self._position.epoch if self._position and not self._stream.steps else None
+            yield from self._stream.batches(number, is_peek=self._is_peeking)
 
         def get_tf_dataset(self) -> Any:
             return self._stream.tf_dataset(self.generator).prefetch(1)
@@ -195,11 +226,11 @@ if not IS_KERAS_2:
 
         @property
         def num_batches(self) -> int | None:
-            return self._stream.length
+            return self._stream.count
 
         def on_epoch_begin(self) -> None:
             # Only in training with `steps` does Keras go on with an iterator that it already has.
-            if not (self._lap and self._stream.request.steps):
+            if not (self._position and self._stream.steps):
                 self._stream.end_passes()
             self._note(BEGIN)
 

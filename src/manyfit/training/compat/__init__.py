@@ -1,1 +1,8 @@
-""""""
+"""What manyfit knows of Keras's insides, in versions 2 and 3 and on each backend.
+
+keras_api      imports Keras, and hides what differs between its versions and backends
+global_state   the generators and settings that each trial has to itself
+model_state    the one way to copy a model's state, and to put it back
+structure      the variables and optimizers that a `train_step` of the user's makes
+untracked      state that Keras counts among no model's variables
+"""

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from manyfit.serialization.inheritance import when_imported
+from manyfit.training.compat import patches
 from manyfit.training.compat.keras_api import (
     BACKEND,
     IS_KERAS_2,
@@ -35,7 +36,7 @@ _TRACES = ("object_name_uids", "global_seed_generator", "uninitialized_variables
 
 
 class GlobalState:
-    """Random generators, Keras's settings and name counters, and `manyfit.current()`.
+    """One trial's random generators, Keras's settings and name counters, and `manyfit.current()`.
 
     A trial starts from the settings of its process, and leaves the process as it found it.
     """
@@ -89,7 +90,7 @@ def set_seed(seed: int) -> None:
 
 
 def _seed_late(tensorflow: Any) -> None:
-    """A trial on another backend has imported TensorFlow after all, as for `tf.data`."""
+    """Seed TensorFlow once a trial on another backend has imported it after all."""
     if (seed := global_state.get_global_attribute("global_random_seed")) is not None:
         tensorflow.random.set_seed(seed)
 
@@ -133,7 +134,7 @@ class RandomState:
 
 
 def global_seed_state() -> Any:
-    """The state of the generator behind `keras.random` calls without a seed, if it was used."""
+    """Return the state of the generator behind unseeded `keras.random` calls, if there is one."""
     generator = None if IS_KERAS_2 else global_state.get_global_attribute("global_seed_generator")
     return None if generator is None else to_numpy(generator.state)
 
@@ -169,6 +170,6 @@ class _Globals:
         keras.backend.set_epsilon(self.epsilon)
         keras.backend.set_image_data_format(self.image_data_format)
         if not IS_KERAS_2:
-            global_state.GLOBAL_STATE_TRACKER = self.tracker
+            patches.GLOBAL_STATE_TRACKER.install(lambda stock: self.tracker, global_state)
         elif keras.mixed_precision.global_policy().name != self.tracker.name:
             keras.mixed_precision.set_global_policy(self.tracker)

@@ -1,4 +1,4 @@
-"""What differs between the backends and versions of Keras."""
+"""Imports Keras, and hides what differs between its backends and versions."""
 
 from __future__ import annotations
 
@@ -13,15 +13,17 @@ from typing import Any
 import numpy as np
 
 from manyfit.runs.framework import import_keras
+from manyfit.training.compat import patches
 from manyfit.training.spec import nest
 
 keras = import_keras()
 IS_KERAS_2 = not hasattr(keras, "ops")
+KERAS_VERSION = (2, 0) if IS_KERAS_2 else tuple(map(int, keras.__version__.split(".")[:2]))
 BACKEND: str = keras.backend.backend()
 
 
 def is_on_a_gpu() -> bool:
-    """Or another accelerator. With `processes=0`, the framework may not use one that is there."""
+    """Tell whether the framework computes on an accelerator, and not only whether there is one."""
     framework = sys.modules[BACKEND]
     if BACKEND == "torch":
         return bool(keras.ops.zeros(()).device.type != "cpu")
@@ -31,7 +33,7 @@ def is_on_a_gpu() -> bool:
 
 
 def to_numpy(value: Any) -> Any:
-    """A copy, since a backend may reuse the memory of a variable."""
+    """Return a copy, since a backend may reuse the memory of a variable."""
     if IS_KERAS_2:
         return np.array(value)
     tensor = value.value if isinstance(value, keras.Variable) else value
@@ -39,7 +41,7 @@ def to_numpy(value: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """A metric's value without the framework, which the caller may not have imported."""
+    """Return a metric's value without the framework, which the caller may not have imported."""
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -53,7 +55,7 @@ def plain(value: Any) -> Any:
 
 
 def is_keras_own(obj: Any) -> bool:
-    """Whether a class or function comes with Keras."""
+    """Tell whether a class or function comes with Keras."""
     return str(getattr(obj, "__module__", "")).partition(".")[0] in ("keras", "tf_keras")
 
 
@@ -62,7 +64,7 @@ def overrides(model: Any, *methods: str) -> bool:
 
 
 def has_call(model: Any) -> bool:
-    """False for a model that only its `train_step` uses, as many GANs and VAEs are."""
+    """Return False for a model that only its `train_step` uses, as many GANs and VAEs are."""
     return type(model).call not in (keras.Model.call, keras.layers.Layer.call)
 
 
@@ -91,7 +93,7 @@ def train_one_step(model: Any, batch: Any) -> None:
         model.make_train_function()
         model.train_function(iter(sys.modules["tensorflow"].data.Dataset.from_tensors(batch)))
         return
-    # Its `train_on_batch` would ask for `steps_per_execution` batches.
+    # Keras 2's `train_on_batch` would ask for `steps_per_execution` batches.
     model.make_train_function()
     steps = int(model._steps_per_execution)
     model._steps_per_execution.assign(1)
@@ -114,7 +116,7 @@ def torch_loader(batches: Iterator[Any], as_tensor: Callable[[Any], Any]) -> Any
 
 
 def unbuilt_parts(model: Any) -> set[str]:
-    """Which of "layers", "metrics", "loss" and "optimizer" `build_like_fit` has yet to build."""
+    """Return those of "layers", "metrics", "loss" and "optimizer" that have yet to be built."""
     parts = {
         "layers": model._flatten_layers(),
         "metrics": [model._compile_metrics],
@@ -125,13 +127,13 @@ def unbuilt_parts(model: Any) -> set[str]:
 
 
 def can_build_early(model: Any) -> bool:
-    """Whether `build_like_fit` changes nothing on TensorFlow, where `fit` builds as it traces."""
+    """Tell whether `build_like_fit` changes nothing on TensorFlow, which builds as it traces."""
     has_unbuilt_layers = IS_KERAS_2 or "layers" in unbuilt_parts(model)
     return not (has_unbuilt_layers or overrides(model, "train_step") or model._distribute_strategy)
 
 
 def finalize_weights(model: Any) -> None:
-    """As `fit` does at its end: where the optimizer keeps a moving average, it takes over."""
+    """Put the optimizer's moving average in place of the weights, as `fit` does at its end."""
     if hasattr(model.optimizer, "finalize_variable_values"):
         model.optimizer.finalize_variable_values(model.trainable_weights)
     if BACKEND == "jax":
@@ -147,7 +149,7 @@ _left_open: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary(
 
 
 def left_xla_open(model: Any) -> bool:
-    """Whether a model has no XLA only since Keras chose so, inside `noting_xla_left_open`."""
+    """Tell whether a model lacks XLA only since Keras chose so, inside `noting_xla_left_open`."""
     return id(model) in _left_open and not model.jit_compile
 
 
@@ -156,34 +158,24 @@ def noting_xla_left_open() -> Iterator[None]:
     if BACKEND != "tensorflow" or IS_KERAS_2:
         yield
         return
-    owner = next(kind for kind in keras.Model.__mro__ if "compile" in vars(kind))
-    stock = owner.compile
 
-    @functools.wraps(stock)
-    def compile(model: Any, *args: Any, **kwargs: Any) -> None:
-        stock(model, *args, **kwargs)
-        given = inspect.signature(stock).bind(model, *args, **kwargs).arguments
-        _left_open.pop(id(model), None)
-        if given.get("jit_compile", "auto") == "auto":
-            _left_open[id(model)] = model
+    def noting(stock: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(stock)
+        def compile(model: Any, *args: Any, **kwargs: Any) -> None:
+            stock(model, *args, **kwargs)
+            given = inspect.signature(stock).bind(model, *args, **kwargs).arguments
+            _left_open.pop(id(model), None)
+            if given.get("jit_compile", "auto") == "auto":
+                _left_open[id(model)] = model
 
-    owner.compile = compile
-    try:
+        return compile
+
+    with patches.COMPILE.applied(noting):
         yield
-    finally:
-        owner.compile = stock
 
 
-@contextlib.contextmanager
-def without_tensorflow() -> Iterator[None]:
-    """Keep Keras from importing TensorFlow (3 s, 400 MB) only to seed it or ask for its types."""
+def without_tensorflow() -> contextlib.AbstractContextManager[Any]:
+    """Keep Keras from importing TensorFlow only to seed it or to ask for its types."""
     if "tensorflow" in sys.modules:
-        yield
-        return
-    from keras.src.utils.module_utils import tensorflow as lazy
-
-    before, lazy._available = lazy._available, False
-    try:
-        yield
-    finally:
-        lazy._available = before
+        return contextlib.nullcontext()
+    return patches.AVAILABILITY_OF_TENSORFLOW.applied(lambda stock: False)

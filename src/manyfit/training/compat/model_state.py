@@ -1,195 +1,61 @@
-"""A trial's state as plain values: all that a rebuilt model needs to go on as if never paused."""
+"""Copies a model's state to plain arrays, and puts such a copy back."""
 
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass, field, replace
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from manyfit.serialization import CannotTravel
 from manyfit.training.compat import untracked
-from manyfit.training.compat.global_state import (
-    RandomState,
-    global_seed_state,
-    set_global_seed_state,
-)
+from manyfit.training.compat.global_state import RandomState
 from manyfit.training.compat.keras_api import IS_KERAS_2, has_call, keras, to_numpy
 from manyfit.training.compat.structure import Structure, build_as, optimizers_of, structure_of
 from manyfit.training.spec import nest
 from manyfit.training.spec.plan import weights_so_far
-from manyfit.training.spec.serialized_snapshot import SerializedSnapshot, freeze, thaw
-from manyfit.training.trainer.scorer import Scorer
-
-#: The only functions in a snapshot that a disk may hold. `EarlyStopping` chooses one as it runs.
-COMPARISONS = {
-    f"{prefix}.{name}": getattr(module, name)
-    for prefix, module in (("numpy", np), *([] if IS_KERAS_2 else [("keras", keras.ops)]))
-    for name in ("less", "greater")
-}
 
 
 def variables_of(model: Any) -> list[Any]:
-    """With the states of seed generators, which a `.keras` file loses."""
-    slots = (slot for optimizer in optimizers_of(model) for slot in slots_of(optimizer))
-    return [*_own_variables(model), *slots]
+    """Return the model's and its optimizers' variables, with the seeds that a file would lose."""
+    return [variable for part in _parts_of(model) for variable in part]
 
 
-def assign(variables: list[Any], values: list[Any]) -> None:
-    shapes = [tuple(variable.shape) for variable in variables]
-    if shapes != [value.shape for value in values]:
+def saved_weights_of(model: Any) -> list[Any]:
+    """Return what a saved model's predictions depend on."""
+    return [*model.weights, *untracked.buffers_of(model)]
+
+
+def slots_of(optimizer: Any) -> list[Any]:
+    return list(optimizer.variables() if callable(optimizer.variables) else optimizer.variables)
+
+
+def values_of(variables: Iterable[Any]) -> list[Any]:
+    return [to_numpy(variable) for variable in variables]
+
+
+def assign(variables: Sequence[Any], values: Sequence[Any]) -> None:
+    if not fit_each_other(variables, values):
         raise RuntimeError(
             f"The rebuilt model has other variables ({len(variables)}) than the trained one "
             f"({len(values)}), or other shapes. A builder must give the same model on every call."
         )
     for variable, value in zip(variables, values, strict=True):
-        variable.assign(value)
+        if hasattr(variable, "assign"):
+            variable.assign(value)
+        else:  # A buffer of a PyTorch module.
+            variable.copy_(keras.ops.convert_to_tensor(value, value.dtype.name))
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    epoch: int
-    variables: list[Any]
-    randomness: RandomState
-    global_seed: Any
-    #: As `CallbackStates.take` gives them.
-    callbacks: dict[str, dict[str, Any]]
-    scorer: Scorer
-    #: Whether a callback has ended the training.
-    has_stopped: bool
-    build_config: Any
-    #: The values of its `untracked` state.
-    others: list[Any] = field(default_factory=list)
-    structure: Structure | None = None
-    #: The restorable changes of its `SideState`.
-    side_state: list[Any] = field(default_factory=list)
-    #: The names of the changes that it does not hold, and of those that it holds but that a
-    #: rebuilt trial would trace into its steps. Only a population's snapshots have any.
-    lost: list[str] = field(default_factory=list)
-    traced: list[str] = field(default_factory=list)
-    #: The batches that have been drawn from a generator of the trial's own for validation.
-    validation_batches: int = 0
-
-    @classmethod
-    def take(cls, epoch: int, model: Any, callbacks: dict[str, Any], scorer: Scorer) -> Snapshot:
-        values = [to_numpy(variable) for variable in variables_of(model)]
-        randomness, seed = RandomState.capture(), global_seed_state()
-        config = None if IS_KERAS_2 else model.get_build_config()
-        has_stopped = bool(model.stop_training)
-        others = untracked.read(untracked.state_of(model))
-        rest = has_stopped, config, others, structure_of(model)
-        return cls(epoch, values, randomness, seed, callbacks, scorer, *rest)
-
-    def freeze(self) -> SerializedSnapshot | None:
-        """None where something inside cannot be copied."""
-        parts = {"randomness": vars(self.randomness), "judge": vars(self.scorer)}
-        try:
-            frozen = freeze(
-                self.epoch,
-                {k: v for k, v in vars(self).items() if k != "scorer"} | parts,
-                COMPARISONS,
-            )
-        except CannotTravel:
-            return None
-        # A copy of a layer, held by a callback, would not be the one that trains.
-        if frozen.extras and frozen.extras.holds_keras:
-            return None
-        return replace(frozen, mode=self.scorer.mode)
-
-    @classmethod
-    def thaw(cls, frozen: SerializedSnapshot) -> Snapshot:
-        fields = thaw(frozen, COMPARISONS)
-        parts = {
-            "randomness": RandomState(**fields["randomness"]),
-            "scorer": Scorer(**fields.pop("judge")),
-        }
-        return cls(**fields | parts)
-
-    def restore(self, model: Any) -> None:
-        if len(variables_of(model)) < len(self.variables):  # It has yet to see a batch.
-            if not model.built and self.build_config:
-                model.build_from_config(self.build_config)
-            if self.structure:
-                build_as(self.structure, model)
-        if len(variables_of(model)) < len(self.variables):
-            build_optimizer(model.optimizer, model.trainable_variables)
-        assign(variables_of(model), self.variables)
-        untracked.write(untracked.state_of(model), self.others)
-        set_global_seed_state(self.global_seed)
-        self.randomness.install()
+def fit_each_other(variables: Iterable[Any], values: Iterable[Any]) -> bool:
+    return [tuple(v.shape) for v in variables] == [tuple(v.shape) for v in values]
 
 
-@dataclass(frozen=True)
-class WeightsUpdate:
-    """Gives the caller's model the state that its copy has reached in a worker."""
-
-    model: list[Any]
-    optimizers: list[list[Any]]
-    #: The values of its `untracked` state.
-    others: list[Any]
-    #: One row of inputs or else Keras's notes, with which to build a model that was passed unbuilt.
-    sample: Any
-    build_config: Any
-    structure: Structure | None
-    history: dict[str, list[Any]]
-    epochs: list[int]
-
-    @classmethod
-    def take(cls, model: Any, sample: Any, history: dict[str, list[Any]]) -> WeightsUpdate:
-        slots = [[to_numpy(variable) for variable in slots_of(o)] for o in optimizers_of(model)]
-        values = [to_numpy(variable) for variable in _own_variables(model)]
-        config = None
-        if sample is None and has_call(model):
-            config = model.save_spec() if IS_KERAS_2 else model.get_build_config()
-        others = untracked.read(untracked.state_of(model))
-        epochs = list(getattr(model.history, "epoch", []))
-        return cls(values, slots, others, sample, config, structure_of(model), history, epochs)
-
-    def __call__(self, model: Any) -> None:
-        # A model that the caller made under a `tf.distribute` strategy makes variables only there.
-        strategy = vars(model).get(
-            "_distribution_strategy" if IS_KERAS_2 else "_distribute_strategy"
-        )
-        with strategy.scope() if strategy else contextlib.nullcontext():
-            self._fill(model)
-
-    def _fits(self, model: Any) -> bool:
-        try:
-            return len(model.variables) == len(self.model)
-        except ValueError:  # Keras 2's, of an unbuilt `Sequential`, whose layers may be built.
-            return False
-
-    def _fill(self, model: Any) -> None:
-        if self.structure:
-            build_as(self.structure, model)
-        if not self._fits(model):
-            if self.sample is not None:
-                model(self.sample, training=False)
-            elif IS_KERAS_2:
-                (specs, *_), _ = self.build_config
-                model(nest.map_leaves(lambda spec: keras.Input(type_spec=spec), specs))
-            else:
-                model.build_from_config(self.build_config)
-        assign(_own_variables(model), self.model)
-        untracked.write(untracked.state_of(model), self.others)
-        for optimizer, values in zip(optimizers_of(model), self.optimizers, strict=False):
-            if len(slots_of(optimizer)) < len(values) and optimizer is model.optimizer:
-                build_optimizer(optimizer, model.trainable_variables)
-            # One optimizer object that was given to several models can serve only the first.
-            if [tuple(slot.shape) for slot in slots_of(optimizer)] == [v.shape for v in values]:
-                assign(slots_of(optimizer), values)
-        model.history = keras.callbacks.History()
-        model.history.history, model.history.epoch = self.history, self.epochs
-        model.history.set_model(model)
-
-
-def _own_variables(model: Any) -> list[Any]:
-    return weights_so_far(model) if IS_KERAS_2 else list(model.variables)
-
-
-def slots_of(optimizer: Any) -> list[Any]:
-    return list(optimizer.variables() if callable(optimizer.variables) else optimizer.variables)
+def digest_of(values: Iterable[Any]) -> bytes:
+    digest = hashlib.sha1(usedforsecurity=False)
+    for value in values:
+        digest.update(value.tobytes())
+    return digest.digest()
 
 
 def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
@@ -197,3 +63,122 @@ def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
         optimizer._create_all_weights(variables)
     elif not getattr(optimizer, "built", False):
         optimizer.build(variables)
+
+
+@dataclass(frozen=True)
+class ModelState:
+    """The values of all that training changes in a model, and how a fresh model gets the same."""
+
+    #: In the order of `variables_of`, and of `untracked.state_of`.
+    variables: list[Any]
+    untracked: list[Any]
+    build_config: Any
+    structure: Structure | None
+
+    @classmethod
+    def capture(cls, model: Any) -> ModelState:
+        values = values_of(variables_of(model)), values_of(untracked.state_of(model))
+        return cls(*values, None if IS_KERAS_2 else model.get_build_config(), structure_of(model))
+
+    def restore(self, model: Any) -> None:
+        if len(variables_of(model)) < len(self.variables):  # The model has yet to see a batch.
+            if not model.built and self.build_config:
+                model.build_from_config(self.build_config)
+            if self.structure:
+                build_as(self.structure, model)
+        if len(variables_of(model)) < len(self.variables):
+            build_optimizer(model.optimizer, model.trainable_variables)
+        assign(variables_of(model), self.variables)
+        # They do not fit a member of a population that has another batch size now.
+        if fit_each_other(state := untracked.state_of(model), self.untracked):
+            assign(state, self.untracked)
+
+
+@dataclass(frozen=True)
+class TrainingState:
+    """All that steps change, so that steps which were only tried can be undone."""
+
+    model: ModelState
+    metrics: list[Any]
+    random: RandomState
+
+    @classmethod
+    def capture(cls, model: Any) -> TrainingState:
+        metrics = values_of(model.metrics_variables)
+        return cls(ModelState.capture(model), metrics, RandomState.capture())
+
+    def restore(self, model: Any) -> None:
+        self.model.restore(model)
+        assign(model.metrics_variables, self.metrics)
+        self.random.install()
+
+    def digest(self) -> bytes:
+        return self.random.digest() + digest_of([*self.model.variables, *self.metrics])
+
+
+@dataclass(frozen=True)
+class WeightsUpdate:
+    """Gives the caller's model the state and the history that its copy has reached in a worker."""
+
+    state: ModelState
+    #: How many of the variables are the model's own, and how many are each optimizer's.
+    counts: list[int]
+    #: One row of inputs, or else Keras 2's specs, to build a model that was passed unbuilt.
+    sample: Any
+    input_specs: Any
+    history: dict[str, list[Any]]
+    epochs: list[int]
+
+    @classmethod
+    def capture(cls, model: Any, sample: Any, history: dict[str, list[Any]]) -> WeightsUpdate:
+        specs = model.save_spec() if IS_KERAS_2 and sample is None and has_call(model) else None
+        counts, epochs = [*map(len, _parts_of(model))], list(getattr(model.history, "epoch", []))
+        return cls(ModelState.capture(model), counts, sample, specs, history, epochs)
+
+    def __call__(self, model: Any) -> None:
+        # A model that the caller made under a `tf.distribute` strategy makes variables only there.
+        name = "_distribution_strategy" if IS_KERAS_2 else "_distribute_strategy"
+        strategy = vars(model).get(name)
+        with strategy.scope() if strategy else contextlib.nullcontext():
+            self._build(model)
+            replace(self.state, variables=self._values_for(model)).restore(model)
+        model.history = keras.callbacks.History()
+        model.history.history, model.history.epoch = self.history, self.epochs
+        model.history.set_model(model)
+
+    def _build(self, model: Any) -> None:
+        if self.state.structure:
+            build_as(self.state.structure, model)
+        if _has_as_many_variables(model, self.counts[0]):
+            return
+        if self.sample is not None:
+            model(self.sample, training=False)
+        elif IS_KERAS_2:
+            (specs, *_), _ = self.input_specs
+            model(nest.map_leaves(lambda spec: keras.Input(type_spec=spec), specs))
+        else:
+            model.build_from_config(self.state.build_config)
+
+    def _values_for(self, model: Any) -> list[Any]:
+        """Leave an optimizer as it is if it serves another model, which was given the same one."""
+        values = iter(self.state.variables)
+        fitting, *all_slots = ([next(values) for _ in range(count)] for count in self.counts)
+        for optimizer in optimizers_of(model):
+            slots = all_slots.pop(0) if all_slots else []
+            if len(slots_of(optimizer)) < len(slots) and optimizer is model.optimizer:
+                build_optimizer(optimizer, model.trainable_variables)
+            own = slots_of(optimizer)
+            fitting += slots if fit_each_other(own, slots) else values_of(own)
+        return fitting
+
+
+def _parts_of(model: Any) -> list[list[Any]]:
+    own = weights_so_far(model) if IS_KERAS_2 else list(model.variables)
+    return [own, *map(slots_of, optimizers_of(model))]
+
+
+def _has_as_many_variables(model: Any, count: int) -> bool:
+    try:
+        return len(model.variables) == count
+    except ValueError:  # Keras 2 raises it for an unbuilt `Sequential`, whose layers may be built.
+        return False

@@ -37,7 +37,7 @@ def build_as(structure: Structure, model: Any) -> None:
 
 
 def optimizers_of(model: Any) -> list[Any]:
-    """The compiled optimizer, and those that a custom `train_step` keeps on the model or in it."""
+    """Return the compiled optimizer, and those that a custom `train_step` keeps in the model."""
     kept = list(vars(model).values())
     if overrides(model, "train_step"):
         kept = nest.leaves([list(vars(layer).values()) for layer in model._flatten_layers()])
@@ -46,7 +46,7 @@ def optimizers_of(model: Any) -> list[Any]:
 
 
 def _is_optimizer(value: Any) -> bool:
-    """Keras 2 has two families of optimizers, whose bases are unrelated."""
+    """Recognize both of Keras 2's families of optimizers, whose bases are unrelated."""
     return is_a(value, "keras", "Optimizer", "OptimizerV2")
 
 
@@ -62,5 +62,5 @@ def _build(layer: Any, config: Any, children: list[Any]) -> None:
 
 
 def _children_of(layer: Any) -> list[Any]:
-    """Leave out the inputs, which a `Sequential` adds as it is built."""
+    """Return the inner layers without the inputs, which a `Sequential` adds as it is built."""
     return [child for child in layer._layers if not isinstance(child, keras.layers.InputLayer)]

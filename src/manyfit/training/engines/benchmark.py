@@ -1,101 +1,118 @@
-"""Two ways to take the same steps, timed on real batches and then undone."""
+"""Measures whether a group is faster as one stacked program, on real batches that are undone."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
-import hashlib
-import itertools
+import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from manyfit.training.compat.global_state import RandomState
-from manyfit.training.compat.keras_api import to_numpy
-from manyfit.training.compat.model_state import assign, variables_of
-from manyfit.training.engines.group_pass import Member
-from manyfit.training.engines.steps import Stacked, trying_to_stack
-from manyfit.training.engines.stock import fit_rows
-from manyfit.training.engines.tracing import Unsupported
-from manyfit.training.trainer.live_trial import LiveTrial
+from manyfit.devices.gpus import visible_gpus
+from manyfit.system import timings
+from manyfit.system.stopwatch import spending
+from manyfit.training.compat.keras_api import BACKEND, is_on_a_gpu, keras
+from manyfit.training.compat.model_state import TrainingState
+from manyfit.training.engines.base import Trainable
+from manyfit.training.engines.group_pass import Runner
+from manyfit.training.engines.group_size import worth_benchmarking_stacking
+from manyfit.training.engines.steps import StackedSteps, trying_to_stack
 
-# The fastest counts. The first may compile.
+#: A smaller gain may be noise.
+_MARGIN = 1.15
+#: The fastest round counts, since the first may compile.
 _ROUNDS = 3
-_STEPS_OF_A_STACKED_ROUND = 16
+_STEPS_OF_A_ROUND = 16
 
 
 class Timing(NamedTuple):
-    #: The seconds of one model's step on the compiled engine.
-    pace: float
-    #: Those of a step of the other way: of the whole stack, or of stock Keras.
-    rival: float
-    #: Whether the two were seen to leave every variable and generator the same, to the bit.
-    is_exact: bool = False
+    #: The seconds of one model's step, and of a step of the whole stack.
+    alone: float
+    stacked: float
+    #: Whether both ways left every variable and generator the same, to the bit.
+    is_exact: bool
+
+    def favours_stacking(self, group_size: int, *, on_a_gpu: bool) -> bool:
+        # On a CPU, groups must not show in a result. A GPU rounds differently in each run anyway.
+        return (self.is_exact or on_a_gpu) and self.stacked * _MARGIN < self.alone * group_size
 
 
-def against_stacking(members: Sequence[Member]) -> Timing | None:
-    """None where they cannot be stacked. It must be nobody's turn."""
-    trials, all_steps = [m.engine.trial for m in members], [m.steps for m in members]
-    stack = next(all_steps[0].stacks(0))
-    stack = dataclasses.replace(stack, count=min(stack.count, _STEPS_OF_A_STACKED_ROUND))
+class StackingBenchmark:
+    """Decides for each program and group size once, from a timing that this machine remembers."""
 
-    def in_turn() -> float:
+    def __init__(self) -> None:
+        #: None stands for a group that cannot be stacked.
+        self._timings: dict[tuple[object, ...], Timing | None] = {}
+
+    def stacking_pays(self, runners: Sequence[Runner]) -> bool:
+        """Tell whether a group should take these steps stacked. Call this outside of any scope."""
+        (compiled, steps), size = runners[0], len(runners)
+        # A validation leaves only sums, whose bits could agree by chance.
+        if steps.phase == "test" and not (compiled.largest_stack > 1 or is_on_a_gpu()):
+            return False
+        key = "stacking", steps.fingerprint, steps.length, size
+        if key not in self._timings:
+            if not worth_benchmarking_stacking(compiled, steps, size):
+                return False
+            self._timings[key] = _recall_or_measure((*key, *_setting()), runners)
+        timing = self._timings[key]
+        return timing is not None and timing.favours_stacking(size, on_a_gpu=is_on_a_gpu())
+
+
+def measure(runners: Sequence[Runner]) -> Timing | None:
+    """Time both ways, and leave the trials as they were. Return None if they cannot be stacked."""
+    trials, all_steps = [r.trial for r in runners], [r.steps for r in runners]
+    chunk = next(all_steps[0].chunks(0))
+    chunk = dataclasses.replace(chunk, count=min(chunk.count, _STEPS_OF_A_ROUND))
+
+    def one_by_one() -> float:
         seconds = 0.0
         for trial, steps in zip(trials, all_steps, strict=True):
             with trial.global_state.entered():
-                seconds += _timed(functools.partial(steps.run, stack), steps.wait)
+                seconds += _timed(functools.partial(steps.run, chunk), steps.wait)
                 steps.sync()
-        return seconds / len(members)
+        return seconds / len(runners)
 
-    def shortest_lap() -> None:
-        stacked = Stacked(all_steps)
-        stacked.run(stack)
+    def shortest_stacked_pass() -> None:
+        stacked = StackedSteps(all_steps)
+        stacked.run(chunk)
         stacked.sync()
 
     with _undone(trials), trying_to_stack(all_steps):
-        stacked = Stacked(all_steps)
-        # By turns, so that a slow spell of the machine falls on both.
+        stacked = StackedSteps(all_steps)
+        # The two alternate, so that a slow spell of the machine falls on both.
         rounds = [
-            (_timed(lambda: stacked.run(stack), stacked.wait), in_turn()) for _ in range(_ROUNDS)
+            (_timed(lambda: stacked.run(chunk), stacked.wait), one_by_one()) for _ in range(_ROUNDS)
         ]
-        rival, pace = (min(seconds) for seconds in zip(*rounds, strict=True))
-        outcome = _outcome(trials)
+        together, alone = (min(seconds) for seconds in zip(*rounds, strict=True))
+        outcome = [state.digest() for state in _states_of(trials)]
         stacked.sync()
-        is_exact = _outcome(trials) == outcome
-        setting_up = max(_timed(shortest_lap, all_steps[0].wait) - rival, 0.0)
-        rival = rival / stack.count + setting_up / all_steps[0].in_an_epoch
-        return Timing(pace / stack.count, rival, is_exact)
+        is_exact = [state.digest() for state in _states_of(trials)] == outcome
+        setting_up = max(_timed(shortest_stacked_pass, all_steps[0].wait) - together, 0.0)
+        together = together / chunk.count + setting_up / all_steps[0].source.steps_per_epoch
+        return Timing(alone / chunk.count, together, is_exact)
     return None
 
 
-def against_keras(member: Member, stacks: int) -> Timing | None:
-    """On the first so many stacks of an epoch, whose gathering counts. It must be nobody's turn."""
-    trial, steps, feed = member.engine.trial, member.steps, member.steps.feed
-    rows = feed.rows_of(0)
-    if not (count := min(stacks * steps.length, len(rows) // feed.batch_size)):
-        return None
+def _recall_or_measure(key: tuple[object, ...], runners: Sequence[Runner]) -> Timing | None:
+    match timings.recall(key):
+        case [alone, stacked, is_exact]:
+            return Timing(alone, stacked, bool(is_exact))
+    with spending("compiling"):
+        timing = measure(runners)
+    if timing is not None:
+        timings.remember(key, [*map(float, timing)])
+    return timing
 
-    def compiled() -> None:
-        trial.model.reset_metrics()
-        for stack in itertools.islice(filter(steps.is_whole, steps.stacks(0)), stacks):
-            steps.run(stack)
-        steps.wait()
-        steps.sync()
 
-    def pace_of(way: Callable[[], None]) -> float:
-        with _undone([trial]), trial.global_state.entered():
-            return min(_timed(way, steps.wait) for _ in range(_ROUNDS)) / count
-
-    def stock() -> None:
-        try:
-            fit_rows(trial, feed, rows[: count * feed.batch_size])
-        except Exception as error:  # It may lack the memory.
-            raise Unsupported from error
-
-    with contextlib.suppress(Unsupported):
-        return Timing(pace_of(compiled), pace_of(stock))
-    return None
+def _setting() -> tuple[object, ...]:
+    """Return what a timing depends on, beside the program and the processor."""
+    versions = keras.__version__, BACKEND, str(sys.modules[BACKEND].__version__)
+    variables = [os.environ.get(name) for name in ("XLA_FLAGS", "OMP_NUM_THREADS")]
+    return *versions, variables, [gpu.name for gpu in visible_gpus()]
 
 
 def _timed(run: Callable[[], None], wait: Callable[[], None]) -> float:
@@ -105,30 +122,19 @@ def _timed(run: Callable[[], None], wait: Callable[[], None]) -> float:
     return time.perf_counter() - began
 
 
-def _state_of(trial: LiveTrial) -> list[Any]:
-    return [*variables_of(trial.model), *trial.model.metrics_variables]
-
-
-def _outcome(trials: Sequence[LiveTrial]) -> bytes:
-    digest = hashlib.sha256()
+def _states_of(trials: Sequence[Trainable]) -> Iterator[TrainingState]:
     for trial in trials:
         with trial.global_state.entered():
-            digest.update(RandomState.capture().digest())
-            for variable in _state_of(trial):
-                digest.update(to_numpy(variable).tobytes())
-    return digest.digest()
+            state = TrainingState.capture(trial.model)
+        yield state
 
 
 @contextlib.contextmanager
-def _undone(trials: Sequence[LiveTrial]) -> Iterator[None]:
-    before = []
-    for trial in trials:
-        with trial.global_state.entered():
-            before.append(([*map(to_numpy, _state_of(trial))], RandomState.capture()))
+def _undone(trials: Sequence[Trainable]) -> Iterator[None]:
+    states = list(_states_of(trials))
     try:
         yield
     finally:
-        for trial, (values, randomness) in zip(trials, before, strict=True):
+        for trial, state in zip(trials, states, strict=True):
             with trial.global_state.entered():
-                assign(_state_of(trial), values)
-                randomness.install()
+                state.restore(trial.model)

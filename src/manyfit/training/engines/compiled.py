@@ -1,106 +1,169 @@
-"""The compiled engine: the epochs of `Model.fit`, with no Python between the steps."""
+"""The compiled engine: the epochs of `Model.fit`, with no Python between the steps.
+
+Trials of one program go through an epoch as a group, which reads each batch once.
+"""
 
 from __future__ import annotations
 
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from manyfit.system.stopwatch import spending
-from manyfit.training.batches.arrays import ArrayBatches
-from manyfit.training.compat import keras_api
-from manyfit.training.engines import stock
-from manyfit.training.engines.steps import Steps
-from manyfit.training.engines.tracing import Phase, Tracer, Unsupported
-from manyfit.training.trainer.live_trial import LiveTrial
+from manyfit.training.batches.base import Batches
+from manyfit.training.compat.keras_api import BACKEND
+from manyfit.training.compat.model_state import variables_of
+from manyfit.training.engines import stock, support
+from manyfit.training.engines.base import Circumstances, Control, Grouping, Logs, Trainable, is_due
+from manyfit.training.engines.benchmark import StackingBenchmark
+from manyfit.training.engines.compiled_trial import Check, CompiledTrial
+from manyfit.training.engines.group_pass import GroupPass, Runner, failing_together
+from manyfit.training.engines.group_size import group_size_for
+from manyfit.training.spec.tuning import Tuning
 
 
-class Compiled:
-    """One trial's epoch, in parts, so that a group can go through it together.
+class CompiledEngine:
+    """Trains trials whose steps can be traced.
 
-    Keras traces a step when it first takes it, and a callback may have changed the model by then.
-    So the steps are traced here at the same moments, and again when Keras would trace anew.
+    Args:
+        fuses: Whether the user has asked for groups that are stacked into one program.
+        check: Is given each newly traced training step, and may refuse it.
     """
 
-    #: Whether its steps draw from a global generator, which is the trial's own only in its turn.
-    steps_need_a_turn = False
+    def __init__(self, tuning: Tuning, *, fuses: bool = False, check: Check | None = None) -> None:
+        self._tuning, self._fuses, self._check = tuning, fuses, check
+        self._benchmark = StackingBenchmark()
+        self._trials: dict[Trainable, CompiledTrial] = {}
+        self._refusals: dict[Trainable, str] = {}
 
-    def __init__(self, trial: LiveTrial, tracer: Tracer) -> None:
-        self._trial, self._tracer = trial, tracer
-        self._traced: dict[Phase, tuple[Any, Steps | None]] = {}
-        #: Why the last step that could not be traced was refused.
-        self.refusal = ""
-        self._logs: dict[str, Any] = {}
+    def admit(self, trial: Trainable, circumstances: Circumstances) -> Grouping:
+        """Take a trial on. A pass over the whole model belongs here, before its step is traced."""
+        if refusal := circumstances.needs_stock_loop or support.obstacle(trial):
+            self._refusals[trial] = refusal
+            return Grouping()
+        compiled = _backends_class()(trial, circumstances, self._tuning, self._check)
+        self._trials[trial] = compiled
+        trial.callbacks.on_train_begin()
+        if trial.callbacks.runs_users_code("on_epoch_begin"):  # It may yet change the model.
+            return Grouping()
+        if (steps := compiled.steps("train")) is None:
+            self._give_up(compiled)
+            return Grouping()
+        size = group_size_for(compiled, steps, is_asked_for=self._fuses)
+        # With `processes=0`, the next builder may change the globals that a trace reads.
+        if trial.validation is not None and not trial.callbacks.has_own_hooks:
+            size = size if compiled.steps("test") or self._fuses else 1
+        compiled.wants_a_group = size > 1 or self._fuses
+        key = repr((steps.fingerprint, steps.source.key))
+        return Grouping(hashlib.sha256(key.encode()).hexdigest(), size)
 
-    def steps(self, phase: Phase) -> Steps | None:
-        """None where they cannot be proven the same as Keras's."""
-        model = self._trial.model
-        # `compile` and `make_train_function(force=True)` replace it; making it traces nothing.
-        getattr(model, f"make_{phase}_function")()
-        function = getattr(model, f"{phase}_function")
-        # On JAX it takes the variables as arguments, so freezing a layer has it traced anew.
-        key = function, keras_api.BACKEND == "jax" and list(map(id, model.trainable_variables))
-        if phase not in self._traced or self._traced[phase][0] != key:
-            self._traced[phase] = key, self._trace(phase)
-            self._trial.check_monitor()
-        return self._traced[phase][1]
+    def why_not(self, trial: Trainable) -> str | None:
+        return self._refusals.get(trial)
 
-    def begin_epoch(self) -> Steps | None:
-        self._trial.model.reset_metrics()
-        self._trial.callbacks.on_epoch_begin(self._trial.epoch)
-        return self.steps("train")
+    def train(self, trials: Sequence[Trainable], until: int, control: Control[Any]) -> None:
+        for group in _independent_groups(trials):
+            while due := [t for t in group if t in self._trials and is_due(t, until, control)]:
+                ended = []
+                for runners in _by_program(self._begin_epoch(due, control)):
+                    ended += self._go_through_an_epoch(runners, control)
+                control.after_epoch([trial for trial in ended if control.is_live(trial)])
+                for trial in due:
+                    if control.is_live(trial) and trial.is_over:
+                        control.finish(trial)
 
-    def end_training(self, steps: Steps) -> None:
-        steps.sync()
-        self._logs = dict(self._trial.model.get_metrics_result())
+    def evaluate(self, trial: Trainable, data: Batches) -> Logs:
+        compiled = self._trials[trial]
+        # A hook of the first validation may change the model, so Keras must not have traced it.
+        may_trace = data is trial.validation and not trial.callbacks.runs_users_code(
+            "on_test_begin"
+        )
+        if may_trace and (steps := compiled.steps("test")):
+            return compiled.evaluate(steps)
+        return stock.evaluate(trial.model, data)
 
-    def begin_validation(self) -> Steps | None:
-        """The steps that are to be taken now, if any are. Else Keras takes them, at once."""
-        trial = self._trial
-        if not trial.validates_in(trial.epoch):
-            return None
-        # A hook may change the model before Keras traces it, as only `evaluate` allows for.
-        steps = None if trial.callbacks.runs_users_code("on_test_begin") else self.steps("test")
-        if steps is None:
-            self._log_validation(stock.evaluate(trial, trial.validation, trial.callbacks))
-        else:
-            trial.callbacks.on_test_begin()
-            self.begin_measuring()
-        return steps
+    def describe(self, trial: Trainable) -> tuple[str, str]:
+        return self._trials[trial].describe()
 
-    def end_validation(self, steps: Steps) -> None:
-        logs = self.end_measuring(steps)
-        self._trial.callbacks.on_test_end(logs)
-        self._log_validation(logs)
+    def release(self, trial: Trainable) -> None:
+        self._trials.pop(trial, None)
+        self._refusals.pop(trial, None)
 
-    def end_epoch(self) -> None:
-        self._trial.callbacks.on_epoch_end(self._trial.epoch, self._logs)
+    def _give_up(self, compiled: CompiledTrial) -> None:
+        self._refusals[compiled.trial] = compiled.refusals["train"]
+        del self._trials[compiled.trial]
 
-    def measure(self, steps: Steps) -> dict[str, Any]:
-        """As `Model.evaluate` does, without callbacks."""
-        self.begin_measuring()
-        for stack in steps.stacks(0):
-            steps.run(stack)
-        return self.end_measuring(steps)
+    def _begin_epoch(self, trials: Sequence[Trainable], control: Control[Any]) -> list[Runner]:
+        runners = []
+        for trial in trials:
+            with control.scope(trial):
+                compiled = self._trials[trial]
+                if steps := compiled.begin_epoch():
+                    runners.append(Runner(compiled, steps))
+                else:
+                    self._give_up(compiled)
+        return runners
 
-    def begin_measuring(self) -> None:
-        self._trial.model.reset_metrics()
+    def _go_through_an_epoch(self, runners: list[Runner], control: Control[Any]) -> list[Trainable]:
+        def live(runners: Iterable[Runner]) -> Iterator[Runner]:
+            return (runner for runner in runners if control.is_live(runner.trial))
 
-    def end_measuring(self, steps: Steps) -> dict[str, Any]:
-        steps.sync()
-        return dict(keras_api.plain(self._trial.model.get_metrics_result()))
+        self._pass_over_the_data(runners, control)
+        validating = []
+        for compiled, steps in live(runners):
+            with control.scope(compiled.trial):
+                compiled.end_training(steps, len(runners))
+                if test_steps := compiled.begin_validation():
+                    validating.append(Runner(compiled, test_steps))
+        for group in _by_program(validating):
+            self._pass_over_the_data(group, control)
+            for compiled, steps in live(group):
+                with control.scope(compiled.trial):
+                    compiled.end_validation(steps)
+        for compiled, _ in live(runners):
+            with control.scope(compiled.trial):
+                compiled.end_epoch()
+        return [runner.trial for runner in runners]
 
-    def _log_validation(self, logs: dict[str, Any]) -> None:
-        self._logs |= {f"val_{name}": value for name, value in logs.items()}
+    def _pass_over_the_data(self, runners: list[Runner], control: Control[Any]) -> None:
+        with failing_together(runners, control):
+            can_stack = len(runners) > 1 and not any(r.steps.why_not_stacked for r in runners)
+            stacks = can_stack and (self._fuses or self._benchmark.stacking_pays(runners))
+            GroupPass(runners, control).run(stacks=stacks)
 
-    def _trace(self, phase: Phase) -> Steps | None:
-        feed = self._trial.train if phase == "train" else self._trial.validation
-        try:
-            if not isinstance(feed, ArrayBatches):
-                raise Unsupported("the data is not arrays")
-            with spending("compiling"):
-                return Steps(self._tracer, self._trial, phase, feed)
-        except Unsupported as refusal:
-            self.refusal = str(refusal)
-        except Exception as error:
-            # If the fault is the model's, Keras is about to raise it in its own words.
-            self.refusal = f"tracing raised {type(error).__name__}"
-        return None
+
+def _backends_class() -> type[CompiledTrial]:
+    """Import the one backend's tracer, and so no other framework."""
+    if BACKEND == "jax":
+        from manyfit.training.engines.jax import JaxTrial
+
+        return JaxTrial
+    if BACKEND == "torch":
+        from manyfit.training.engines.torch import TorchTrial
+
+        return TorchTrial
+    from manyfit.training.engines.tensorflow import TensorFlowTrial
+
+    return TensorFlowTrial
+
+
+def _independent_groups(trials: Sequence[Trainable]) -> Iterator[Sequence[Trainable]]:
+    """Part the trials that share a variable, such as a metric that their builders import."""
+    while len(trials) > 1:
+        taken: set[int] = set()
+        independent: list[Trainable] = []
+        others: list[Trainable] = []
+        for trial in trials:
+            own = set(map(id, [*variables_of(trial.model), *trial.model.metrics_variables]))
+            (others if own & taken else independent).append(trial)
+            taken |= own
+        yield independent
+        trials = others
+    yield trials
+
+
+def _by_program(runners: Iterable[Runner]) -> list[list[Runner]]:
+    """Group them anew, since a callback may have changed some of the models."""
+    groups: dict[object, list[Runner]] = {}
+    for runner in runners:
+        key = runner.steps.fingerprint, runner.trial.epoch, runner.steps.source.key
+        groups.setdefault(key, []).append(runner)
+    return list(groups.values())

@@ -1,102 +1,102 @@
-"""Trials of one program on their way through an epoch's batches, each of which is read once."""
+"""Takes the trials of one program through an epoch's batches, each of which is read once."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import itertools
-import statistics
-import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-from manyfit.training.batches.chunks import Chunk
-from manyfit.training.engines.choice import Engine
-from manyfit.training.engines.compiled import Compiled
-from manyfit.training.engines.steps import Stacked, Steps, trying_to_stack
-
-#: A block of work on one trial, which ends that trial alone if it raises.
-Turn = Callable[[Engine], contextlib.AbstractContextManager[None]]
+from manyfit.training.batches.base import Chunk
+from manyfit.training.engines.base import Control, Trainable
+from manyfit.training.engines.compiled_trial import CompiledTrial
+from manyfit.training.engines.steps import StackedSteps, Steps, trying_to_stack
 
 
-class Member(NamedTuple):
-    engine: Engine
-    compiled: Compiled
+class Runner(NamedTuple):
+    """One trial of a group, with the steps that it takes in this pass."""
+
+    compiled: CompiledTrial
     steps: Steps
 
-
-class Lap:
-    """The members take each stack of batches in turn or, if told so, stacked into one program."""
-
-    def __init__(self, members: Sequence[Member], turn: Turn) -> None:
-        self._members, self._turn = members, turn
-        self._trains = members[0].steps.phase == "train"
-        self._hungry = list(members)
-        self._paces: list[float] = []
-
     @property
-    def pace(self) -> float | None:
-        """The seconds of one member's step in turn, if enough were seen. The first may compile."""
-        return statistics.median(self._paces[1:]) if self._paces[1:] else None
+    def trial(self) -> Trainable:
+        return self.compiled.trial
+
+
+class GroupPass:
+    """Has the trials take each chunk one by one or, if told so, stacked into one program."""
+
+    def __init__(self, runners: Sequence[Runner], control: Control[Any]) -> None:
+        self._runners, self._control = runners, control
+        self._is_training = runners[0].steps.phase == "train"
+        #: The runners that have neither stopped nor failed.
+        self._running = list(runners)
 
     def run(self, *, stacks: bool) -> None:
-        lead = self._members[0]
-        epoch = lead.engine.trial.epoch if self._trains else 0
-        rest = self._take_stacked(lead.steps.stacks(epoch)) if stacks else None
-        for stack in lead.steps.stacks(epoch) if rest is None else rest:
-            self._take_in_turn(stack)
-            if not self._hungry:
+        first = self._runners[0]
+        epoch = first.trial.epoch if self._is_training else 0
+        rest = self._take_stacked(first.steps.chunks(epoch)) if stacks else None
+        for chunk in first.steps.chunks(epoch) if rest is None else rest:
+            self._take_one_by_one(chunk)
+            if not self._running:
                 break
 
-    def _take_stacked(self, stacks: Iterator[Chunk]) -> Iterator[Chunk] | None:
-        """Until a member stops, or a batch is short. What is left; None if nothing has changed."""
-        all_steps, rest = [member.steps for member in self._members], None
+    def _take_stacked(self, chunks: Iterator[Chunk]) -> Iterator[Chunk] | None:
+        """Take chunks until a trial stops or a batch is short, and return the other chunks.
+
+        Return None if the stack has failed, which leaves every model as it was.
+        """
+        all_steps, rest = [runner.steps for runner in self._runners], None
         with trying_to_stack(all_steps):
-            stacked, left_over = Stacked(all_steps), []
-            for stack in stacks:
-                if len(self._staying()) < len(all_steps) or not all_steps[0].is_whole(stack):
-                    left_over.append(stack)
+            stacked, left_over = StackedSteps(all_steps), []
+            for chunk in chunks:
+                if len(self._going_on()) < len(all_steps) or not all_steps[0].is_whole(chunk):
+                    left_over.append(chunk)
                     break
-                stacked.run(stack)
+                stacked.run(chunk)
             stacked.wait()
-            rest = itertools.chain(left_over, stacks)
+            rest = itertools.chain(left_over, chunks)
         if rest is not None:
             stacked.sync()
-            for member in self._members if self._trains else ():
-                member.engine.note_stacking(len(all_steps))
+            for compiled, _ in self._runners if self._is_training else ():
+                compiled.largest_stack = max(compiled.largest_stack, len(all_steps))
         return rest
 
-    def _staying(self) -> list[Member]:
-        """Between two stacks, where a trial may be told to stop."""
-        if not self._trains:
-            return self._hungry
-        for member in self._hungry:
-            member.engine.trial.on_batch()
-        return [m for m in self._hungry if not m.engine.trial.model.stop_training]
+    def _take_one_by_one(self, chunk: Chunk) -> None:
+        going_on, control = self._going_on(), self._control
+        if len(self._running) > 1:
+            chunk = self._runners[0].steps.as_tensors(chunk)
+        for runner in self._running:
+            if not control.is_live(runner.trial):
+                continue
+            needs_scope = runner.compiled.steps_need_scope
+            with (
+                control.scope(runner.trial) if needs_scope else failing_together([runner], control)
+            ):
+                # Told to stop, Keras takes one more step.
+                runner.steps.run(
+                    chunk if runner in going_on else dataclasses.replace(chunk, count=1)
+                )
+        self._running = [runner for runner in going_on if control.is_live(runner.trial)]
 
-    def _take_in_turn(self, stack: Chunk) -> None:
-        staying = self._staying()
-        if len(self._hungry) > 1:
-            stack = self._members[0].steps.as_tensors(stack)
-        began = time.perf_counter()
-        for member in self._hungry:
-            if not member.engine.is_gone:
-                needs_turn = member.compiled.steps_need_a_turn
-                with self._turn(member.engine) if needs_turn else failing(self._turn, member):
-                    # Told to stop, Keras takes one more step.
-                    last = dataclasses.replace(stack, count=1)
-                    member.steps.run(stack if member in staying else last)
-        self._paces.append((time.perf_counter() - began) / (stack.count * len(self._hungry)))
-        self._hungry = [member for member in staying if not member.engine.is_gone]
+    def _going_on(self) -> list[Runner]:
+        """Let the trials be stopped between two chunks, and return those that are not."""
+        if not self._is_training:
+            return self._running
+        for runner in self._running:
+            self._control.between_steps(runner.trial)
+        return [runner for runner in self._running if not runner.trial.model.stop_training]
 
 
 @contextlib.contextmanager
-def failing(turn: Turn, *members: Member) -> Iterator[None]:
-    """An error ends these. A compiled step runs none of the user's code, so needs no turn."""
+def failing_together(runners: Sequence[Runner], control: Control[Any]) -> Iterator[None]:
+    """End these trials on an error. A compiled step runs no Python of theirs, so needs no scope."""
     try:
         yield
     except Exception:
-        for member in members:
-            if not member.engine.is_gone:
-                with turn(member.engine):
+        for runner in runners:
+            if control.is_live(runner.trial):
+                with control.scope(runner.trial):
                     raise

@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from manyfit.system.stopwatch import spending
-from manyfit.training.batches import chunks
-from manyfit.training.batches.arrays import ArrayBatches
-from manyfit.training.batches.chunks import Chunk
-from manyfit.training.engines.tracing import Phase, Trace, Tracer, Unsupported
+from manyfit.training.batches.base import Chunk, ChunkSource
+from manyfit.training.engines.tracing import Phase, Trace, TraceRequest, Unsupported
 from manyfit.training.spec import nest
-from manyfit.training.trainer.live_trial import LiveTrial
+from manyfit.training.spec.tuning import Tuning
 
-# A stack of batches should stay in the processor's cache between being gathered and being read.
-_STACK_BYTES = 4 << 20
-# A `Stop` is heard only between two stacks.
-_LONGEST_STACK = 64
+#: A chunk should stay in the processor's cache between being gathered and being read.
+_CHUNK_BYTES = 4 << 20
 
 
-class Programs:
+class ProgramCache:
     """Compiled programs by fingerprint. The least recently used go first."""
 
     def __init__(self, most: int = 64, most_bytes: int = 256 << 20) -> None:
@@ -45,36 +41,51 @@ class Programs:
         return sum(size for _, size in self._kept.values())
 
 
-programs = Programs()
+programs = ProgramCache()
 
 
 @dataclass(frozen=True)
 class _Shape:
+    """The step for one size of batch, and its program for a chunk of `length` batches."""
+
     trace: Trace
     length: int
     program: Any
 
 
 class Steps:
-    """The training or the validation steps of one model on one feed, ready for each batch size."""
+    """The training or the validation steps of one model, ready for each size of batch."""
 
-    def __init__(self, tracer: Tracer, trial: LiveTrial, phase: Phase, feed: ArrayBatches) -> None:
-        self.phase, self.feed, model = phase, feed, trial.model
-        #: Why they could not be stacked, once that has been tried.
-        self.refusal: str | None = None
-        self._may_keep_data = trial.attempt == 1  # A later one may lack memory.
+    def __init__(
+        self,
+        trace: Callable[[TraceRequest], Trace],
+        model: Any,
+        phase: Phase,
+        source: ChunkSource,
+        tuning: Tuning,
+        *,
+        may_keep_data: bool,
+    ) -> None:
+        self.phase, self.source, self._may_keep_data = phase, source, may_keep_data
+        #: Why these steps could not be stacked, once that has been tried.
+        self.why_not_stacked: str | None = None
         self._shapes: dict[int, _Shape] = {}
         self._running: Trace | None = None
-        steps = self.in_an_epoch = min(feed.steps or feed.batches_in_a_lap, feed.batches_in_a_lap)
-        for size in feed.batch_sizes:
-            batch, is_first = feed.sample(size), not self._shapes
-            if any(leaf.dtype.kind == "U" for leaf in nest.leaves(batch)):
+        for size, batch in source.samples().items():
+            leaves = nest.leaves(batch)
+            if any(leaf.dtype.kind == "U" for leaf in leaves):
                 raise Unsupported("the data holds text")
-            trace = tracer(model, phase, batch, is_first_shape=is_first, epoch_steps=steps)
-            if trace.log_names != set(model.get_metrics_result()):
+            is_first = not self._shapes
+            traced = trace(
+                TraceRequest(model, phase, batch, is_first, source.steps_per_epoch, tuning)
+            )
+            if traced.log_names != set(model.get_metrics_result()):
                 raise Unsupported(f"`{phase}_step` returns other logs than the model's metrics")
-            length = _stack_length(batch) if size == feed.batch_size and trace.suits_a_loop else 1
-            self._shapes[size] = _Shape(trace, length, programs.get(trace, length))
+            batch_bytes, length = sum(leaf.nbytes for leaf in leaves), 1
+            if size == source.batch_size and traced.suits_a_loop:
+                length = max(1, min(tuning.longest_chunk, _CHUNK_BYTES // max(batch_bytes, 1)))
+            self._shapes[size] = _Shape(traced, length, programs.get(traced, length))
+            self.row_bytes = batch_bytes // size
 
     @property
     def fingerprint(self) -> str:
@@ -86,30 +97,36 @@ class Steps:
         return max(shape.length for shape in self._shapes.values())
 
     @property
-    def suits_a_stack(self) -> bool:
-        whole = self._shapes.get(self.feed.batch_size)
-        return whole is not None and whole.trace.suits_a_stack
+    def suits_stacking(self) -> bool:
+        whole = self._shapes.get(self.source.batch_size)
+        return whole is not None and whole.trace.suits_stacking
 
-    def is_whole(self, stack: Chunk) -> bool:
-        return stack.batch_size == self.feed.batch_size
+    def is_whole(self, chunk: Chunk) -> bool:
+        return chunk.batch_size == self.source.batch_size
 
-    def stacks(self, epoch: int) -> Iterator[Chunk]:
+    def chunks(self, epoch: int) -> Iterator[Chunk]:
         lengths = {size: shape.length for size, shape in self._shapes.items()}
         upload = next(iter(self._shapes.values())).trace.upload
-        return chunks.stacks(self.feed, epoch, lengths, upload, may_stay=self._may_keep_data)
+        chunks = self.source.chunks(epoch, lengths, upload, may_stay_on_gpu=self._may_keep_data)
+        while True:
+            with spending("input"):
+                chunk = next(chunks, None)
+            if chunk is None:
+                return
+            yield chunk
 
-    def as_tensors(self, stack: Chunk) -> Chunk:
-        """For a stack that several will take, each of which would copy its arrays."""
-        upload = self._shapes[stack.batch_size].trace.upload
+    def as_tensors(self, chunk: Chunk) -> Chunk:
+        """Upload a chunk once for several trials, each of which would copy its arrays."""
+        upload = self._shapes[chunk.batch_size].trace.upload
         with spending("input"):
-            return replace(stack, leaves=[*map(upload, stack.leaves)])
+            return replace(chunk, leaves=[*map(upload, chunk.leaves)])
 
-    def run(self, stack: Chunk) -> None:
-        shape = self._shapes[stack.batch_size]
+    def run(self, chunk: Chunk) -> None:
+        shape = self._shapes[chunk.batch_size]
         if self._running is not shape.trace:
             self.sync()
         self._running = shape.trace
-        shape.trace.run(shape.program, stack.leaves, stack.count)
+        shape.trace.run(shape.program, chunk.leaves, chunk.count)
 
     def wait(self) -> None:
         if self._running is not None:
@@ -121,48 +138,45 @@ class Steps:
             self._running.sync()
 
 
-class Stacked:
+class StackedSteps:
     """The steps of several models on whole batches, as one program on a copy of their state."""
 
-    def __init__(self, members: Sequence[Steps]) -> None:
-        """For steps of one fingerprint. Raises where the backend cannot stack them."""
-        for steps in members:
+    def __init__(self, all_steps: Sequence[Steps]) -> None:
+        """Stack steps of one fingerprint, or raise where the backend cannot."""
+        for steps in all_steps:
             steps.sync()
-        if not all(steps.feed.batch_size in steps._shapes for steps in members):
+        if not all(steps.source.batch_size in steps._shapes for steps in all_steps):
             raise Unsupported("the data is less than a batch")
-        shapes = [steps._shapes[steps.feed.batch_size] for steps in members]
-        # A power of two, so that a group that loses members is seldom compiled anew.
-        width = 1 << (len(members) - 1).bit_length()
+        shapes = [steps._shapes[steps.source.batch_size] for steps in all_steps]
+        # A power of two, so that a group that loses trials is seldom compiled anew.
+        width = 1 << (len(all_steps) - 1).bit_length()
         with spending("compiling"):
             self._program = programs.get(shapes[0].trace, shapes[0].length, width)
-        self._runner = shapes[0].trace.side_by_side([shape.trace for shape in shapes], width)
+        self._state = shapes[0].trace.stack([shape.trace for shape in shapes], width)
 
-    def run(self, stack: Chunk) -> None:
-        self._runner.run(self._program, stack.leaves, stack.count)
+    def run(self, chunk: Chunk) -> None:
+        self._state.run(self._program, chunk.leaves, chunk.count)
 
     def wait(self) -> None:
-        self._runner.wait()
+        self._state.wait()
 
     def sync(self) -> None:
-        """Leave each model its state. That is the end of this."""
-        self._runner.sync()
+        """Give each model its state. The stack must not be used afterwards."""
+        self._state.sync()
 
 
 @contextlib.contextmanager
-def trying_to_stack(members: Sequence[Steps]) -> Iterator[None]:
-    """An error ends the block, and leaves each its `refusal`.
+def trying_to_stack(all_steps: Sequence[Steps]) -> Iterator[None]:
+    """End the block on an error, and note on each of the steps why they are not stacked.
 
-    Apart, they show whose fault it was. It may also be that an operation has no batched form, or
-    that they need too much memory.
+    One by one, they then show whose fault it was. It may also be that an operation has no batched
+    form, or that the stack needs too much memory.
     """
     try:
         yield
     except Exception as error:
-        is_explained = isinstance(error, Unsupported)
-        for steps in members:
-            steps.refusal = str(error) if is_explained else f"it raised {type(error).__name__}"
-
-
-def _stack_length(batch: Any) -> int:
-    size = sum(leaf.nbytes for leaf in nest.leaves(batch))
-    return max(1, min(_LONGEST_STACK, _STACK_BYTES // max(size, 1)))
+        reason = (
+            str(error) if isinstance(error, Unsupported) else f"it raised {type(error).__name__}"
+        )
+        for steps in all_steps:
+            steps.why_not_stacked = reason

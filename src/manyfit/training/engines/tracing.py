@@ -3,32 +3,55 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeVar
+
+from manyfit.training.spec.tuning import Tuning
 
 Phase = Literal["train", "test"]
 T = TypeVar("T")
 
-#: Validation follows an epoch of training, which is several times as long.
-WEIGHT_OF_A_STEP = {"train": 1, "test": 4}
+#: A validation follows an epoch of training, which is several times as long.
+_WEIGHT_OF_A_STEP = {"train": 1, "test": 4}
 
 
 class Unsupported(Exception):
     """The compiled engine might not do what `Model.fit` does. The text says why."""
 
 
-class Runner(Protocol):
-    def run(self, program: Any, stack: list[Any], count: int) -> None:
-        """Take a step on each of the stack's first `count` batches."""
+@dataclass(frozen=True)
+class TraceRequest:
+    """Asks a backend to trace a model's `train_step` or `test_step` for one shape of batch."""
+
+    model: Any
+    phase: Phase
+    batch: Any
+    #: False for the shorter last batch.
+    is_first_shape: bool
+    steps_per_epoch: int
+    tuning: Tuning
+
+    @property
+    def epoch_length(self) -> int:
+        """The training steps that an epoch is reckoned to have, judged by this phase's steps."""
+        return self.steps_per_epoch * _WEIGHT_OF_A_STEP[self.phase]
+
+
+class StepState(Protocol):
+    """The variables of one model, or of a stack of them, as a compiled program changes them."""
+
+    def run(self, program: Any, chunk: list[Any], count: int) -> None:
+        """Take a step on each of the chunk's first `count` batches."""
 
     def wait(self) -> None:
-        """Until the device has taken those steps."""
+        """Wait until the device has taken those steps."""
 
     def sync(self) -> None:
         """Leave the state in the variables."""
 
 
-class Trace(Runner, Protocol):
-    """One model's `train_step` or `test_step`, traced for one shape of batch."""
+class Trace(StepState, Protocol):
+    """One model's step, traced for one shape of batch."""
 
     #: Equal only for traces that compute the same function of their state and their batch.
     fingerprint: str
@@ -40,29 +63,22 @@ class Trace(Runner, Protocol):
     retains: int
 
     @property
-    def suits_a_stack(self) -> bool:
+    def suits_stacking(self) -> bool:
         """False where it is known beforehand that a stack would fail, or gain nothing."""
 
     def compile(self, length: int, width: int = 1) -> Any:
-        """A program for a stack of `length` batches. It runs any trace of this fingerprint.
+        """Return a program for a chunk of `length` batches, for any trace of this fingerprint.
 
-        With a `width` it runs so many `side_by_side`, or else this raises.
+        With a `width`, the program is for a `stack` of so many models, or else this raises.
         """
 
-    def side_by_side(self, traces: Sequence[Trace], width: int) -> Runner:
-        """Up to `width` traces of this fingerprint, on a copy of their state until `sync`."""
+    def stack(self, traces: Sequence[Trace], width: int) -> StepState:
+        """Return a copy of the state of up to `width` traces of this fingerprint."""
 
     def upload(self, array: Any) -> Any:
-        """As the tensor that `run` would make of it, on the device."""
+        """Return the tensor on the device that `run` would make of an array."""
 
 
-class Tracer(Protocol):
-    def __call__(
-        self, model: Any, phase: Phase, batch: Any, *, is_first_shape: bool, epoch_steps: int
-    ) -> Trace:
-        """A later shape is that of the last batch. Raises `Unsupported`, or the model's error."""
-
-
-def members_at(members: Sequence[T], width: int) -> list[T]:
-    """The first one fills what is left of the width."""
-    return [*members, *[members[0]] * (width - len(members))]
+def padded_to(models: Sequence[T], width: int) -> list[T]:
+    """Fill the rest of a stack's width with its first model."""
+    return [*models, *[models[0]] * (width - len(models))]

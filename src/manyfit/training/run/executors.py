@@ -218,9 +218,10 @@ class InlineExecutor:
             from manyfit.training.trainer.trainer import Trainer
 
             self._line = _InlineLine(self._commands, deliver)
-            self._trainer = Trainer(self._line, raises=True)
+            self._trainer = Trainer(self._line, self._line.receive(), is_inline=True)
             deliver(0, Ready())
-        self._trainer.obey_next()
+        else:
+            self._trainer.obey_next()
 
     def close(self) -> None:
         """Cut the ties to the run and its data, since Keras's objects wait for a collection."""

@@ -34,6 +34,7 @@ from manyfit.training.spec.messages import Job
 from manyfit.training.spec.options import options_at
 from manyfit.training.spec.order import kind_of, longest_first
 from manyfit.training.spec.plan import PlannedTrial, Planner, named_models
+from manyfit.training.spec.tuning import Tuning
 from manyfit.training.trainer.shared_state import overlap_of
 
 
@@ -55,8 +56,10 @@ class Run:
         expected: int | None = None,
         holds: int = 0,
         pruner: Pruner | None = None,
+        tuning: Tuning | None = None,
     ) -> None:
         cluster.meet(arguments.cluster)
+        self._tuning = tuning or Tuning()
         self._arguments, self._first_points, self._holds = arguments, points, holds
         self._has_all_points = expected is None and not holds
         self._models = named_models(arguments.models)
@@ -152,6 +155,7 @@ class Run:
                 split=given.split,
                 has_many_trials=count > 1,
                 holds_trials=self._holds > 0,
+                tuning=self._tuning,
                 overlap=overlap_of(given.callbacks, arrays | piped),
             )
         self.directory = stack.enter_context(RunDirectory.claim(given.directory, monitor))

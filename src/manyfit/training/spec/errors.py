@@ -6,4 +6,4 @@ class SetupError(ValueError):
 
 
 class SkipTrial(Exception):
-    """Raise it in a builder to leave out a point that is not valid. That is no failure."""
+    """Raise this in a builder to leave out a point that is not valid. That is no failure."""

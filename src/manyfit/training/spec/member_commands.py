@@ -14,7 +14,7 @@ Shapes = list[tuple[int, ...]]
 
 @dataclass(frozen=True)
 class VariableLayout:
-    """How to read the variables in a member's snapshots: the model's, then its optimizers'."""
+    """Describes the variables in a member's snapshots: the model's, then its optimizers'."""
 
     #: The shape of each weight, whether it trains, and its place among the variables.
     shapes: Shapes
@@ -28,7 +28,7 @@ class VariableLayout:
 
     @property
     def seeds(self) -> Sequence[int]:
-        """Their places."""
+        """The places of the variables that hold seeds."""
         return sorted(set(range(self.count)) - set(self.places))
 
 
@@ -38,19 +38,19 @@ class UpdateMember:
 
     epoch: int
     params: Serialized
-    #: The state and the history that it takes over, and how to read the variables there.
+    #: The state and the history that the member takes over, and how to read the variables there.
     snapshot: SerializedSnapshot | None
     layout: VariableLayout | None
     #: How that snapshot's model was built, if its builder had other parameters than this one's.
     former: TrialSpec | None
     keeps_optimizer_state: bool
-    #: Not if its callbacks are made from other parameters than the snapshot's were.
+    #: False if the member's callbacks are made from other parameters than the snapshot's were.
     keeps_callback_states: bool
-    #: If it has not been rebuilt: the optimizer that it has, perhaps with another learning rate.
+    #: The optimizer of a member that has not been rebuilt, perhaps with another learning rate.
     optimizer: OptimizerSpec | None
     learning_rate: float | None
     weights: list[Any] | None
-    #: The metrics of the weights that it ends up with, to stand for its last epoch.
+    #: The metrics of the weights that the member ends up with, to stand for its last epoch.
     logs: dict[str, Any] | None
 
 

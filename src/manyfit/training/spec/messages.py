@@ -15,13 +15,14 @@ from manyfit.scheduler import events
 from manyfit.serialization import Failure, Payload
 from manyfit.training.spec.serialized_snapshot import SerializedSnapshot
 from manyfit.training.spec.trial import Serialized, TrialSpec
+from manyfit.training.spec.tuning import Tuning
 
 #: A file's size, and its two times of change. No write leaves all three as they were.
 Stamp = tuple[int, int, int]
 
 
 class Connection(Protocol):
-    """A worker's end of the conversation."""
+    """A worker's end of its connection to the coordinator."""
 
     def send(self, obj: object) -> None: ...
     def receive(self) -> Any: ...
@@ -32,7 +33,7 @@ class Connection(Protocol):
 class Job:
     """What all trials have in common. It is the first thing that a worker is sent."""
 
-    #: Opens as `Data`, without its `others`.
+    #: This opens as a `Data` without its `others`.
     data: Serialized
     monitor: str
     #: Whether the user named `monitor` or has something decided by it, so that a model needs it.
@@ -47,24 +48,27 @@ class Job:
     holds_trials: bool = False
     #: The key of the logs that get what the worker prints.
     logs: str = ""
-    #: As in `Observed`, of the trials that the directory holds.
+    #: What `Observed.received` had for the trials that the directory holds.
     received: Mapping[str, str] = field(default_factory=dict)
     #: What the callbacks have in common with the data: see `shared_state.py`.
     overlap: Mapping[Any, Any] = field(default_factory=dict)
+    tuning: Tuning = field(default_factory=Tuning)
 
 
 @dataclass(frozen=True)
 class OpenTrial:
+    """Has the worker build a trial, from a snapshot if there is one."""
+
     trial: int
     attempt: int
     spec: TrialSpec
     directory: Path
     snapshot: SerializedSnapshot | None
-    #: The epochs after which it waits for a `PruneReply`.
+    #: The epochs after which the trial waits for a `PruneReply`.
     rungs: Container[int] = ()
-    #: Whether it ends where its snapshot is.
+    #: Whether the trial ends where its snapshot is.
     is_pruned: bool = False
-    #: This worker's part of the trials of its kind that wait.
+    #: This worker's share of the waiting trials of the same kind.
     similar_waiting: int = 0
 
 
@@ -102,7 +106,7 @@ class GpuUnusable(events.Report):
 
 @dataclass(frozen=True)
 class Warned:
-    """Something of the caller's state did not arrive, and the user should know."""
+    """Carries a warning for the user."""
 
     text: str
 
@@ -120,6 +124,8 @@ class EpochLogged(events.Report):
 
 
 class FileUse(NamedTuple):
+    """The files that the user's code has opened."""
+
     #: By path, as it was opened: a relative one means the caller's working directory.
     read: dict[str, Stamp]
     #: Absolute paths.
@@ -135,7 +141,7 @@ class Observed(events.Report):
     #: trials something else.
     received: Mapping[str, str]
     changed: Sequence[str]
-    #: The paths that its callbacks need to themselves.
+    #: The paths that the trial's callbacks need to themselves.
     outputs: Sequence[str]
     #: Whether callbacks that seem only to watch have changed what the model reads.
     callbacks_act: bool
@@ -150,13 +156,13 @@ class PruneRequest(events.Report):
 
 @dataclass(frozen=True)
 class CommandsDone(events.Report):
-    #: What each returned, or its `Failure`.
+    #: Each command's answer, or its `Failure`.
     outcomes: Sequence[Any]
 
 
 @dataclass(frozen=True)
 class SecondsSpent:
-    """The worker's seconds since it last told, by what they went to."""
+    """The worker's seconds since its last such report, by what they went to."""
 
     seconds: Mapping[str, float]
 
@@ -174,7 +180,7 @@ class SavedModel:
     content: bytes
     #: The model without its weights, if Keras could not load the file without the user's code.
     skeleton: Payload | None
-    #: What a fresh model needs to take these weights: see `worker/structure.py`.
+    #: What a fresh model needs to take these weights: see `compat/structure.py`.
     structure: dict[str, Any] | None
 
 
@@ -189,11 +195,11 @@ class Finished(events.Ended):
     engine_reason: str
     jit_compile: bool
     model: SavedModel
-    #: For a model that is trained in place: gives the caller's model this one's state.
+    #: Gives the caller's model this one's state, where a model is trained in place.
     hand_back: Callable[[Any], None] | None
-    #: From before the end of training, so that a later call can go on for more epochs.
+    #: The state before the end of training, so that a later call can go on for more epochs.
     snapshot: SerializedSnapshot | None = None
-    #: Its "rows", "validation_rows" and "columns", as far as it has them.
+    #: The trial's "rows", "validation_rows" and "columns", as far as it has them.
     attachments: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -206,5 +212,5 @@ class Skipped(events.Ended):
 class Failed(events.Ended):
     failure: Failure
     is_setup_error: bool
-    #: Where only the scoring failed, as by a mistake in `after`.
+    #: The trained model, where only the scoring failed, as by a mistake in `after`.
     model: SavedModel | None = None

@@ -1,5 +1,7 @@
-"""A snapshot as JSON and raw arrays. The caller keeps it without a framework, and thawing one
-that comes from a disk runs no code."""
+"""A snapshot as JSON and raw arrays.
+
+The caller keeps one without a framework, and reading one that comes from a disk runs no code.
+"""
 
 from __future__ import annotations
 
@@ -30,29 +32,29 @@ class SerializedSnapshot:
     extras: Payload | None = None
     #: Whether "min" or "max" is best, for a pruner that judges the trial before it goes on.
     mode: str = "auto"
-    #: What it lacks, for which a trial that goes on from it may differ from one that never paused.
+    #: What the snapshot lacks, so that a resumed trial may differ from one that never paused.
     lacks: str | None = None
     #: The number of epochs by which a callback has planned those done, if one has.
     planned_epochs: int | None = None
 
 
-def freeze(epoch: int, value: Any, named: Mapping[str, object]) -> SerializedSnapshot:
-    """`named` has objects that `thaw` will be given too. Raises `CannotTravel`."""
-    freezer = _Freezer(named)
-    state = json.dumps(freezer.encode(value), separators=(",", ":")).encode()
-    extras = pack_to_keep(freezer.extras) if freezer.extras else None
-    return SerializedSnapshot(epoch, state, b"".join(freezer.arrays), extras)
+def serialize(epoch: int, value: Any, named: Mapping[str, object]) -> SerializedSnapshot:
+    """Encode a value, or raise `CannotTravel`. `deserialize` needs the same `named` objects."""
+    encoder = _Encoder(named)
+    state = json.dumps(encoder.encode(value), separators=(",", ":")).encode()
+    extras = pack_to_keep(encoder.extras) if encoder.extras else None
+    return SerializedSnapshot(epoch, state, b"".join(encoder.arrays), extras)
 
 
 def is_plain(value: Any, named: Mapping[str, object]) -> bool:
-    """Whether it freezes without `extras`."""
-    freezer = _Freezer(named)
-    freezer.encode(value)
-    return not freezer.extras
+    """Tell whether a value can be serialized without `extras`."""
+    encoder = _Encoder(named)
+    encoder.encode(value)
+    return not encoder.extras
 
 
-def thaw(frozen: SerializedSnapshot, named: Mapping[str, object]) -> Any:
-    extras = frozen.extras.open() if frozen.extras else ()
+def deserialize(serialized: SerializedSnapshot, named: Mapping[str, object]) -> Any:
+    extras = serialized.extras.open() if serialized.extras else ()
     mutable: list[Any] = []
 
     def remember(value: Any) -> Any:
@@ -60,7 +62,7 @@ def thaw(frozen: SerializedSnapshot, named: Mapping[str, object]) -> Any:
         return value
 
     def array(dtype: str, shape: list[int], start: int, end: int) -> Any:
-        flat = np.frombuffer(memoryview(frozen.arrays)[start:end], dtype)
+        flat = np.frombuffer(memoryview(serialized.arrays)[start:end], dtype)
         return remember(flat.reshape(shape).copy())
 
     makers: dict[str, Callable[..., Any]] = {
@@ -78,10 +80,10 @@ def thaw(frozen: SerializedSnapshot, named: Mapping[str, object]) -> Any:
         ((tag, arguments),) = members.items()
         return makers[tag](*arguments)
 
-    return json.loads(frozen.state, object_hook=make)
+    return json.loads(serialized.state, object_hook=make)
 
 
-class _Freezer:
+class _Encoder:
     """Writes all but JSON's scalars as `{tag: [arguments]}`."""
 
     def __init__(self, named: Mapping[str, object]) -> None:
@@ -89,7 +91,7 @@ class _Freezer:
         self.extras: list[Any] = []
         self._size = 0
         self._names = {id(value): name for name, value in named.items()}
-        #: By id: two references to one list, dict or array are to stay that.
+        #: The mutable values by id. Two references to one list, dict or array stay that.
         self._mutable: dict[int, tuple[int, object]] = {}
         self._open: set[int] = set()
 

@@ -10,21 +10,21 @@ from manyfit.runs.names import describe
 
 
 class Serialized(Protocol):
-    """Gives a copy of its own to each trial that opens it."""
+    """An object of which each trial opens a copy of its own."""
 
     def open(self) -> Any: ...
 
 
 @dataclass(frozen=True)
 class OptimizerSpec:
-    """One of Keras's own, by name."""
+    """One of Keras's own optimizers, by name."""
 
     name: str
     settings: dict[str, Any]
 
     @property
     def program(self) -> str:
-        """The same for two that differ only in the one setting that is a variable."""
+        """A text that optimizers share if they differ only in the rate, which is a variable."""
         rate = self.settings.get("learning_rate", 0.0)
         fixed = {**self.settings, "learning_rate": None if isinstance(rate, float) else rate}
         return repr((self.name.lower(), sorted(fixed.items())))
@@ -45,7 +45,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class TrialSpec:
-    """One trial."""
+    """What one trial is to train."""
 
     name: str
     repeat: int

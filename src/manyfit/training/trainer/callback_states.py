@@ -10,14 +10,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from manyfit.training.compat.keras_api import is_keras_own, keras, to_numpy
-from manyfit.training.compat.model_state import COMPARISONS, slots_of
+import numpy as np
+
+from manyfit.training.compat.keras_api import IS_KERAS_2, is_keras_own, keras, to_numpy
+from manyfit.training.compat.model_state import slots_of
 from manyfit.training.compat.structure import optimizers_of
 from manyfit.training.inspection.fingerprints import Fingerprinter
 from manyfit.training.inspection.state_finder import is_variable
 from manyfit.training.spec.serialized_snapshot import is_plain
 from manyfit.training.trainer.side_state import callbacks_by_name
 
+#: The only functions that a stored snapshot may hold. `EarlyStopping` chooses one as it runs.
+COMPARISONS = {
+    f"{prefix}.{name}": getattr(module, name)
+    for prefix, module in (("numpy", np), *([] if IS_KERAS_2 else [("keras", keras.ops)]))
+    for name in ("less", "greater")
+}
 #: What Keras sets on a callback, and sets again on the rebuilt one.
 _ATTACHMENTS = ("model", "_model", "params")
 #: Keras's callbacks that open their files anew, and the attributes that hold those.

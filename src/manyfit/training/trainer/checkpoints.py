@@ -1,30 +1,29 @@
-"""When a trial that goes on training sends a snapshot, from which a retry can start."""
+"""Decides when a trial that goes on training sends a snapshot, from which a retry can start."""
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from manyfit.training.spec.messages import Checkpoint
-from manyfit.training.trainer.live_trial import LiveTrial
-
-_SHARE_OF_THE_TIME = 0.02
-#: To have one every so many seconds, it spends up to the larger share.
+#: To have a checkpoint every so many seconds, a trial spends up to this larger share of its time.
 _INTERVAL, _LARGEST_SHARE = 2.0, 0.05
 
 
-class Checkpoints:
-    """One trial's: after each epoch, or less often where that would slow it."""
+class CheckpointSchedule:
+    """Asks for a checkpoint after each epoch, or less often if they would take over `share`."""
 
-    def __init__(self, send: Callable[[Checkpoint], None]) -> None:
-        self._send = send
-        self._due = 0.0
+    def __init__(self, share: float, clock: Callable[[], float] = time.monotonic) -> None:
+        self._share, self._clock, self._due = share, clock, 0.0
 
-    def on_epoch_end(self, trial: LiveTrial) -> None:
-        began = time.monotonic()
-        if began < self._due or trial.is_over:
-            return
-        if (snapshot := trial.snapshot()) is not None:
-            self._send(Checkpoint(trial.id, trial.attempt, snapshot))
-        cost = time.monotonic() - began
-        self._due = began + min(cost / _SHARE_OF_THE_TIME, max(_INTERVAL, cost / _LARGEST_SHARE))
+    @property
+    def is_due(self) -> bool:
+        return self._clock() >= self._due
+
+    @contextlib.contextmanager
+    def taking(self) -> Iterator[None]:
+        """Surround the taking of a checkpoint, whose cost decides when the next is due."""
+        began = self._clock()
+        yield
+        cost = self._clock() - began
+        self._due = began + min(cost / self._share, max(_INTERVAL, cost / _LARGEST_SHARE))

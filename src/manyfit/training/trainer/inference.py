@@ -1,4 +1,4 @@
-"""Evaluating or predicting with one saved model. Keras is imported only when that is done."""
+"""Evaluates or predicts with one saved model. Keras is imported only when that is done."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from manyfit.workers import output_marks
 
 @dataclass(frozen=True)
 class InferenceRequest:
-    """What all the models get."""
+    """The part of the work that is the same for all models."""
 
     method: Literal["evaluate", "predict"]
     data: inputs.Data
@@ -30,14 +30,14 @@ class InferenceRequest:
 
 @dataclass(frozen=True)
 class InferenceTask:
-    """One model."""
+    """The part of the work that belongs to one model."""
 
     trial: Trial
-    #: Those that it was trained on.
+    #: The columns that the model was trained on.
     columns: Columns
     #: The keyword arguments for each data argument that is a function.
     arguments: Mapping[str, Mapping[str, Any]]
-    #: The content of its file, for a host that may not see the run's directory.
+    #: The content of the model's file, for a host that may not see the run's directory.
     model_file: bytes | None = None
 
 
@@ -54,15 +54,14 @@ def apply_in_worker(request: InferenceRequest, task: InferenceTask) -> Any:
 
 def apply(request: InferenceRequest, task: InferenceTask) -> Any:
     import_keras()
-    from manyfit.training.batches.selection import source_of
+    from manyfit.training.batches.selection import batches_of
     from manyfit.training.compat.keras_api import plain
-    from manyfit.training.engines.stock import keras_arguments
 
-    source = source_of(_part_for(request, task), request.batch_size or 32, request.steps)
+    batches = batches_of(_part_for(request, task), request.batch_size or 32, request.steps)
     predicts = request.method == "predict"
     # To predict, a loss or metric of the user's own need not be found.
     model = _load(task.trial, **{"compile": False} if predicts else {}, **request.load_options)
-    with keras_arguments(model, source, request.batch_size) as arguments:
+    with batches.for_inference(model) as arguments:
         if predicts:
             return model.predict(**arguments, steps=request.steps, verbose=0)
         return plain(model.evaluate(**arguments, steps=request.steps, verbose=0, return_dict=True))
@@ -79,7 +78,7 @@ def _part_for(request: InferenceRequest, task: InferenceTask) -> inputs.Part:
 
 
 def _load(trial: Trial, **options: Any) -> Any:
-    """On other backends too Keras imports TensorFlow to load a model, though few layers need it."""
+    """Try to load a model without TensorFlow, which Keras imports though few layers need it."""
     from manyfit.training.compat.keras_api import without_tensorflow
 
     if "tensorflow" not in sys.modules:

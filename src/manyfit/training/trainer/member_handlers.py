@@ -1,57 +1,58 @@
-"""The errands of a population: each reads or changes one member between two epochs."""
+"""Carries out a population's commands, which read or change one member between two epochs."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterable
 from typing import Any, cast
 
-from manyfit.training.batches.arrays import ArrayBatches
 from manyfit.training.compat import keras_api
 from manyfit.training.compat.keras_api import BACKEND, IS_KERAS_2, to_numpy
 from manyfit.training.compat.model_state import (
-    Snapshot,
     assign,
     build_optimizer,
     slots_of,
+    values_of,
     variables_of,
 )
 from manyfit.training.compat.structure import optimizers_of
-from manyfit.training.engines import Engine
+from manyfit.training.engines.selection import Engines
 from manyfit.training.spec import member_commands as commands
 from manyfit.training.spec.member_commands import Shapes, UpdateMember, VariableLayout
 from manyfit.training.spec.trial import OptimizerSpec, TrialSpec
 from manyfit.training.trainer import probing
 from manyfit.training.trainer.building import make_optimizer
-from manyfit.training.trainer.live_trial import LiveTrial, refuse_loss
+from manyfit.training.trainer.finishing import evaluate
+from manyfit.training.trainer.live_trial import LiveTrial
+from manyfit.training.trainer.snapshots import Snapshot, refuse_loss
 from manyfit.workers.context import current
 
 
-def carry_out(command: commands.MemberCommand, engine: Engine) -> Any:
+def carry_out(command: commands.MemberCommand, trial: LiveTrial, engines: Engines) -> Any:
     """Return the answer to a command, for a member that is paused between two epochs."""
     match command:
         case commands.DescribeVariables():
-            return describe(engine)
+            return _layout_of(trial)
         case commands.GetMode():
-            return mode(engine)
+            return _mode_of(trial)
         case commands.GetWeights():
-            return weights(engine)
+            return values_of(trial.model.weights)
         case commands.Evaluate(others, on_training_data):
-            return measure(engine, others, on_training_data)
+            return _evaluate(trial, engines, others, on_training_data)
         case commands.IsLearningRate(spec, name):
-            return is_learning_rate(engine, spec, name)
+            return _is_learning_rate(trial, spec, name)
         case commands.GetShapes(spec):
-            return shapes_at(engine, spec)
+            return _shapes_at(trial, spec)
         case commands.UpdateMember():
-            return graft(engine, command)
+            return _update(trial, command)
         case commands.EndTraining():
-            return wind_up(engine)
+            return _end_training(trial)
 
 
-def describe(engine: Engine) -> VariableLayout:
-    trial = engine.trial
-    if trial.options["steps_per_epoch"] and not isinstance(trial.train, ArrayBatches):
+def _layout_of(trial: LiveTrial) -> VariableLayout:
+    if trial.options["steps_per_epoch"] and not trial.train.is_stateless:
         raise ValueError(
             "A population cannot read a data set by `steps_per_epoch`: it would begin anew in each "
             "generation, and never reach its later batches. Pass arrays, or a data set that ends."
@@ -70,54 +71,52 @@ def describe(engine: Engine) -> VariableLayout:
     )
 
 
-def mode(engine: Engine) -> str:
-    scorer = engine.trial.scorer
-    scorer.check(engine.trial.model, [scorer.monitor])
+def _mode_of(trial: LiveTrial) -> str:
+    scorer = trial.scorer
+    scorer.check(trial.model, [scorer.monitor])
     return scorer.mode
 
 
-def weights(engine: Engine) -> list[Any]:
-    return [to_numpy(weight) for weight in engine.trial.model.weights]
+def _evaluate(
+    trial: LiveTrial, engines: Engines, others: list[Any] | None, on_training_data: bool
+) -> dict[str, Any]:
 
-
-def measure(engine: Engine, others: list[Any] | None, on_training_data: bool) -> dict[str, Any]:
-    """The metrics of its weights, or those that it would have with others."""
-    trial, own = engine.trial, None if others is None else weights(engine)
+    own = None if others is None else values_of(trial.model.weights)
     try:
         if others is not None:
             assign(trial.model.weights, others)
-        logs = engine.evaluate(True)
+        logs = evaluate(trial, engines, validation=True)
         if on_training_data or not trial.scorer.monitor.startswith("val_"):
-            logs |= engine.evaluate(False)
+            logs |= evaluate(trial, engines, validation=False)
         return cast("dict[str, Any]", keras_api.plain(logs))
     finally:
         if own is not None:
             assign(trial.model.weights, own)
 
 
-def is_learning_rate(engine: Engine, spec: TrialSpec, name: str) -> bool:
-    with engine.trial.undoing_globals():
+def _is_learning_rate(trial: LiveTrial, spec: TrialSpec, name: str) -> bool:
+    with _undoing_globals(trial):
         return probing.is_only_the_learning_rate(spec, name)
 
 
-def shapes_at(engine: Engine, spec: TrialSpec) -> Shapes:
-    """Those of the weights that another point has. It raises what its builder raises."""
-    with engine.trial.undoing_globals(), probing.built(spec, _sample(engine.trial)) as model:
+def _shapes_at(trial: LiveTrial, spec: TrialSpec) -> Shapes:
+    with _undoing_globals(trial), probing.built(spec, trial.train.sample()) as model:
         return _shapes(model.weights)
 
 
-def graft(engine: Engine, changes: UpdateMember) -> VariableLayout:
-    trial, model, layout = engine.trial, engine.trial.model, describe(engine)
+def _update(trial: LiveTrial, changes: UpdateMember) -> VariableLayout:
+    model, layout = trial.model, _layout_of(trial)
     cast("dict[str, Any]", current().params).update(changes.params.open())
     settings = _new_settings(trial, changes.former) if changes.former else []
     if changes.snapshot is not None and changes.layout is not None:
-        if BACKEND == "torch" and (sample := _sample(trial)) is not None:
+        if BACKEND == "torch" and (sample := trial.train.sample()) is not None:
             keras_api.build_like_fit(model, sample)  # Else `fit` would, and draw a random number.
-        snapshot = Snapshot.thaw(changes.snapshot)
-        values = _inherited(model, layout, snapshot.variables, changes)
+        snapshot = Snapshot.deserialize(changes.snapshot)
+        values = _inherited(model, layout, snapshot.model.variables, changes)
         callbacks = snapshot.callbacks if changes.keeps_callback_states else {}
         refuse_loss(snapshot.lost, "is copied or rebuilt")
-        trial.restore(dataclasses.replace(snapshot, variables=values, callbacks=callbacks))
+        state = dataclasses.replace(snapshot.model, variables=values)
+        trial.state.restore(dataclasses.replace(snapshot, model=state, callbacks=callbacks))
         trial.scorer = snapshot.scorer
     if changes.former is not None:
         trial.scorer.disown_logs()
@@ -137,27 +136,24 @@ def graft(engine: Engine, changes: UpdateMember) -> VariableLayout:
     return layout
 
 
-def wind_up(engine: Engine) -> None:
-    """The epoch that it has done was its last."""
-    trial = engine.trial
+def _end_training(trial: LiveTrial) -> None:
     trial.options = {**trial.options, "epochs": trial.epoch}
 
 
 def _make_variables(trial: LiveTrial) -> None:
-    """Those that the first step would make."""
+    """Make the variables that the first step would make."""
     model, before = trial.model, len(variables_of(trial.model))
     with trial.distribution.building():
-        probing.make_weights(model, _sample(trial))
+        probing.make_weights(model, trial.train.sample())
         build_optimizer(model.optimizer, model.trainable_variables)
     if len(variables_of(model)) != before:
-        trial.on_begun()  # What it has now is how it began.
+        trial.on_begun()  # What the member has now is how it began.
 
 
 def _inherited(
     model: Any, own: VariableLayout, given: list[Any], changes: UpdateMember
 ) -> list[Any]:
-    """A value for each variable: the given weights, and the given seeds and optimizer's state
-    where this model has their like."""
+    """Return a value for each variable: the given one, wherever this model has its like."""
     theirs, variables = changes.layout, variables_of(model)
     assert theirs is not None
     taken = dict(zip(own.places, theirs.places, strict=True))
@@ -171,11 +167,11 @@ def _inherited(
 
 
 def _new_settings(trial: LiveTrial, former: TrialSpec) -> list[tuple[Any, Any]]:
-    """The variables that a fresh model has from its changed parameters, and their values.
+    """Return the variables that a fresh model has from its changed parameters, and their values.
 
-    The state that it is about to take over would undo them.
+    The state that the model is about to take over would undo them.
     """
-    with trial.undoing_globals(), probing.built(former, _sample(trial)) as model:
+    with _undoing_globals(trial), probing.built(former, trial.train.sample()) as model:
         before = {role: to_numpy(variable) for role, variable in _settings(model).items()}
     return [
         (variable, to_numpy(variable))
@@ -186,7 +182,7 @@ def _new_settings(trial: LiveTrial, former: TrialSpec) -> list[tuple[Any, Any]]:
 
 
 def _settings(model: Any) -> dict[tuple[str, int], Any]:
-    """The learning rates, and the single numbers among the weights that do not train."""
+    """Return the learning rates, and the single numbers among the weights that do not train."""
     rates = (getattr(_inner(o), "_learning_rate", None) for o in optimizers_of(model))
     numbers = {id(w) for w in model.non_trainable_weights if math.prod(w.shape) == 1}
     found = {("rate", n): rate for n, rate in enumerate(rates) if hasattr(rate, "assign")}
@@ -197,18 +193,19 @@ def _adjust(model: Any, optimizer: OptimizerSpec, *, restarts: bool) -> None:
     old, new = _inner(model.optimizer), make_optimizer(optimizer)
     if restarts:
         build_optimizer(new, model.trainable_variables)
-        assign(slots_of(old), [to_numpy(slot) for slot in slots_of(new)])
+        assign(slots_of(old), values_of(slots_of(new)))
     if IS_KERAS_2 and hasattr(new._learning_rate, "assign"):  # It is none of the slots there.
         old.learning_rate = to_numpy(new.learning_rate)
 
 
 def _inner(optimizer: Any) -> Any:
-    """Mixed precision wraps it."""
+    """Return the optimizer that mixed precision has wrapped, or else this one."""
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
-def _sample(trial: LiveTrial) -> Any:
-    return trial.train.sample() if isinstance(trial.train, ArrayBatches) else None
+def _undoing_globals(trial: LiveTrial) -> contextlib.AbstractContextManager[None]:
+    """Surround a call of the builder whose model is only looked at."""
+    return trial.own_globals.undoing() if trial.own_globals else contextlib.nullcontext()
 
 
 def _shapes(arrays: Iterable[Any]) -> Shapes:

@@ -1,4 +1,4 @@
-"""What a parameter does to a model, learned by calling the builder and never from its name."""
+"""Learns what a parameter does to a model by calling the builder and never from its name."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _USES = (
 
 @contextlib.contextmanager
 def built(spec: TrialSpec, sample: Any) -> Iterator[Any]:
-    """A model to look at, with its weights. No trial's random numbers go into it."""
+    """Yield a model to look at, with its weights. It takes no trial's random numbers."""
     params = spec.params.open()
     with _apart(params):
         model = _build(spec.recipe.open(), spec, params)
@@ -49,9 +49,9 @@ def make_weights(model: Any, sample: Any) -> None:
 
 
 def is_only_the_learning_rate(spec: TrialSpec, name: str) -> bool:
-    """Whether the builder hands this parameter to the optimizer, and does nothing else with it.
+    """Tell whether the builder hands a parameter to the optimizer, and does nothing else with it.
 
-    It is given a stand-in that has no value. If it gets by without one, and only the optimizer
+    The builder gets a stand-in that has no value. If it gets by without one, and only the optimizer
     keeps the stand-in, then every value gives the same model but for that one variable.
     """
     uses: list[str] = []
@@ -75,11 +75,11 @@ def is_only_the_learning_rate(spec: TrialSpec, name: str) -> bool:
 
 
 class _Used(BaseException):
-    """No `except Exception` of the builder's is to go on from it."""
+    """Ends the builder in a way that no `except Exception` catches."""
 
 
 def _stand_in(uses: list[str]) -> object:
-    """It passes for a float. Keras keeps it as it is, since a learning rate may be a function."""
+    """Return an object that passes for a float. Keras keeps it, since a rate may be a function."""
 
     def use(*_: Any, **__: Any) -> None:
         uses.append("used")

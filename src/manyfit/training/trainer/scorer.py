@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -12,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from manyfit.runs.trial import history_of
-from manyfit.training.compat import untracked
 from manyfit.training.compat.keras_api import to_numpy
+from manyfit.training.compat.model_state import assign, digest_of, saved_weights_of, values_of
 from manyfit.training.spec.direction import is_negated, mode_by_name
 from manyfit.training.spec.errors import SetupError
 from manyfit.training.spec.messages import Job
@@ -21,7 +20,7 @@ from manyfit.training.spec.messages import Job
 
 @dataclass
 class Scorer:
-    """Plain values only, so that it can be part of a snapshot."""
+    """Keeps a trial's logs and its best weights. Snapshots store these fields by their names."""
 
     monitor: str
     is_required: bool
@@ -57,15 +56,15 @@ class Scorer:
 
     def see_weights(self, model: Any) -> None:
         """Note the weights that the next logs will describe."""
-        self._candidate = _weights(model) if self.restores_best else None
+        self._candidate = values_of(saved_weights_of(model)) if self.restores_best else None
         self._digests.append(digest_of_weights(model) if self.has_callbacks else None)
 
     def see_last_weights(self, model: Any) -> None:
-        """Call this before the end of training, which may replace them with their average."""
+        """Note the last weights before the end of training, which may average them."""
         self._digests[-1] = self._digests[-1] or digest_of_weights(model)
 
     def see_logs(self, model: Any, logs: dict[str, Any], *, is_complete: bool) -> None:
-        """`is_complete` is False for an epoch that skipped validation."""
+        """Add an epoch's logs. `is_complete` is False for an epoch that skipped validation."""
         self.logs.append(logs)
         if is_complete or self.monitor in logs:
             self.check(model, logs)
@@ -82,34 +81,32 @@ class Scorer:
             self._digests.append(digest_of_weights(model))
 
     def disown_logs(self) -> None:
-        """The model has other settings now, so no epoch's logs describe it."""
+        """Note that the model has other settings now, so that no epoch's logs describe it."""
         self._digests = [b"-"] * len(self._digests)
         self._best_weights = self._best_epoch = None
 
     def settle(
         self,
         model: Any,
-        evaluate: Callable[[bool], dict[str, Any]],
+        evaluate: Callable[..., dict[str, Any]],
         ask_callbacks: Callable[[dict[str, Any]], dict[str, Any]],
     ) -> dict[str, Any]:
         """Give the model its final weights, and return their metrics.
 
-        For weights that no epoch has measured, `evaluate(validation)` gives the model's metrics,
+        For weights that no epoch has measured, `evaluate(validation=)` gives the model's metrics,
         and `ask_callbacks(logs)` adds a `monitor` that a callback computes.
         """
         if self._best_epoch is not None:
             assert self._best_weights is not None
-            count = len(model.weights)
-            model.set_weights(self._best_weights[:count])
-            untracked.write(untracked.buffers_of(model), self._best_weights[count:])
+            assign(saved_weights_of(model), self._best_weights)
             return dict(self.logs[self._best_epoch])
         logs = self._logs_describing(model)
         if logs is not None and (self.monitor in logs or not self.monitor.startswith("val_")):
             return dict(logs)
         stale = logs or (self.logs[-1] if self.logs else {})
-        fresh = evaluate(True)
+        fresh = evaluate(validation=True)
         if not self.monitor.startswith("val_"):
-            fresh |= evaluate(False)
+            fresh |= evaluate(validation=False)
         if logs is None and self.monitor in stale and self.monitor not in fresh:
             weights = digest_of_weights(model)
             fresh = ask_callbacks({k: v for k, v in (stale | fresh).items() if k != self.monitor})
@@ -170,7 +167,7 @@ def cannot_score(monitor: str) -> SetupError:
 
 
 def _direction(model: Any, name: str) -> str | None:
-    """What the metric says of itself, as Keras's own do, or else what its name says."""
+    """Return the mode that a metric declares, as Keras's own do, or else that of its name."""
     names = _without_output(model, name), name
     for metric in _flatten(model.metrics):
         if metric.name in names and (direction := getattr(metric, "_direction", None)):
@@ -181,7 +178,7 @@ def _direction(model: Any, name: str) -> str | None:
 
 
 def _without_output(model: Any, name: str) -> str:
-    """With several outputs, a name begins with the output's, which tells no direction."""
+    """Strip the name of an output, which tells no direction, from that of its metric."""
     compiled = getattr(getattr(model, "_compile_metrics", None), "_flat_metrics", None) or ()
     outputs = {getattr(metrics, "output_name", None) for metrics in compiled} - {None}
     if len(named := getattr(model, "output_names", None) or ()) > 1:
@@ -193,16 +190,5 @@ def _flatten(metrics: Any) -> list[Any]:
     return [leaf for m in metrics for leaf in (m, *_flatten(getattr(m, "metrics", ())))]
 
 
-def _saved(model: Any) -> list[Any]:
-    return [*model.weights, *untracked.buffers_of(model)]
-
-
-def _weights(model: Any) -> list[Any]:
-    return [to_numpy(weight) for weight in _saved(model)]
-
-
 def digest_of_weights(model: Any) -> bytes:
-    digest = hashlib.sha1(usedforsecurity=False)
-    for weight in _saved(model):
-        digest.update(to_numpy(weight).tobytes())
-    return digest.digest()
+    return digest_of(map(to_numpy, saved_weights_of(model)))

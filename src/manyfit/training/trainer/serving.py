@@ -14,15 +14,15 @@ from manyfit.training.trainer.importing import import_keras_quickly
 from manyfit.workers import output_marks
 
 
-def serve(placement: Placement, line: Connection) -> None:
-    """What a pool's worker runs for the length of a `fit`."""
+def serve(placement: Placement, connection: Connection) -> None:
+    """Import Keras, and then work for one run in a pool's worker."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    tuning = (
+    allocator = (
         contextlib.nullcontext() if placement.uuids else keeping_freed_memory(placement.threads)
     )
-    with output_marks.diverting(), tuning:
+    with output_marks.diverting(), allocator:
         if "keras" not in sys.modules:
             import_keras_quickly()
-        from manyfit.training.trainer.trainer import Trainer
+        from manyfit.training.trainer import trainer
 
-        Trainer(FileSyncConnection(line) if placement.is_remote else line).serve()
+        trainer.serve(FileSyncConnection(connection) if placement.is_remote else connection)

@@ -20,9 +20,9 @@ from manyfit.training.compat.keras_api import keras, to_numpy
 from manyfit.training.compat.model_state import variables_of
 from manyfit.training.distribute.base import AroundMethods
 from manyfit.training.distribute.hooks import wrapping
+from manyfit.training.engines.callbacks import TrialCallbacks
 from manyfit.training.spec import nest
 from manyfit.training.spec.errors import SetupError
-from manyfit.training.trainer.trial_callbacks import TrialCallbacks
 
 _HOOKS = [
     f"on_{what}_{edge}"
@@ -186,7 +186,7 @@ def _checksum(content: bytes) -> int:
 
 def _checksum_of_feed(feed: ArrayBatches) -> int:
     """Digest the order of the rows, and all their values."""
-    checksum = zlib.crc32(feed.rows_of_lap(0).astype("int64").tobytes())
+    checksum = zlib.crc32(feed.rows_of_pass(0).astype("int64").tobytes())
     size = sum(array.nbytes for array in nest.leaves(feed.sample(1)))
     step = max(1, _BYTES_AT_ONCE // max(size, 1))
     for start in range(0, len(feed.rows), step):

@@ -1,8 +1,4 @@
-"""Traced steps on JAX.
-
-jaxprs      programs without their scalar constants
-threefry    faster random numbers
-"""
+"""Traces steps on JAX. `passes` has what rewrites them."""
 
 from __future__ import annotations
 
@@ -14,8 +10,9 @@ import jax
 import numpy as np
 
 from manyfit.training.compat.keras_api import is_on_a_gpu
-from manyfit.training.engines.jax.jaxprs import Lifted
-from manyfit.training.engines.tracing import WEIGHT_OF_A_STEP, Phase, Unsupported, members_at
+from manyfit.training.engines.compiled_trial import CompiledTrial
+from manyfit.training.engines.jax.passes.lifting import Lifted
+from manyfit.training.engines.tracing import TraceRequest, Unsupported, padded_to
 from manyfit.training.spec import nest
 
 # XLA's older code generator for CPUs gives the same numbers, in half the time to compile and up to
@@ -23,32 +20,35 @@ from manyfit.training.spec import nest
 _QUICK_ON_CPU: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
 # Unoptimized, it compiles six times as fast again, and runs several times as long. It also rounds
 # differently, so the rule goes by the data alone.
-_RAW_ON_CPU = _QUICK_ON_CPU | {"xla_backend_optimization_level": 0}
-_STEPS_THAT_DWARF_A_RAW_ONE = 200
+_UNOPTIMIZED_ON_CPU = _QUICK_ON_CPU | {"xla_backend_optimization_level": 0}
 
 _FORMS_TO_KEEP = 64
 #: For the forms that were lowered last, the fingerprint and whether the program convolves.
 _lowered: dict[Hashable, tuple[str, bool]] = {}
 
 
+class JaxTrial(CompiledTrial):
+    def trace(self, request: TraceRequest) -> JaxTrace:
+        return JaxTrace(request)
+
+
 class JaxTrace:
-    """Keras's steps on JAX are pure functions of the variables, so a program holds no model."""
+    """A step as a pure function of the variables, so that its program holds no model."""
 
     retains = 0
-    suits_a_stack = True
+    suits_stacking = True
 
-    def __init__(
-        self, model: Any, phase: Phase, batch: Any, *, is_first_shape: bool, epoch_steps: int
-    ) -> None:
+    def __init__(self, request: TraceRequest) -> None:
+        model, phase, batch = request.model, request.phase, request.batch
         groups = [model.trainable_variables, model.non_trainable_variables]
         groups += [model.optimizer.variables] if phase == "train" else []
         groups = [list(group) for group in (*groups, model.metrics_variables)]
         self._variables = nest.leaves(groups)
         self._state: list[Any] | None = None
         self._options: dict[str, Any] = {}
-        if not (is_first_shape or is_on_a_gpu()):
-            is_dwarfed = epoch_steps * WEIGHT_OF_A_STEP[phase] > _STEPS_THAT_DWARF_A_RAW_ONE
-            self._options = _RAW_ON_CPU if is_dwarfed else _QUICK_ON_CPU
+        if not (request.is_first_shape or is_on_a_gpu()):
+            is_hidden = request.epoch_length > request.tuning.steps_to_hide_unoptimized
+            self._options = _UNOPTIMIZED_ON_CPU if is_hidden else _QUICK_ON_CPU
 
         def step(state: list[Any], leaves: list[Any]) -> list[Any]:
             # Keras passes the batch through `jax.jit`, which sorts the keys of a dict.
@@ -68,7 +68,7 @@ class JaxTrace:
         self._lifted = Lifted(jaxpr)
         form = self._lifted.form
         digest, convolves = known = _lowered.pop(form, None) or self._lower()
-        self.fingerprint = digest + "-raw" * (self._options is _RAW_ON_CPU)
+        self.fingerprint = digest + "-raw" * (self._options is _UNOPTIMIZED_ON_CPU)
         if form is not None:
             _lowered[form] = known
             if len(_lowered) > _FORMS_TO_KEEP:
@@ -76,11 +76,11 @@ class JaxTrace:
         self.suits_a_loop = is_on_a_gpu() or not convolves
 
     def compile(self, length: int, width: int = 1) -> Any:
-        def steps(state: list[Any], constants: Any, stack: list[Any], count: Any) -> Any:
+        def steps(state: list[Any], constants: Any, chunk: list[Any], count: Any) -> Any:
             scalars = list(constants.T)
 
             def take_step(index: Any, state: list[Any]) -> Any:
-                batch = [leaf[index] for leaf in stack]
+                batch = [leaf[index] for leaf in chunk]
                 step = self._step if width == 1 else jax.vmap(self._step, (0, 0, None))
                 return step(scalars, state, batch)
 
@@ -92,8 +92,8 @@ class JaxTrace:
 
         own = self._inputs[0], self._lifted.constants
         state, constants = own if width == 1 else _stacked_shapes(own, width)
-        stack = _stacked_shapes(self._inputs[1], length)
-        lowered = jax.jit(steps, donate_argnums=0).lower(state, constants, stack, np.int32(0))
+        chunk = _stacked_shapes(self._inputs[1], length)
+        lowered = jax.jit(steps, donate_argnums=0).lower(state, constants, chunk, np.int32(0))
         if self._options:
             try:
                 return lowered.compile(self._options)
@@ -101,10 +101,10 @@ class JaxTrace:
                 pass  # This version of XLA lacks the option.
         return lowered.compile()
 
-    def run(self, program: Any, stack: list[Any], count: int) -> None:
+    def run(self, program: Any, chunk: list[Any], count: int) -> None:
         if self._state is None:
             self._state = [variable.value for variable in self._variables]
-        self._state = _call(program, self._state, self._lifted.constants, stack, count)
+        self._state = _call(program, self._state, self._lifted.constants, chunk, count)
 
     def wait(self) -> None:
         jax.block_until_ready(self._state)
@@ -114,9 +114,9 @@ class JaxTrace:
             _assign(self._variables, self._state)
             self._state = None
 
-    def side_by_side(self, traces: Sequence[Any], width: int) -> _SideBySide:
+    def stack(self, traces: Sequence[Any], width: int) -> _StackedState:
         variables = [trace._variables for trace in traces]
-        return _SideBySide(variables, [trace._lifted.constants for trace in traces], width)
+        return _StackedState(variables, [trace._lifted.constants for trace in traces], width)
 
     def upload(self, array: Any) -> Any:
         return jax.device_put(array)
@@ -135,18 +135,18 @@ class JaxTrace:
         return fingerprint, "stablehlo.convolution" in text
 
 
-class _SideBySide:
+class _StackedState:
     """The state of several models along a new first axis."""
 
     def __init__(self, variables: list[list[Any]], constants: list[Any], width: int) -> None:
         self._variables = variables
         # By way of the host, since JAX would compile a concatenation for every shape.
-        columns = zip(*members_at(variables, width), strict=True)
+        columns = zip(*padded_to(variables, width), strict=True)
         self._state = jax.device_put([np.stack([v.value for v in column]) for column in columns])
-        self._constants = np.stack(members_at(constants, width))
+        self._constants = np.stack(padded_to(constants, width))
 
-    def run(self, program: Any, stack: list[Any], count: int) -> None:
-        self._state = _call(program, self._state, self._constants, stack, count)
+    def run(self, program: Any, chunk: list[Any], count: int) -> None:
+        self._state = _call(program, self._state, self._constants, chunk, count)
 
     def wait(self) -> None:
         jax.block_until_ready(self._state)
@@ -157,10 +157,10 @@ class _SideBySide:
             _assign(variables, jax.device_put([np.array(values[n]) for values in state]))
 
 
-def _call(program: Any, state: list[Any], constants: Any, stack: list[Any], count: int) -> Any:
+def _call(program: Any, state: list[Any], constants: Any, chunk: list[Any], count: int) -> Any:
     # Calls return at once, so without this the whole epoch's batches could pile up.
     jax.block_until_ready(state[-1])
-    return program(state, constants, stack, np.int32(count))
+    return program(state, constants, chunk, np.int32(count))
 
 
 def _assign(variables: list[Any], values: list[Any]) -> None:

@@ -1,8 +1,7 @@
-"""Traced steps on TensorFlow.
+"""Traces steps on TensorFlow.
 
-graphs      when two graphs are the same
-replay      a plain graph's step for XLA; `philox` keeps its random numbers
-stacking    the steps of several models as one graph
+graphs   tells when two graphs are the same
+passes   what rewrites a traced step
 """
 
 from __future__ import annotations
@@ -16,14 +15,13 @@ import tensorflow as tf
 
 from manyfit.training.compat.keras_api import is_on_a_gpu, left_xla_open
 from manyfit.training.compat.model_state import variables_of
-from manyfit.training.engines.tensorflow import replay, stacking
+from manyfit.training.engines.compiled_trial import CompiledTrial
 from manyfit.training.engines.tensorflow.graphs import canonical_form
-from manyfit.training.engines.tracing import WEIGHT_OF_A_STEP, Phase, Unsupported
+from manyfit.training.engines.tensorflow.passes import replay, stacking
+from manyfit.training.engines.tracing import TraceRequest, Unsupported
 from manyfit.training.spec import nest
 
-# XLA needs a second to compile a step, which ten thousand steps pay back. The rule goes by the
-# trial alone, and not by its epochs, so that it rounds the same in any run, and when resumed.
-_LEAST_STEPS_TO_REPLAY = 1000
+#: The arithmetic of a model with more bytes of variables dwarfs what XLA saves.
 _MOST_BYTES_TO_REPLAY = 16 << 20
 _XLA_REFUSALS = (
     tf.errors.InvalidArgumentError,
@@ -42,12 +40,18 @@ class _Program:
     replays: bool
 
 
-class TensorFlowTrace:
-    """A graph captures its variables. Another model runs it by putting its own in their place."""
+class TensorFlowTrial(CompiledTrial):
+    def trace(self, request: TraceRequest) -> TensorFlowTrace:
+        return TensorFlowTrace(request)
 
-    def __init__(
-        self, model: Any, phase: Phase, batch: Any, *, is_first_shape: bool, epoch_steps: int
-    ) -> None:
+
+class TensorFlowTrace:
+    """A step as a graph. Another model runs the graph by putting its own variables in."""
+
+    def __init__(self, request: TraceRequest) -> None:
+        model, phase, batch = request.model, request.phase, request.batch
+        is_first_shape = request.is_first_shape
+
         def step(*leaves: Any) -> None:
             logs = getattr(model, f"{phase}_step")(nest.with_leaves(batch, leaves))
             self.log_names = set(logs)
@@ -65,7 +69,7 @@ class TensorFlowTrace:
         handles = {id(v.value.handle): position for position, v in enumerate(variables)}
         form, operations = canonical_form(self._step.graph.as_graph_def())
         digest = hashlib.sha256(form + repr((self._uses_xla, self._signature)).encode())
-        #: In the order in which the step has captured them.
+        #: The variables, in the order in which the step has captured them.
         self._variables: list[Any] = []
         for tensor in self._captures:
             if tensor.dtype != tf.resource:
@@ -79,10 +83,11 @@ class TensorFlowTrace:
         convolves = any("Conv" in operation for operation in operations)
         is_on_cpu = not is_on_a_gpu()
         self.suits_a_loop = not (convolves and self._uses_xla and is_on_cpu)
+        # The rule ignores the number of epochs, so that a resumed trial rounds the same.
         self._is_replayed = (
             is_on_cpu
             and is_first_shape
-            and epoch_steps * WEIGHT_OF_A_STEP[phase] >= _LEAST_STEPS_TO_REPLAY
+            and request.epoch_length >= request.tuning.steps_to_replay_for_xla
             and self.retains <= _MOST_BYTES_TO_REPLAY
             and left_xla_open(model)
             and replay.suits(self._step)
@@ -90,7 +95,7 @@ class TensorFlowTrace:
         self.fingerprint = digest.hexdigest() + "-replayed" * self._is_replayed
 
     @property
-    def suits_a_stack(self) -> bool:
+    def suits_stacking(self) -> bool:
         return stacking.obstacle(self._step) is None
 
     def compile(self, length: int, width: int = 1) -> Any:
@@ -101,20 +106,20 @@ class TensorFlowTrace:
         state = [tf.TensorSpec((width, *v.shape), v.value.dtype) for v in self._variables]
         return _trace(
             stacking.loop(self._step, keeps_plain_masks=self._is_replayed),
-            [tf.TensorSpec((), tf.int32), state, self._stack_of(length)],
+            [tf.TensorSpec((), tf.int32), state, self._chunk_signature(length)],
             self._uses_xla or self._is_replayed,
         )
 
-    def run(self, program: _Program, stack: list[Any], count: int) -> None:
+    def run(self, program: _Program, chunk: list[Any], count: int) -> None:
         if program.replays:
             try:
-                if self._call(program, stack, count):
+                if self._call(program, chunk, count):
                     return
                 # A label was out of range, for which the plain graph raises Keras's own error.
-                program = self._loop(len(stack[0]), replays=False)
+                program = self._loop(len(chunk[0]), replays=False)
             except _XLA_REFUSALS:  # It has taken no step, and is not asked again.
-                vars(program).update(vars(self._loop(len(stack[0]), replays=False)))
-        self._call(program, stack, count)
+                vars(program).update(vars(self._loop(len(chunk[0]), replays=False)))
+        self._call(program, chunk, count)
 
     def wait(self) -> None:
         self._variables[-1].numpy()
@@ -122,24 +127,24 @@ class TensorFlowTrace:
     def sync(self) -> None:
         pass  # The program writes to the variables themselves.
 
-    def side_by_side(self, traces: Sequence[Any], width: int) -> stacking.SideBySide:
-        return stacking.SideBySide([trace._variables for trace in traces], width)
+    def stack(self, traces: Sequence[Any], width: int) -> stacking.StackedState:
+        return stacking.StackedState([trace._variables for trace in traces], width)
 
     def upload(self, array: Any) -> Any:
         return tf.identity(array)
 
-    def _stack_of(self, length: int) -> list[Any]:
+    def _chunk_signature(self, length: int) -> list[Any]:
         return [tf.TensorSpec((length, *spec.shape), spec.dtype) for spec in self._signature]
 
-    def _call(self, program: _Program, stack: list[Any], count: int) -> Any:
+    def _call(self, program: _Program, chunk: list[Any], count: int) -> Any:
         pairs = zip(program.positions, program.own, strict=True)
         captures = [own if position < 0 else self._captures[position] for position, own in pairs]
-        return program.function._call_flat([*map(tf.constant, (count, *stack))], captures)
+        return program.function._call_flat([*map(tf.constant, (count, *chunk))], captures)
 
     def _loop(self, length: int, *, replays: bool) -> _Program:
-        def steps(count: Any, *stack: Any) -> Any:
+        def steps(count: Any, *chunk: Any) -> Any:
             def take_step(index: Any, is_valid: Any) -> list[Any]:
-                batch = [leaf[index] for leaf in stack]
+                batch = [leaf[index] for leaf in chunk]
                 if replays:
                     return [index + 1, is_valid & replay.replay(self._step, batch)]
                 self._step(*batch)
@@ -150,7 +155,7 @@ class TensorFlowTrace:
                 return take_step(*start)[1]
             return tf.while_loop(lambda i, _: i < count, take_step, start, parallel_iterations=1)[1]
 
-        signature = [tf.TensorSpec((), tf.int32), *self._stack_of(length)]
+        signature = [tf.TensorSpec((), tf.int32), *self._chunk_signature(length)]
         function = _trace(steps, signature, self._uses_xla or replays)
         positions = {id(tensor): position for position, tensor in enumerate(self._captures)}
         own = function.captured_inputs

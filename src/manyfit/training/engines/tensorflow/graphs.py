@@ -33,10 +33,10 @@ _HARMLESS = (
 
 
 def canonical_form(graph: Any) -> tuple[bytes, set[str]]:
-    """A digest of a `GraphDef`, and the operations in it.
+    """Return a digest of a `GraphDef`, and the operations in it.
 
     Raises:
-        Unproven: An operation has state of its own, which two models would then share.
+        Unsupported: An operation has state of its own, which two models would then share.
     """
     form = _Form({function.signature.name: function for function in graph.library.function})
     return form.of_nodes(graph.node, [])[0], form.operations
@@ -49,7 +49,7 @@ class _Form:
         self.operations: set[str] = set()
 
     def of_nodes(self, nodes: Iterable[Any], arguments: list[str]) -> tuple[bytes, dict[str, int]]:
-        """Nodes and arguments are known by their position."""
+        """Return a digest of the nodes, and the positions that stand for their names."""
         nodes = list(nodes)
         positions = {name: i for i, name in enumerate([*arguments, *(n.name for n in nodes)])}
         digest = hashlib.sha256()

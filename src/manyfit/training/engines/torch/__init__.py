@@ -1,133 +1,115 @@
-"""Recorded steps on PyTorch.
+"""Records steps on PyTorch.
 
 tape        a step's operations as a function; `purity` keeps unknown Python out of it
 recording   that function, and its playing; `cuda` makes a graph of it
-stacking    the recordings of several models as one
 undoing     steps that leave no trace
+passes      what rewrites a recording
 """
 
 from __future__ import annotations
 
-import functools
 import hashlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from manyfit.training.batches.arrays import ArrayBatches
 from manyfit.training.compat import keras_api
 from manyfit.training.compat.global_state import GlobalState
 from manyfit.training.compat.keras_api import keras
 from manyfit.training.compat.model_state import variables_of
-from manyfit.training.engines.compiled import Compiled
-from manyfit.training.engines.group_size import has_own_hooks
+from manyfit.training.engines.base import Circumstances, Logs, Trainable
+from manyfit.training.engines.compiled_trial import Check, CompiledTrial
 from manyfit.training.engines.steps import Steps
-from manyfit.training.engines.torch import cuda, stacking
+from manyfit.training.engines.torch import cuda
+from manyfit.training.engines.torch.passes import stacking
 from manyfit.training.engines.torch.purity import only_known_code
 from manyfit.training.engines.torch.recording import Player, Recording
 from manyfit.training.engines.torch.tape import Tape
 from manyfit.training.engines.torch.undoing import outcome, undone
-from manyfit.training.engines.tracing import Phase, Unsupported
+from manyfit.training.engines.tracing import Phase, TraceRequest, Unsupported
 from manyfit.training.spec import nest
-from manyfit.training.trainer.live_trial import LiveTrial
+from manyfit.training.spec.tuning import Tuning
 
-# Of one step. On a GPU, each member of a group keeps as much for its CUDA graph.
+#: The most bytes of a step that is stacked. On a GPU, each model keeps as much for its CUDA graph.
 _MOST_BYTES_TO_STACK = 16 << 20
 _UNBUILT = "a part of the model is not built before its first step"
 
 
-def obstacle(model: Any) -> str | None:
-    if (device := keras.ops.zeros(()).device.type) not in ("cpu", "cuda"):
-        return f"on PyTorch there is no compiled loop for {device}"
-    if [int(part) for part in keras.__version__.split(".")[:2]] < [3, 14]:
-        return "before version 3.14, Keras waits for each step's logs on PyTorch"
-    if model.jit_compile:
-        return "the model uses `torch.compile`"
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return "the model is distributed"
-    if torch.is_anomaly_enabled() or torch.is_autocast_enabled(device):
-        return "PyTorch's anomaly detection or autocast is on"
-    return None
+class TorchTrial(CompiledTrial):
+    """Draws a random number wherever `Model.fit` would start a `DataLoader`.
 
-
-class TorchEpochs(Compiled):
-    """Dropout draws from PyTorch's global generator, and so does each `DataLoader` of `Model.fit`.
-
-    For the same masks, this draws a number wherever Keras would start a loader.
+    Each loader draws from PyTorch's global generator, and so moves the masks of dropout.
     """
 
-    steps_need_a_turn = True
+    steps_need_scope = True
 
-    def __init__(self, trial: LiveTrial) -> None:
-        super().__init__(trial, functools.partial(TorchTrace, trial.global_state))
-        assert isinstance(trial.train, ArrayBatches)
-        self._feed = trial.train
+    def __init__(
+        self, trial: Trainable, circumstances: Circumstances, tuning: Tuning, check: Check | None
+    ) -> None:
+        super().__init__(trial, circumstances, tuning, check)
         before = torch.get_rng_state()
         if keras_api.unbuilt_parts(trial.model) - {"optimizer"}:
             _start_a_loader()
-        keras_api.build_like_fit(trial.model, self._feed.sample())
+        keras_api.build_like_fit(trial.model, trial.train.sample())
         if keras_api.unbuilt_parts(trial.model):  # `Model.fit` takes over, and tries again.
             torch.set_rng_state(before)
 
+    def trace(self, request: TraceRequest) -> TorchTrace:
+        return TorchTrace(request, self.trial.global_state)
+
     def steps(self, phase: Phase) -> Steps | None:
         # Keras traces nothing here, so whatever a callback changes counts from the next step on.
-        if has_own_hooks(self._trial):
+        if self.trial.callbacks.has_own_hooks:
             self._traced.pop(phase, None)
         return super().steps(phase)
 
     def begin_epoch(self) -> Steps | None:
-        steps, feed = super().begin_epoch(), self._feed
-        goes_on = self._trial.options["steps_per_epoch"] and self._trial.epoch != feed.first_epoch
-        if steps and not goes_on:
+        steps, options = super().begin_epoch(), self.trial.options
+        keeps_its_loader = (
+            options["steps_per_epoch"] and self.trial.epoch != options["initial_epoch"]
+        )
+        if steps and not keeps_its_loader:
             _start_a_loader()
         return steps
 
-    def end_training(self, steps: Steps) -> None:
-        trial = self._trial
-        if self._feed.place_of(trial.epoch + 1)[1] == 0 and not trial.model.stop_training:
+    def end_training(self, steps: Steps, group_size: int) -> None:
+        if steps.source.ends_a_pass(self.trial.epoch) and not self.trial.model.stop_training:
             _start_a_loader()
-        super().end_training(steps)
+        super().end_training(steps, group_size)
 
-    def begin_measuring(self) -> None:
+    def begin_evaluating(self) -> None:
         _start_a_loader()
-        super().begin_measuring()
+        super().begin_evaluating()
 
-    def end_measuring(self, steps: Steps) -> dict[str, Any]:
-        if steps.feed.steps is None or steps.feed.steps >= steps.feed.batches_in_a_lap:
+    def end_evaluating(self, steps: Steps) -> Logs:
+        if steps.source.ends_a_pass(0):
             _start_a_loader()
-        return super().end_measuring(steps)
+        return super().end_evaluating(steps)
 
 
 class TorchTrace:
-    """One real step is recorded and undone. A stack of them needs the same constants in each."""
+    """One real step, recorded and undone. Models that are stacked need the same constants."""
 
     suits_a_loop = True
     retains = 0
 
-    def __init__(
-        self,
-        global_state: GlobalState,
-        model: Any,
-        phase: Phase,
-        batch: Any,
-        *,
-        is_first_shape: bool,
-        epoch_steps: int,
-    ) -> None:
+    def __init__(self, request: TraceRequest, global_state: GlobalState) -> None:
+        model, phase, batch = request.model, request.phase, request.batch
         if keras_api.unbuilt_parts(model):
             raise Unsupported(_UNBUILT)
-        self._ambient, self._trains, self._player = global_state, phase == "train", Player()
+        self._global_state, self._trains, self._player = global_state, phase == "train", Player()
+        self._most_bytes = request.tuning.most_bytes_to_record
         variables = [*variables_of(model), *model.metrics_variables]
         self._variables = list({id(variable): variable for variable in variables}.values())
         state, self._batch = self._values(), [*map(self.upload, nest.leaves(batch))]
-        tape = Tape(state, self._batch)
+        tape = Tape(state, self._batch, self._most_bytes)
         with undone(state):
             self._record(model, phase, nest.with_leaves(batch, self._batch), tape)
             gradients = [value.grad for value in state] * self._trains
             self._recording = Recording(*tape.function(gradients), self._trains)
             recorded = outcome(state)
-        self.suits_a_stack = tape.bytes <= _MOST_BYTES_TO_STACK and not tape.seeds_a_generator
+        self.suits_stacking = tape.bytes <= _MOST_BYTES_TO_STACK and not tape.seeds_a_generator
         shapes = [(tensor.shape, tensor.dtype) for tensor in (*state, *self._batch)]
         form = repr((shapes, self._recording.digest()))
         self.fingerprint = hashlib.sha256(form.encode()).hexdigest()
@@ -138,15 +120,15 @@ class TorchTrace:
                 raise Unsupported("a replay of the step gave another result than the step")
 
     def compile(self, length: int, width: int = 1) -> stacking.Program | None:
-        """Alone, it plays its own recording."""
+        """Return None for one model, which plays its own recording."""
         if width == 1:
             return None
         with undone([]):
             state = [value.detach() for value in self._values()]
-            return stacking.stack(self._recording, state, self._batch, width)
+            return stacking.stack(self._recording, state, self._batch, width, self._most_bytes)
 
-    def run(self, program: None, stack: list[Any], count: int) -> None:
-        values, batches = self._values(), self._player.batches(stack, count)
+    def run(self, program: None, chunk: list[Any], count: int) -> None:
+        values, batches = self._values(), self._player.batches(chunk, count)
         gradients = self._player.play(self._recording, [v.detach() for v in values], batches)
         for value, gradient in zip(values, gradients, strict=False):
             value.grad = gradient  # Where a callback may look for it.
@@ -157,8 +139,10 @@ class TorchTrace:
     def sync(self) -> None:
         pass  # The recording writes to the variables themselves.
 
-    def side_by_side(self, traces: Sequence[Any], width: int) -> stacking.SideBySide:
-        return stacking.SideBySide([(trace._values(), trace._ambient) for trace in traces], width)
+    def stack(self, traces: Sequence[Any], width: int) -> stacking.StackedState:
+        return stacking.StackedState(
+            [(trace._values(), trace._global_state) for trace in traces], width
+        )
 
     def upload(self, array: Any) -> Any:
         with cuda.lock:

@@ -15,12 +15,12 @@ from manyfit.training.engines.torch.undoing import outcome, undone
 
 Step = Callable[[Sequence[Any]], Any]
 
-#: For other threads that use the GPU, as to send the next batches. A capture forbids that.
+#: Other threads hold this while they use the GPU, which a capture forbids.
 lock = threading.Lock()
 
 
 def as_graph(step: Step, state: list[Any], batch: Sequence[Any]) -> Step | None:
-    """None off a GPU, and where the graph does not give the step's own results to the bit."""
+    """Capture a step. Return None off a GPU, or if the graph gives other bits than the step."""
     if not is_on_a_gpu():
         return None
     inputs = [leaf.clone() for leaf in batch]
@@ -54,13 +54,13 @@ def as_graph(step: Step, state: list[Any], batch: Sequence[Any]) -> Step | None:
 
 @functools.cache
 def _side_stream() -> Any:
-    """One, since cuBLAS keeps a workspace for each."""
+    """Return the only side stream, since cuBLAS keeps a workspace for each."""
     return torch.cuda.Stream()  # type: ignore[no-untyped-call,unused-ignore]
 
 
 @contextlib.contextmanager
 def _on_the_side() -> Iterator[Any]:
-    """Libraries set themselves up in a first call, which for a capture must be off the default."""
+    """Leave the default stream, as a capture needs of the first call, which sets libraries up."""
     side, main = _side_stream(), torch.cuda.current_stream()
     side.wait_stream(main)
     try:

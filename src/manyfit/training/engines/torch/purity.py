@@ -24,12 +24,12 @@ _MAKES_A_VARIABLE = next(k for k in keras.Variable.__mro__ if "__init__" in vars
 
 
 class _Halt(BaseException):
-    """Keras neither catches nor rewords this."""
+    """Ends a step in a way that Keras neither catches nor rewords."""
 
 
 @contextlib.contextmanager
 def only_known_code(tape: Tape) -> Iterator[None]:
-    """Other code ends the block before its first line has run, and leaves `tape.refusal`."""
+    """End the block before the first line of unknown code has run, and set `tape.refusal`."""
 
     def watch(frame: FrameType, event: str, argument: Any) -> None:
         if event == "call":
@@ -64,13 +64,13 @@ def only_known_code(tape: Tape) -> Iterator[None]:
 
 
 def _gives_values_away(method: Any) -> bool:
-    """These read a tensor without an operation."""
+    """Tell whether a method reads a tensor without an operation."""
     is_suspect = getattr(method, "__name__", "") in ("numpy", "tolist")
     return is_suspect and isinstance(getattr(method, "__self__", None), torch.Tensor)
 
 
 def _is_incidental(frame: FrameType | None, package: str) -> bool:
-    """A named tuple's constructor, or a module that a library imports on first use."""
+    """Tell whether this is a named tuple's constructor, or a library's lazy import."""
     if package.startswith("namedtuple_"):
         return True
     while frame and frame.f_globals.get("__name__") != __package__:

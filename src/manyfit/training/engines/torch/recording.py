@@ -20,9 +20,9 @@ from manyfit.training.engines.torch.undoing import bytes_of
 
 @dataclass(frozen=True, eq=False)
 class Recording:
-    #: Of `step(given, state, batch)`. It holds only made-up names and those of PyTorch's arguments.
+    #: The source of `step(given, state, batch)`, with only made-up names and PyTorch's keywords.
     source: str
-    #: Its operations and constants.
+    #: The step's operations and constants.
     given: list[Any]
     #: Some kernels ask for autograd's mode, to keep what their backward pass needs.
     keeps_workspaces: bool
@@ -37,7 +37,7 @@ class Recording:
         return digest.hexdigest()
 
     def bound(self) -> Callable[[list[Any], Sequence[Any]], Any]:
-        """As a function of the state and a batch. It returns the gradients."""
+        """Return the step as a function of the state and a batch, which gives the gradients."""
         given = [i._op if isinstance(i, torch._ops.OpOverload) else i for i in self.given]
         return functools.partial(_function_of(self.source), given)
 
@@ -49,18 +49,18 @@ class Recording:
 
 
 class Player:
-    """For one state. A CUDA graph holds the addresses of its tensors, so trials share none."""
+    """Plays recordings on one state. A CUDA graph holds addresses, so trials share no player."""
 
     def __init__(self) -> None:
         self._key: object = None
         self._step: Callable[[Sequence[Any]], Any]
 
     @staticmethod
-    def batches(stack: list[Any], count: int) -> Iterator[Sequence[Any]]:
-        return zip(*(keras.ops.convert_to_tensor(s[:count]).unbind() for s in stack), strict=True)
+    def batches(chunk: list[Any], count: int) -> Iterator[Sequence[Any]]:
+        return zip(*(keras.ops.convert_to_tensor(s[:count]).unbind() for s in chunk), strict=True)
 
     def play(self, recording: Recording, state: list[Any], batches: Iterable[Sequence[Any]]) -> Any:
-        """The gradients of the last step."""
+        """Take a step on each batch, and return the gradients of the last."""
         key, gradients = (recording, [value.data_ptr() for value in state]), None
         with recording.below_autograd(), _flushing_subnormals():
             for batch in batches:
@@ -77,7 +77,7 @@ class Player:
 
 @contextlib.contextmanager
 def _flushing_subnormals() -> Iterator[None]:
-    """As TensorFlow and JAX do. Dead units' momenta decay into them, which doubles a step."""
+    """Flush subnormal numbers, as TensorFlow and JAX do. Dead units' momenta would be slow."""
     was_flushing = sys.float_info.min / 2 == 0
     torch.set_flush_denormal(True)
     try:

@@ -14,8 +14,6 @@ from manyfit.training.engines.tracing import Unsupported
 
 aten = torch.ops.aten
 READS_VALUES = "the step reads a tensor's value in Python"
-# A tape keeps every tensor of its step. Beyond this the kernels dwarf Keras's Python anyway.
-_MOST_BYTES = 256 << 20
 _FOREIGN = "the step changes a tensor that is not one of the model's variables"
 
 
@@ -25,7 +23,7 @@ class _Line:
     reads: set[str]
     #: The tensors that it makes, by name.
     makes: dict[str, Any]
-    #: It writes to a tensor, or draws random numbers.
+    #: Whether the line writes to a tensor, or draws random numbers.
     has_effect: bool
 
 
@@ -35,18 +33,18 @@ class Tape(TorchDispatchMode):
     It raises `Unsupported` before an operation that another batch or state might not repeat.
     """
 
-    def __init__(self, state: Sequence[Any], batch: Sequence[Any]) -> None:
+    def __init__(self, state: Sequence[Any], batch: Sequence[Any], most_bytes: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call,unused-ignore]
         self._lines: list[_Line] = []
         #: All that the lines name, but for the tensors that they make.
         self._given: dict[str, Any] = {}
-        #: With the tensor, so that neither its address nor that of its storage is used again.
+        #: By id, each tensor's name. The tensor is kept, so that neither of its addresses recurs.
         self._names: dict[int, tuple[str, Any]] = {}
         self._count = 0
-        #: Of the variables and the intermediate results.
-        self.bytes = 0
+        #: The bytes of the variables and the intermediate results.
+        self.bytes, self._most_bytes = 0, most_bytes
         self._held: set[int] = set()
-        #: Kept, since Keras may catch the error or raise another in its place.
+        #: The first refusal is kept, since Keras may catch the error or raise another in its place.
         self.refusal: str | None = None
         self._state, self._batch = ([self._name(t) for t in part] for part in (state, batch))
         self._batch_storages = set(map(_storage, batch))
@@ -99,7 +97,7 @@ class Tape(TorchDispatchMode):
         return result
 
     def function(self, results: Sequence[Any]) -> tuple[str, list[Any]]:
-        """The source of `step(given, state, batch)`, which returns `results`, and its `given`.
+        """Return the source of `step(given, state, batch)`, which gives `results`, and `given`.
 
         What is the same in every step has been computed, and what nothing needs is left out.
         """
@@ -135,7 +133,7 @@ class Tape(TorchDispatchMode):
         self._lines.append(_Line(text, reads, makes, has_effect))
 
     def _seed(self, tensor: Any, name: str) -> Any:
-        """The one value that may be read: Keras seeds a new generator for each seeded draw."""
+        """Record the one value that may be read: the seed for one of Keras's seeded draws."""
         frame: Any = sys._getframe()
         while frame and not frame.f_globals.get("__name__", "").startswith("keras."):
             frame = frame.f_back
@@ -163,7 +161,7 @@ class Tape(TorchDispatchMode):
         return name
 
     def _borrow(self, tensor: Any) -> str:
-        """A tensor from before the step, such as a penalty's factor, may only be read."""
+        """Name a tensor from before the step, such as a penalty's factor. It may only be read."""
         storage = _storage(tensor)
         is_made_here = storage in self._varying | self._written and storage not in self._borrowed
         if tensor.requires_grad or is_made_here:
@@ -185,7 +183,7 @@ class Tape(TorchDispatchMode):
         if (storage := _storage(tensor)) not in self._held:
             self._held.add(storage)
             self.bytes += tensor.untyped_storage().nbytes()
-            if self.bytes > _MOST_BYTES:
+            if self.bytes > self._most_bytes:
                 self.refuse("the step is too large to gain from being recorded")
         self._count += 1
         self._names[id(tensor)] = f"t{self._count}", tensor
@@ -214,7 +212,7 @@ def _tensors(value: Any) -> Iterator[Any]:
 
 
 def _depends_on_values(op: Any, args: Any) -> bool:
-    """Whether it returns a Python value, or a shape, that the values of its tensors decide."""
+    """Tell whether an operation returns a Python value or a shape that its data decides."""
     if op is aten.index.Tensor:
         return any(index.dtype in (torch.bool, torch.uint8) for index in _tensors(args[1]))
     return bool({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags))

@@ -1,4 +1,4 @@
-"""Steps that leave no trace, and what they would have left."""
+"""Undoes steps on the device, at the addresses that a recording or a CUDA graph holds."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def undone(state: list[Any]) -> Iterator[None]:
 
 
 def outcome(state: list[Any]) -> bytes:
-    """A digest of the variables and of the global generators."""
+    """Return a digest of the variables and of the global generators."""
     digest = hashlib.sha256(RandomState.capture().digest())
     for tensor in state:
         digest.update(bytes_of(tensor))

@@ -1,4 +1,4 @@
-"""What `engine="auto"` settles by measurement. The races are real; only their times are set."""
+"""What `engine="auto"` settles by measurement. The timings are real; only their outcome is set."""
 
 import os
 import time
@@ -9,7 +9,7 @@ import pytest
 
 import kit
 import manyfit
-from kit import X, Y, mlp
+from kit import X, Y, here, mlp
 from manyfit.system import timings
 
 WHOLE = X[:64], Y[:64]
@@ -18,65 +18,60 @@ WHOLE = X[:64], Y[:64]
 @pytest.fixture(autouse=True)
 def _nothing_is_remembered(tmp_path, monkeypatch):
     monkeypatch.setenv("MANYFIT_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr("manyfit.training.engines.tuning._races", {})
 
 
-def here(build, *data, **options):
-    return manyfit.fit(build, *data, processes=0, verbose=0, **options)
+def eager_to_stack():
+    return {"steps_to_try_stacking": {kit.backend(): 1}}
 
 
-def rig(monkeypatch, name, **outcome):
-    """The list gets each race as it was run."""
+def rig(monkeypatch, **outcome):
+    """The list gets each timing as it was measured."""
     from manyfit.training.engines import benchmark
 
-    races, run = [], getattr(benchmark, name)
+    measured, measure = [], benchmark.measure
 
-    def rigged(*given):
-        races.append(run(*given))
-        return races[-1]._replace(**outcome)
+    def rigged(runners):
+        measured.append(measure(runners))
+        return measured[-1]._replace(**outcome)
 
-    monkeypatch.setattr(benchmark, name, rigged)
-    return races
+    monkeypatch.setattr(benchmark, "measure", rigged)
+    return measured
 
 
 @pytest.mark.every_backend
 @pytest.mark.usefixtures("compiles")
 def test_a_stack_is_taken_only_if_it_was_faster_and_exact_and_is_measured_once(monkeypatch):
-    from manyfit.training.engines import group_size, tuning
-
     options = {"params": manyfit.grid(lr=[0.1, 0.01]), "epochs": 2}
     alone = here(mlp, *WHOLE, **options)
-    monkeypatch.setitem(group_size._STEPS_TO_TRY_STACKING, kit.backend(), 1)
 
     def sweep(machine, **outcome):
         with monkeypatch.context() as patch:
             patch.setenv("MANYFIT_CACHE_DIR", os.path.abspath(machine))
-            tuning._races.clear()
-            races = rig(patch, "against_stacking", pace=1.0, **outcome)
-            trials = here(mlp, *WHOLE, **options)
+            measured = rig(patch, alone=1.0, **outcome)
+            trials = here(mlp, *WHOLE, tuning=eager_to_stack(), **options)
         for one, other in zip(trials, alone, strict=True):
             kit.assert_same_history(one.history, other.history)
-        return trials, races
+        return trials, measured
 
     for machine, outcome in {"slow": (1.9, True), "inexact": (0.1, False)}.items():
-        trials, (race,) = sweep(machine, rival=outcome[0], is_exact=outcome[1])
-        assert race.pace > 0 < race.rival
+        trials, (timing,) = sweep(machine, stacked=outcome[0], is_exact=outcome[1])
+        assert timing.alone > 0 < timing.stacked
         assert trials[0].engine_reason.startswith("each batch read once")
         assert [trial.history for trial in trials] == [trial.history for trial in alone]
-    for races_to_run in (1, 0):
-        trials, races = sweep("fast", rival=0.1, is_exact=True)
-        assert len(races) == races_to_run
+    for timings_to_take in (1, 0):
+        trials, measured = sweep("fast", stacked=0.1, is_exact=True)
+        assert len(measured) == timings_to_take
         assert trials[0].engine_reason == "stacked into one program, in a group of 2"
 
 
-def test_a_rehearsal_notices_one_bit(monkeypatch):
-    from manyfit.training.engines import benchmark, group_size, tuning
+def test_the_benchmark_notices_one_bit(monkeypatch):
+    from manyfit.training.engines import benchmark
 
     class Copycat:
-        """Leaves the members as their own steps did, but for so many bits."""
+        """Leaves the models as their own steps did, but for so many bits."""
 
-        def __init__(self, members):
-            self.run, self.wait = lambda stack: None, lambda: None
+        def __init__(self, all_steps):
+            self.run, self.wait = lambda chunk: None, lambda: None
 
         def sync(self):
             bias = models[-1].layers[0].bias
@@ -86,31 +81,13 @@ def test_a_rehearsal_notices_one_bit(monkeypatch):
         models.append(mlp(lr))
         return models[-1]
 
-    models, races = [], rig(monkeypatch, "against_stacking", rival=np.inf)
-    monkeypatch.setitem(group_size._STEPS_TO_TRY_STACKING, kit.backend(), 1)
-    monkeypatch.setattr(benchmark, "Stacked", Copycat)
-    monkeypatch.setattr(timings, "recall", lambda key: None)
+    models, measured = [], rig(monkeypatch, stacked=np.inf)
+    monkeypatch.setattr(benchmark, "StackedSteps", Copycat)
     for bits in (0, 1):
         models.clear()  # A builder that holds a model is copied.
-        tuning._races.clear()
-        here(build, *WHOLE, params=manyfit.grid(lr=[0.1, 0.01]))
-        assert races[-1].is_exact == (bits == 0)
-
-
-@pytest.mark.every_backend
-def test_keras_takes_over_where_it_was_measured_to_be_faster(monkeypatch):
-    kit.only_on("jax", "tensorflow")
-    from manyfit.training.engines import steps, tuning
-
-    monkeypatch.setattr(steps, "_LONGEST_STACK", 1)
-    monkeypatch.setattr(tuning, "_HEAVY_STEP", 0)
-    monkeypatch.setattr(tuning, "_LEAST_LEFT_FOR_KERAS", 0)
-    races = rig(monkeypatch, "against_keras", pace=3.0, rival=2.0)
-    (trial,) = here(mlp, *WHOLE, epochs=3, shuffle=False)
-    assert len(races) == 1
-    assert trial.engine == "keras"
-    assert trial.engine_reason == "`Model.fit` was measured to be 1.5 times as fast here"
-    kit.assert_matches(trial, kit.stock(trial, mlp, *WHOLE, epochs=3))
+        monkeypatch.setenv("MANYFIT_CACHE_DIR", os.path.abspath(f"machine-{bits}"))
+        here(build, *WHOLE, params=manyfit.grid(lr=[0.1, 0.01]), tuning=eager_to_stack())
+        assert measured[-1].is_exact == (bits == 0)
 
 
 def test_after_the_first_the_longest_trials_start_first(fit):

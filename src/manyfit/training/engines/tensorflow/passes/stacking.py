@@ -7,12 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from manyfit.training.engines.tensorflow import replay
-from manyfit.training.engines.tracing import members_at
+from manyfit.training.engines.tensorflow.passes import replay
+from manyfit.training.engines.tracing import padded_to
 
 
 def obstacle(step: Any) -> str | None:
-    """An operation that keeps a concrete function from being stacked."""
+    """Return an operation that keeps a concrete function from being stacked."""
     for operation in step.graph.get_operations():
         has_body = any(value.HasField("func") for value in operation.node_def.attr.values())
         has_state = operation.op_def.is_stateful or any(
@@ -25,14 +25,14 @@ def obstacle(step: Any) -> str | None:
 
 
 def loop(step: Any, *, keeps_plain_masks: bool) -> Any:
-    """A function of a count, stacked variables and a stack of batches, to be traced.
+    """Return a function of a count, stacked variables and a chunk of batches, to be traced.
 
-    It returns whether the labels were in range, and the variables after so many steps.
+    The function returns whether the labels were in range, and the variables after so many steps.
     """
 
-    def steps(count: Any, state: list[Any], stack: list[Any]) -> Any:
+    def steps(count: Any, state: list[Any], chunk: list[Any]) -> Any:
         def take_step(index: Any, is_valid: Any, state: list[Any]) -> Any:
-            batch = [leaf[index] for leaf in stack]
+            batch = [leaf[index] for leaf in chunk]
 
             def of_one(values: list[Any]) -> Any:
                 values = list(values)
@@ -48,16 +48,16 @@ def loop(step: Any, *, keeps_plain_masks: bool) -> Any:
     return steps
 
 
-class SideBySide:
+class StackedState:
     """The state of several models along a new first axis."""
 
     def __init__(self, variables: Sequence[list[Any]], width: int) -> None:
         self._variables = variables
-        columns = zip(*members_at(variables, width), strict=True)
+        columns = zip(*padded_to(variables, width), strict=True)
         self._state = [tf.stack([variable.value for variable in column]) for column in columns]
 
-    def run(self, program: Any, stack: list[Any], count: int) -> None:
-        is_valid, self._state = program(tf.constant(count), self._state, [*map(tf.constant, stack)])
+    def run(self, program: Any, chunk: list[Any], count: int) -> None:
+        is_valid, self._state = program(tf.constant(count), self._state, [*map(tf.constant, chunk)])
         if not is_valid:
             raise ValueError("A label is out of range.")
 

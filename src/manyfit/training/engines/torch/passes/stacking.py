@@ -17,7 +17,7 @@ import torch
 from manyfit.training.compat.global_state import GlobalState
 from manyfit.training.engines.torch.recording import Player, Recording
 from manyfit.training.engines.torch.tape import Tape, aten
-from manyfit.training.engines.tracing import Unsupported, members_at
+from manyfit.training.engines.tracing import Unsupported, padded_to
 
 # Other masks would change a gradient as a whole. A GPU's TF32 changes its third digit.
 _TOLERANCE = 0.01
@@ -30,7 +30,7 @@ _FOR_ANY_LAYOUT = {
 
 @dataclass(frozen=True)
 class _Mask:
-    """What a step draws. Its layout decides which element gets which number."""
+    """A mask that a step draws. Its layout decides which element gets which number."""
 
     operation: Any
     like: Any
@@ -55,15 +55,17 @@ class _Mask:
 
 @dataclass(frozen=True)
 class Program:
-    #: Its batch is that of one model, and then the masks of all.
+    #: This recording's batch is that of one model, and then the masks of all.
     recording: Recording
     masks: list[_Mask]
     #: The positions in the state of the variables whose gradients it returns.
     trained: list[int]
 
 
-def stack(alone: Recording, state: list[Any], batch: list[Any], width: int) -> Program:
-    """From one model's state and batch, which stay as they are. It draws random numbers."""
+def stack(
+    alone: Recording, state: list[Any], batch: list[Any], width: int, most_bytes: int
+) -> Program:
+    """Stack a recording. The state and the batch stay as they are, but the generator moves on."""
     given = [item.clone() if torch.is_tensor(item) else item for item in alone.given]
     alone, masks = replace(alone, given=given), []
 
@@ -90,7 +92,7 @@ def stack(alone: Recording, state: list[Any], batch: list[Any], width: int) -> P
     stacked = [torch.stack([value] * width) for value in state]
     drawn = [mask.room(width) for mask in masks]
     _draw(masks, [[room[-1] for room in drawn]], [stream], generator)
-    tape = Tape(stacked, [*batch, *drawn])
+    tape = Tape(stacked, [*batch, *drawn], most_bytes)
     with torch.no_grad(), tape, _without_remarks():
         shared = [leaf.expand(width, *leaf.shape) for leaf in batch]
         gradients = torch.vmap(of_one)(stacked, shared, drawn)
@@ -99,30 +101,30 @@ def stack(alone: Recording, state: list[Any], batch: list[Any], width: int) -> P
     return Program(Recording(*tape.function(gradients), alone.keeps_workspaces), masks, trained)
 
 
-class SideBySide:
+class StackedState:
     """The state of several models along a new first axis, and each one's random stream."""
 
-    def __init__(self, members: Sequence[tuple[list[Any], GlobalState]], width: int) -> None:
-        self._members, self._width = members, width
-        columns = zip(*(values for values, _ in members_at(members, width)), strict=True)
+    def __init__(self, models: Sequence[tuple[list[Any], GlobalState]], width: int) -> None:
+        self._models, self._width = models, width
+        columns = zip(*(values for values, _ in padded_to(models, width)), strict=True)
         self._state = [torch.stack([value.detach() for value in column]) for column in columns]
         self._generator = _generator_of(self._state[0])
         self._streams = []
-        for _, global_state in members:
+        for _, global_state in models:
             with global_state.entered():
                 self._streams.append(self._generator.get_state())
         self._player = Player()
         self._gradients: dict[int, Any] = {}
 
-    def run(self, program: Program, stack: list[Any], count: int) -> None:
+    def run(self, program: Program, chunk: list[Any], count: int) -> None:
         drawn = [mask.room(self._width) for mask in program.masks]
-        parts = [[room[n] for room in drawn] for n in range(len(self._members))]
+        parts = [[room[n] for room in drawn] for n in range(len(self._models))]
 
         def with_masks(batch: Sequence[Any]) -> list[Any]:
             _draw(program.masks, parts, self._streams, self._generator)
             return [*batch, *drawn]
 
-        batches = map(with_masks, self._player.batches(stack, count))
+        batches = map(with_masks, self._player.batches(chunk, count))
         gradients = self._player.play(program.recording, self._state, batches)
         self._gradients = dict(zip(program.trained, gradients, strict=True))
 
@@ -130,7 +132,7 @@ class SideBySide:
         self._player.wait()
 
     def sync(self) -> None:
-        for n, (values, global_state) in enumerate(self._members):
+        for n, (values, global_state) in enumerate(self._models):
             for value, stacked in zip(values, self._state, strict=True):
                 value.detach().copy_(stacked[n])
             for position, gradients in self._gradients.items():
@@ -140,7 +142,7 @@ class SideBySide:
 
 
 def _agree(stacked: Sequence[Any], wanted: Sequence[Any]) -> bool:
-    """Of the last member. A tensor may be all rounding noise, so it is held against all of them."""
+    """Compare the last model's tensors, by the norm of all, since one may be only noise."""
     scale = sum(tensor.float().norm() for tensor in wanted)
     pairs = zip(stacked, wanted, strict=True)
     return all((got[-1].float() - own.float()).norm() <= _TOLERANCE * scale for got, own in pairs)
@@ -161,7 +163,7 @@ def _draw(masks: list[_Mask], parts: list[list[Any]], streams: list[Any], genera
 
 @contextlib.contextmanager
 def _without_remarks() -> Iterator[None]:
-    """`vmap` asks for an issue to be filed where it has to loop over the members."""
+    """Silence `vmap`, which asks for an issue to be filed where it has to loop over the models."""
     torch._C._functorch._set_vmap_fallback_warning_enabled(False)
     try:
         yield
@@ -176,7 +178,7 @@ def _generator_of(tensor: Any) -> Any:
 
 
 def _with_randomness(recording: Recording, draws: Callable[..., Any]) -> Recording:
-    """With only operations that `vmap` knows, and `draws` in place of dropout's."""
+    """Return the recording with only operations that `vmap` knows, and `draws` for dropout's."""
 
     def replaced(item: Any) -> Any:
         if not isinstance(item, torch._ops.OpOverload):

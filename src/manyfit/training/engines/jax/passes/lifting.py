@@ -1,7 +1,7 @@
 """A traced JAX function, split into a program and the scalar constants that it is run with.
 
 Keras compiles in a dropout rate, a momentum and a penalty. As inputs, they leave one program for a
-whole sweep. They are lifted from every trace, so a trial's numbers do not depend on its company.
+whole sweep. They are lifted from every trace, so no trial's numbers depend on the others.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
 
 _SCALAR = jax.ShapeDtypeStruct((), np.float32)
-#: Their other parameters are rules for derivatives, which have been taken by now.
+#: The other parameters of these primitives are rules for derivatives, which are taken by now.
 _WRAPPERS = ("custom_jvp_call", "custom_vjp_call")
 
 
@@ -37,12 +37,12 @@ class Lifted:
         self.constants = np.array(
             [equations[row].invars[column].val for row, column in self._places], np.float32
         )
-        #: Of the arrays that it has captured.
+        #: A digest of the arrays that the jaxpr has captured.
         self.digest = _digest(closed.consts)
 
     @property
     def form(self) -> Hashable | None:
-        """Equal only for equal programs, and far cheaper than lowering. None if there is none."""
+        """A value that only equal programs share, if there is one. It costs less than lowering."""
         settings = repr(jax.config.values)  # Some change how a jaxpr is lowered.
         try:
             form = _form(self._closed.jaxpr, set(self._places)), self.digest, settings
@@ -74,19 +74,19 @@ class Lifted:
 
 
 def _divide(dividend: Any, divisor: Any) -> Any:
-    """XLA divides by a constant like this, and a true division would round differently."""
+    """Divide as XLA does by a constant, since a true division would round differently."""
     return dividend * (1 / divisor)
 
 
 def _is_liftable(operand: Any) -> bool:
-    """Not the numbers with which XLA can leave an operation out."""
+    """Accept float scalars, but not those with which XLA can leave an operation out."""
     if not isinstance(operand, Literal) or operand.aval.shape or operand.aval.dtype != np.float32:
         return False
     return 0 < abs(float(operand.val)) < np.inf and abs(float(operand.val)) != 1
 
 
 def _form(jaxpr: Any, lifted: set[tuple[int, int]]) -> Hashable:
-    """Variables are known by their position. The rest is what JAX itself caches lowerings by."""
+    """Return what JAX itself caches lowerings by, with positions in place of the variables."""
     positions: dict[Any, int] = {}
 
     def define(variables: Any) -> Hashable:

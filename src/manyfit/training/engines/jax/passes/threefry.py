@@ -14,6 +14,8 @@ from typing import Any
 import jax
 from jax.extend.random import threefry2x32_p
 
+from manyfit.training.engines import patches
+
 #: Before this version, XLA's code for the unrolled form is no faster.
 _PAYS_FROM = (0, 10)
 
@@ -35,10 +37,6 @@ def _rules_for_cpus() -> Any:
     if jax.__version_info__ < _PAYS_FROM:
         return None
     try:
-        from jax._src.interpreters import mlir
-
-        return (
-            mlir._platform_specific_lowerings["cpu"] if threefry2x32_p in mlir._lowerings else None
-        )
+        return patches.LOWERING_RULES_FOR_CPUS.resolve()["cpu"]
     except (ImportError, AttributeError):
         return None

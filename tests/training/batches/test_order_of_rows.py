@@ -11,9 +11,9 @@ from manyfit.training.batches.arrays import ArrayBatches
 from manyfit.training.spec.inputs import Part
 
 
-def feed_of(x, batch_size=4, steps=None, **order):
+def batches_of(x, batch_size=4, steps=None, **order):
     return ArrayBatches(
-        Part(x, None, None, range(len(x))), batch_size, steps, "float32", list, **order
+        Part(x, None, None, range(len(x))), batch_size, "float32", list, steps, **order
     )
 
 
@@ -24,11 +24,11 @@ def feed_of(x, batch_size=4, steps=None, **order):
     steps=st.none() | st.integers(1, 9),
     shuffle=st.sampled_from([False, True, "batch"]),
 )
-def test_a_lap_through_the_data_uses_each_row_once(rows, batch_size, steps, shuffle):
-    feed, seen, epoch = feed_of(np.arange(rows), batch_size, steps, shuffle=shuffle), [], 0
+def test_a_pass_through_the_data_uses_each_row_once(rows, batch_size, steps, shuffle):
+    batches, seen, epoch = batches_of(np.arange(rows), batch_size, steps, shuffle=shuffle), [], 0
     while len(seen) < rows:
-        assert 0 < len(feed.rows_of(epoch)) <= (steps or rows) * batch_size
-        seen += feed.rows_of(epoch).tolist()
+        assert 0 < len(batches.rows_of_epoch(epoch)) <= (steps or rows) * batch_size
+        seen += batches.rows_of_epoch(epoch).tolist()
         epoch += 1
     assert sorted(seen) == list(range(rows))
     if shuffle is not True:
@@ -37,7 +37,7 @@ def test_a_lap_through_the_data_uses_each_row_once(rows, batch_size, steps, shuf
 
 def test_the_order_follows_from_the_seed_and_the_epoch_alone():
     def order(epoch, **settings):
-        return feed_of(np.arange(8), shuffle=True, **settings).rows_of(epoch).tolist()
+        return batches_of(np.arange(8), shuffle=True, **settings).rows_of_epoch(epoch).tolist()
 
     assert order(3) == order(3, first_epoch=2, batch_size=5) == [4, 0, 7, 6, 1, 5, 2, 3]
     assert order(3) not in (order(4), order(3, seed=1))
@@ -45,10 +45,10 @@ def test_the_order_follows_from_the_seed_and_the_epoch_alone():
 
 @pytest.mark.parametrize("untidy", [np.asarray, np.asfortranarray, lambda x: x[::2], np.float64])
 def test_a_batch_copies_only_its_own_rows(untidy):
-    feed = feed_of(untidy(np.ones((2000, 1000), "float32")))
+    batches = batches_of(untidy(np.ones((2000, 1000), "float32")))
     tracemalloc.start()
     try:
-        batch = feed.sample()
+        batch = batches.sample()
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -16,13 +16,13 @@ import tensorflow as tf
 
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
-#: With which TensorFlow scrambles a seed.
+#: The key with which TensorFlow scrambles a seed.
 _FIRST_KEY = 0x3EC8F720, 0x02461E29
 _ONE, _MANTISSA = 0x3F800000, 0x007FFFFF
 
 
 def uniform(shape: Sequence[int], seed: Any) -> Any:
-    """As `tf.random.stateless_uniform(shape, seed)` gives in float32 without XLA."""
+    """Return what `tf.random.stateless_uniform(shape, seed)` gives in float32 without XLA."""
     seed = tf.bitcast(tf.cast(seed, tf.int64), tf.uint64)
     mixed = _block([*_halves(seed[0]), *_halves(seed[1])], [*map(_word, _FIRST_KEY)])
     # Every element computes its whole block of four, so that XLA makes one kernel of it all.
@@ -37,7 +37,7 @@ def uniform(shape: Sequence[int], seed: Any) -> Any:
 
 @functools.cache
 def is_faithful() -> bool:
-    """Whether this version of TensorFlow draws like that."""
+    """Tell whether this version of TensorFlow draws the same numbers."""
     seed = tf.constant([-12345, 2**31 - 2])
     return bool(np.array_equal(uniform((3, 7), seed), tf.random.stateless_uniform((3, 7), seed)))
 

@@ -13,11 +13,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from manyfit.training.engines.tensorflow import philox
+from manyfit.training.engines.tensorflow.passes import philox
 
 _SEEDING, _DRAWING = "StatelessRandomGetKeyCounter", "StatelessRandomUniformV2"
 _SPARSE_LOSS = "SparseSoftmaxCrossEntropyWithLogits"
-#: What each makes of a variable's value and its own operand.
+#: What each operation makes of a variable's value and its own operand.
 _WRITES = {
     "AssignVariableOp": lambda old, new: new,
     "AssignAddVariableOp": tf.add,
@@ -48,7 +48,7 @@ _SUITABLE = frozenset(
 
 
 def suits(step: Any) -> bool:
-    """For a concrete function."""
+    """Tell whether a concrete function can be replayed."""
     return all(map(_is_suitable, step.graph.get_operations()))
 
 
@@ -58,7 +58,7 @@ def replay(
     values: list[Any] | None = None,
     keeps_plain_masks: bool = True,
 ) -> Any:
-    """Add its operations to the graph that is being traced.
+    """Add a step's operations to the graph that is being traced.
 
     With `values`, it reads and replaces those, in place of the variables that it has captured.
     Returns whether the labels were in range. The plain graph raises if not, and XLA never does.
@@ -72,7 +72,7 @@ def replay(
     tensors: dict[str, Any] = {old.name: new for old, new in inputs}
     skipped = {"Placeholder", "NoOp", *[_SEEDING] * keeps_plain_masks}
     is_valid = tf.constant(True)
-    # They come in the order of tracing, from which the new graph orders their effects anew.
+    # The operations come in the order of tracing, which orders their effects anew.
     for old in (each for each in step.graph.get_operations() if each.type not in skipped):
         if old.type == _DRAWING and keeps_plain_masks:
             seed = tensors[old.inputs[1].op.inputs[0].name]

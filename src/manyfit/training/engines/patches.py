@@ -1,0 +1,35 @@
+"""What the engines replace in Keras and JAX."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from manyfit.system.patching import Patch
+
+FINALIZING_OF_THE_WEIGHTS = Patch(
+    "keras:optimizers.Optimizer.finalize_variable_values",
+    "At its end, `Model.fit` overwrites the weights with their moving average. A pause is no end.",
+)
+LOWERING_RULES_FOR_CPUS = Patch(
+    "jax._src.interpreters.mlir:_platform_specific_lowerings",
+    "The random generator's rule for CPUs is far slower than the general one.",
+    requires=("jax",),
+)
+
+
+def deferring_the_average(optimizer: Any) -> contextlib.AbstractContextManager[Any]:
+    """Let callbacks put the weights' moving average in their place, but not `Model.fit` itself."""
+
+    def only_for_callbacks(finalize: Callable[[Any], None]) -> Callable[[Any], None]:
+        def finalize_unless_in_fit(variables: Any) -> None:
+            if sys._getframe(1).f_code.co_name != "fit":
+                finalize(variables)
+
+        return finalize_unless_in_fit
+
+    if not hasattr(optimizer, "finalize_variable_values"):
+        return contextlib.nullcontext()
+    return FINALIZING_OF_THE_WEIGHTS.applied(only_for_callbacks, optimizer)
