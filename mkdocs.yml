@@ -24,31 +24,33 @@ plugins:
             filters: ["!^_"]
             docstring_options: {warnings: false}  # `fit` leaves Keras's arguments to Keras.
 nav:
-  - A first run: index.md
-  - coming-from.md
+  - Guide:
+      - index.md
+      - guide/cross-validation.md
+      - guide/transfer-learning.md
+      - guide/images.md
+      - guide/gpus.md
+      - guide/multiprocessing.md
   - Training:
-      - fit: fit.md
+      - fit.md
       - results.md
       - runs.md
       - watching.md
-      - command.md
       - engines.md
+      - search.md
+      - populations.md
+      - command.md
   - Data:
       - data.md
       - loading.md
       - images-and-records.md
       - sharing.md
-  - GPUs:
-      - gpus.md
-      - packing.md
-      - several-gpus.md
-  - Search:
-      - search.md
-      - populations.md
-  - Any function:
+  - Workers and hardware:
       - pool.md
       - what-travels.md
-  - clusters.md
+      - gpus.md
+      - several-gpus.md
+      - clusters.md
   - Looking up:
       - errors.md
       - reference.md
