@@ -23,13 +23,15 @@ from manyfit.system.memory import available_memory, format_bytes
 from manyfit.system.process.usage import usable_cores
 
 _SHM = "/dev/shm"
+#: NCCL passes data between GPUs through /dev/shm, of which Docker gives only 64 MB.
 _SHM_FOR_NCCL = 2**30
 
 
 class Problem(NamedTuple):
+    """Something that keeps manyfit from working well here, and what to do about it."""
     what: str
     remedy: str = ""
-    """Empty if `what` includes it."""
+    """The remedy is empty if `what` includes it."""
 
 
 Findings = Iterator[str | Problem]

@@ -1,4 +1,4 @@
-"""How the command ends, and how it prints."""
+"""The command's exit codes, and the functions with which it prints and fails."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def leave(code: Code, message: str) -> NoReturn:
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
-    """Print text that a terminal must not obey, and of which its encoding may lack a character."""
+    """Print text, escaping control characters and characters that the encoding lacks."""
     stream = stream or sys.stdout
     text, encoding = "\n".join(map(printable, text.split("\n"))), stream.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)

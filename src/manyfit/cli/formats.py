@@ -1,4 +1,4 @@
-"""What `manyfit show` prints."""
+"""Formats a run as text, JSON or CSV, for `manyfit show`."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ def _fields(record: object, names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """As JSON that every parser reads, in which NaN and infinity are null."""
+    """Convert a value to JSON that every parser reads, in which NaN and infinity are null."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if value is None or isinstance(value, int | str):
@@ -103,7 +103,7 @@ def _plain(value: Any) -> Any:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet runs text that begins as a formula does, unless an apostrophe leads it."""
+    """Convert a value to a cell that a spreadsheet will not run as a formula."""
     if value is None or isinstance(value, Real):
         return value
     value = value.tolist() if isinstance(value, np.ndarray) else value

@@ -1,4 +1,4 @@
-"""Keeps what a framework says as it starts off the screen, when a user's file imports one."""
+"""Hides a framework's start-up logs when a user's file imports the framework."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _NOISE = re.compile(
 
 @contextlib.contextmanager
 def filtered() -> Iterator[None]:
-    """All else that goes to standard error shows when the block ends.
+    """Hold back standard error during the block, and then print all but the start-up logs.
 
     No setting silences TensorFlow's first lines, which its C++ writes to the descriptor.
     """

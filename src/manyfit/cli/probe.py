@@ -25,21 +25,24 @@ answer(*sys.argv[2:])
 
 
 class Seen(NamedTuple):
+    """What a framework reports about itself."""
     version: str
     gpus: int
     cause: str = ""
-    """Why it sees no GPU, should there be one."""
+    """Why the framework sees no GPU. Empty if it sees one."""
     remedy: str = ""
 
 
 class ProbeFailed(Exception):
+    """A framework crashed, hung or raised when it was tried."""
     def __init__(self, what: str, remedy: str) -> None:
         self.what = what
-        """To follow the framework's name in a sentence."""
+        """The failure, in words that follow the framework's name in a sentence."""
         self.remedy = remedy
 
 
 def probe(name: str, timeout: float) -> Seen:
+    """Import and try a framework in a child process, and return what the framework sees."""
     # Files, not pipes: a process that hangs in the driver outlives a kill, and keeps those open.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         result, log = Path(folder, "result"), Path(folder, "log")
@@ -65,7 +68,7 @@ def probe(name: str, timeout: float) -> Seen:
 
 
 def answer(name: str, path: str) -> None:
-    """The child's part."""
+    """In the child, try the framework and write the result to `path`."""
     module = importlib.import_module(name)
     seen = Seen(str(module.__version__), gpus_seen(name))
     if seen.gpus:
@@ -77,7 +80,7 @@ def answer(name: str, path: str) -> None:
 
 
 def _compute(name: str, module: Any) -> None:
-    """A product and a convolution, since cuBLAS and cuDNN are loaded only when first used."""
+    """Run a product and a convolution, since cuBLAS and cuDNN load only when first used."""
     shape = (4, 4, 4, 4)
     if name == "tensorflow":
         x = module.ones(shape)

@@ -1,4 +1,4 @@
-"""`model.py:build` and `data.h5:LOW,HIGH`: a file or a module, and names in it."""
+"""Resolves references such as `model.py:build` and `data.h5:LOW,HIGH` to objects and arrays."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ _MODULE = re.compile(r"[^\W\d]\w*(\.\w+)*")
 
 
 def split(reference: str) -> tuple[str, str]:
-    """The place and what follows its colon. A drive's colon, or one in a file's name, is not it."""
+    """Split a reference into its file or module, and the names after the colon.
+
+    A drive's colon, or one in a file's name, does not count.
+    """
     colons = [index for index, character in enumerate(reference) if character == ":"]
     for end in [len(reference), *reversed(colons)]:
         if os.path.isfile(os.path.expanduser(reference[:end])):
@@ -34,6 +37,7 @@ def split(reference: str) -> tuple[str, str]:
 
 
 def object_at(reference: str, default_name: str) -> Any:
+    """Import the file or module of a reference, and return the object that the reference names."""
     place, name = split(reference)
     with noise.filtered():
         module = _users_code(place, lambda: _import(place))
@@ -50,7 +54,7 @@ def object_at(reference: str, default_name: str) -> Any:
 
 
 def data_at(references: Iterable[str], option: str) -> tuple[Any, ...]:
-    """The inputs, the targets and the rows' weights, as far as they are given."""
+    """Load the inputs, the targets and the sample weights, as far as they are given."""
     parts = tuple(part for reference in references for part in _parts_at(reference))
     if len(parts) > 3:
         raise ValueError(
@@ -82,7 +86,7 @@ class _Missing(ValueError):
 
 
 def _users_code(label: str, run: Callable[[], Any]) -> Any:
-    """Its error is shown from the first frame that is the user's."""
+    """Run the user's code, and report its error from the first frame that is the user's."""
     try:
         return run()
     except _Missing:
@@ -115,7 +119,10 @@ def _is_importable(name: str) -> bool:
 
 @functools.cache
 def _import_file(path: Path) -> ModuleType:
-    """By a name that workers can import too, where it has one. Else its functions go by value."""
+    """Import a file, if possible under a name that workers can import too.
+
+    Otherwise its functions travel by value.
+    """
     root = path.parent
     while (root / "__init__.py").is_file() and root.name.isidentifier():
         root = root.parent

@@ -1,4 +1,4 @@
-"""`manyfit run`: `fit`, from a command line."""
+"""`manyfit run`, which calls `fit` from a command line."""
 
 # ruff: noqa: B008  Typer reads options from the defaults, and never changes them.
 
@@ -24,7 +24,7 @@ _DATA, _TRIALS, _KERAS, _RANKING, _KEEPING, _WHERE = (
 
 
 def _option(panel: str, metavar: str | None, text: str, *names: str) -> Any:
-    """None stands for the default of `fit`."""
+    """Declare an option whose default, None, stands for the default of `fit`."""
     return typer.Option(
         None, *names, metavar=metavar, help=text, rich_help_panel=panel, show_default=False
     )
@@ -123,7 +123,7 @@ def run(
 
 
 def _train(options: dict[str, Any]) -> Results:
-    """As `fit`, whose one exception could not tell a mistake in the call from a failed trial."""
+    """Train as `fit` does, but keep a mistake in the call apart from a failed trial."""
     from manyfit.cli.translation import translate
     from manyfit.runs import open_run
     from manyfit.training.run.fit import arguments_of
@@ -152,7 +152,7 @@ def _wait(run: Run, is_inline: bool) -> None:
 
 
 def _in_the_commands_words(message: str, options: Collection[str]) -> str:
-    """The remedies in the errors of `fit` are Python."""
+    """Rewrite the Python in an error message of `fit` as the command's options."""
     if "Traceback (most recent call last)" in message:
         return message
 

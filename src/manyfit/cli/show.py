@@ -1,4 +1,4 @@
-"""`manyfit show` and `manyfit report`: a run as it is now, whether it has ended or not."""
+"""`manyfit show` and `manyfit report`, which present a run whether or not it has ended."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From the options of `manyfit run` to the arguments of `fit`."""
+"""Translates the options of `manyfit run` to the arguments of `fit`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from manyfit.training.run.fit import arguments_of
 
 
 def translate(options: Mapping[str, Any]) -> dict[str, Any]:
-    """What is quick to check comes first, then the user's code, and the data last."""
+    """Return the arguments of `fit` for these options.
+
+    What is quick to check comes first, then the user's code, and the data last.
+    """
     given = {name: value for name, value in options.items() if value not in (None, [], ())}
     models, data, validation = (given.pop(n, []) for n in ("models", "data", "validation_data"))
     if not data:
@@ -31,7 +34,7 @@ def translate(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _named(models: list[str], builders: list[Any]) -> Any:
-    """`small.py:build` and `big.py:build` are told apart by their files."""
+    """Key the builders by their references if names clash, as in `a.py:build b.py:build`."""
     if len({getattr(builder, "__name__", None) for builder in builders}) == len(builders):
         return builders
     return dict(zip(models, builders, strict=True))

@@ -1,4 +1,4 @@
-"""Values as they are typed on a command line. They are read, never evaluated."""
+"""Parses the values that are typed on a command line. Nothing is evaluated."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _TOKEN = re.compile(r"""(?<![^,:(\[{])\s*("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|.
 
 
 def points_of(params: Iterable[str], sample: int | None, seed: int) -> list[dict[str, Any]] | None:
-    """The grid of the `--param` options, or so many points drawn from them."""
+    """Return the grid of the `--param` options, or `sample` points drawn from them."""
     axes: dict[str, Any] = {}
     for param in params:
         name, equals, text = param.partition("=")
@@ -38,7 +38,8 @@ def points_of(params: Iterable[str], sample: int | None, seed: int) -> list[dict
 
 
 def values_of(text: str) -> list[Any]:
-    """
+    """Parse a list of values that commas separate.
+
     >>> values_of("16, 1e-3, relu, none, '7', (64,32)")
     [16, 0.001, 'relu', None, '7', (64, 32)]
     """
@@ -77,7 +78,7 @@ def value_of(text: str) -> Any:
 
 
 def _split(text: str, separator: str) -> list[str]:
-    """At each separator outside of brackets and quotation marks."""
+    """Split text at each separator outside of brackets and quotation marks."""
     items = [""]
     closers: list[str] = []
     for match in _TOKEN.finditer(text):

@@ -1,4 +1,4 @@
-"""Shared arrays that are filled in place, by their maker or by its workers."""
+"""Allocates shared arrays, which their creator or its workers fill in place."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _SHARE_OF_MEMORY = 0.8
 
 
 def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """A shared array of zeros, whose room is there: writing to it is never a bus error.
+    """Return a shared array of zeros whose pages are reserved, so that no write is a bus error.
 
     What memory cannot hold lies in a file without a name, which goes with the array.
 
@@ -34,19 +34,19 @@ def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         return np.zeros(shape, dtype)
     segment = None
     if size < WORTH_CHECKING or size <= memory_to_spare() or must_squeeze_in(size):
-        with contextlib.suppress(MemoryError):  # The system may know better.
+        with contextlib.suppress(MemoryError):  # The system may refuse all the same.
             segment = Segment.of_zeros(size)
     return np.ndarray(shape, dtype, (segment or nameless_on_disk(size)).view())
 
 
 def for_filling(array: NDArray[Any]) -> NDArray[Any]:
-    """In a worker, a view of an array from `allocate` whose writes every process sees."""
+    """In a worker, return a view of an array from `allocate` whose writes every process sees."""
     handle = handle_of(array)
     return array if handle is None else handle.writable_view()
 
 
 def replicate(id: str, size: int, needed: int) -> Segment:
-    """Room for `needed` bytes of another host's segment: in memory, or else on disk."""
+    """Create a replica of another host's segment: in memory if `needed` bytes fit, else on disk."""
     if needed < WORTH_CHECKING or needed <= memory_to_spare() or must_squeeze_in(needed):
         return Segment.replica(id, size)
     with room_on_disk(needed) as folder, tempfile.TemporaryFile(dir=folder) as file:
@@ -54,14 +54,16 @@ def replicate(id: str, size: int, needed: int) -> Segment:
 
 
 def memory_to_spare() -> int:
-    """How many bytes of data had better be in memory than on disk."""
+    """Return how many bytes of data had better be in memory than on disk."""
     return int(available_memory(with_swap=False)[0] * _SHARE_OF_MEMORY)
 
 
 def must_squeeze_in(size: int, *, for_disk: int | None = None) -> bool:
-    """Whether only memory, to its last byte, can hold `size` bytes. Raises if nothing can.
+    """Tell whether the disk has no room for `size` bytes, though all free memory has.
 
-    `for_disk` is how many of them the disk would have to take, where that is not all.
+    Raises `MemoryError` if neither has room.
+
+    `for_disk` is how many bytes the disk would have to take, where that is not all.
     """
     try:
         with room_on_disk(size if for_disk is None else for_disk):
@@ -73,13 +75,14 @@ def must_squeeze_in(size: int, *, for_disk: int | None = None) -> bool:
 
 
 def nameless_on_disk(size: int) -> Segment:
+    """Create a segment of zeros in a file without a name, which goes with the segment."""
     with room_on_disk(size) as folder, tempfile.TemporaryFile(dir=folder) as file:
         return Segment.of_zeros(size, file)
 
 
 @contextlib.contextmanager
 def room_on_disk(size: int) -> Iterator[Path]:
-    """The folder to write `size` bytes to. Finding it too small, now or later, is one error."""
+    """Yield a folder for `size` bytes. Raise `MemoryError` if it is, or proves, too small."""
     try:
         folder = disk.array_folder()
         free = disk.free_space(folder)

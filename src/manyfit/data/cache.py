@@ -1,7 +1,7 @@
-"""Arrays that are too large for memory, converted once into files that can be mapped.
+"""The disk cache, which converts an array too large for memory into a file that can be mapped.
 
-An array has a slot, named for its source file and its name there. A slot holds one entry, named for
-the source's version, which is written under the slot's lock and gets that name only when complete.
+An array has a key, made from its source file and its name there. A key has one entry, named for
+the source's version, which is written under the key's lock and gets that name only when complete.
 After the array's bytes, an entry has a trailer that tells where its source is.
 """
 
@@ -25,13 +25,13 @@ from manyfit.data.readers.stored import Stored
 from manyfit.data.segments import Segment
 from manyfit.system import disk, locks
 
-#: Raise it when a reader comes to give other bytes for the same file.
+#: Raise this number when a reader comes to give other bytes for the same file.
 _FORMAT = 2
 _TRAILER_BYTES = 4096
 
 
 def lacks(stored: Stored) -> bool:
-    """Whether the array has yet to be converted. What is outdated makes room for it."""
+    """Tell whether the array has yet to be converted, after removing outdated entries."""
     if stored.origin is None:
         return True
     try:
@@ -39,12 +39,12 @@ def lacks(stored: Stored) -> bool:
     except OSError:  # No folder, which the check for room will explain.
         return True
     _sweep(entry)
-    with _lock(entry):  # Another process may be at it, and have taken the room that it needs.
+    with _lock(entry):  # Another process may be converting, and have taken the disk space.
         return not _is_complete(entry, stored)
 
 
 def converted(stored: Stored, fill: Callable[[NDArray[Any]], None]) -> tuple[Segment, bool]:
-    """The array's bytes, read-only; and whether it took `fill`, as no process had done that yet."""
+    """Return the array's read-only segment, and whether this call had to convert the array."""
     assert stored.origin is not None
     entry = _entry(stored)
     with _lock(entry):
@@ -85,7 +85,7 @@ def _is_orphan(entry: Path) -> bool:
             file.seek(-_TRAILER_BYTES, os.SEEK_END)
             host, source = json.loads(file.read())
         return bool(host == socket.gethostname()) and not os.path.exists(source)
-    except (OSError, ValueError, TypeError):  # It has just been removed, or has no trailer.
+    except (OSError, ValueError, TypeError):  # The entry has just been removed, or has no trailer.
         return False
 
 
@@ -101,7 +101,7 @@ def _is_complete(entry: Path, stored: Stored) -> bool:
 
 
 def _sweep(entry: Path) -> None:
-    """Remove the slot's other versions, orphans, and what a killed process left half written."""
+    """Remove the entry's other versions, orphans, and what a killed process left half written."""
     arrays = entry.parent.glob("*.array")
     outdated = [path for path in arrays if _slot(path) == _slot(entry) or _is_orphan(path)]
     for path in (*outdated, *entry.parent.glob("*.partial")):
@@ -111,7 +111,7 @@ def _sweep(entry: Path) -> None:
 
 
 def _remove(path: Path) -> None:
-    with contextlib.suppress(OSError):  # It is gone already, or Windows still has it mapped.
+    with contextlib.suppress(OSError):  # The file is gone, or Windows still has it mapped.
         path.unlink()
 
 

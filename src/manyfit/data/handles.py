@@ -20,7 +20,7 @@ _has_frozen = False
 
 
 class Handle(NamedTuple):
-    """Where an array lies in a segment."""
+    """The position and layout of an array in a segment."""
 
     segment: Segment
     offset: int
@@ -29,22 +29,22 @@ class Handle(NamedTuple):
     dtype: np.dtype[Any]
 
     def extent(self) -> tuple[int, int]:
-        """Where in the segment its bytes begin and end."""
+        """Return the offsets in the segment at which the array's bytes begin and end."""
         reaches = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)]
         before, after = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
         return self.offset + before, self.offset + after + self.dtype.itemsize
 
     def view(self) -> NDArray[Any]:
-        """The array itself, which only the process that shared it can write to."""
+        """Return the array, which only the process that shared it can write to."""
         array = self._over(self.segment.view())
         return array if array.flags.writeable else freeze(array)
 
     def private_view(self) -> NDArray[Any]:
-        """The array, copy-on-write."""
+        """Return a copy-on-write view of the array."""
         return self._over(self.segment.private_view())
 
     def writable_view(self) -> NDArray[Any]:
-        """The array itself, for a worker of manyfit's own to fill."""
+        """Return a writable view of the array, for a worker of manyfit's own to fill."""
         return self._over(self.segment.writable_view())
 
     def _over(self, data: NDArray[np.uint8]) -> NDArray[Any]:
@@ -54,7 +54,7 @@ class Handle(NamedTuple):
 
 
 def handle_of(array: NDArray[Any]) -> Handle | None:
-    """The handle of a view of shared memory or of a mapped file; `None` for other arrays."""
+    """Return the handle of a view of shared memory or of a mapped file; None for other arrays."""
     if array.base is None or array.size == 0:
         return None
     place = Segment.holding(address_of(array)) or _place_in_file(array)
@@ -62,7 +62,7 @@ def handle_of(array: NDArray[Any]) -> Handle | None:
 
 
 def is_foreign_shared(array: NDArray[Any]) -> bool:
-    """Whether this is a view of a `RawArray`, `SharedMemory` or `mmap` that a fork would share."""
+    """Tell whether the array views a `RawArray`, `SharedMemory` or `mmap` that a fork shares."""
     chain = list(_owners(array))
     if any(isinstance(owner, np.memmap) and owner.mode == "c" for owner in chain):
         return False
@@ -78,7 +78,7 @@ def freeze(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def explain_read_only(error: BaseException) -> str | None:
-    """What to add to NumPy's terse refusal to write, if a shared array may be its cause."""
+    """Return a note for NumPy's terse refusal to write, if a shared array may be its cause."""
     if type(error) is not ValueError or "read-only" not in str(error) or not _has_frozen:
         return None
     return (
@@ -89,7 +89,7 @@ def explain_read_only(error: BaseException) -> str | None:
 
 
 def _owners(array: NDArray[Any]) -> Iterator[Any]:
-    """The array, and each object that lends its memory to the one before."""
+    """Yield the array, its base, that object's base, and so on."""
     owner: Any = array
     while owner is not None:
         yield owner

@@ -1,4 +1,4 @@
-"""`load`: the arrays of a file, read straight into shared memory."""
+"""`manyfit.load`, which reads the arrays of a file straight into shared memory."""
 
 from __future__ import annotations
 
@@ -28,12 +28,13 @@ def load(path: str | os.PathLike[str], *names: str) -> NDArray[Any] | tuple[NDAr
         images = manyfit.load("train-images-idx3-ubyte.gz")
         low, high = manyfit.load("data.h5", "LOW", "HIGH")
 
-    The file may be HDF5, MATLAB, npy, npz or IDX, whatever it is called. The arrays are as those
-    of `manyfit.share`. One that is too large for memory is mapped from disk, and is read-only.
+    The file may be HDF5, MATLAB, npy, npz or IDX, whatever it is called. The arrays behave like
+    those of `manyfit.share`. An array that is too large for memory is mapped from disk, and is
+    read-only.
 
     Args:
-        path: The file.
-        names: Which arrays, such as `"train/x"`. A file that holds only one needs no name.
+        path: The file to read.
+        names: The arrays to read, such as `"train/x"`. A file with only one array needs no name.
 
     Returns:
         The array or, for several names, a tuple of them.
@@ -64,7 +65,7 @@ def load(path: str | os.PathLike[str], *names: str) -> NDArray[Any] | tuple[NDAr
 
 
 def load_dataset(dataset: Any) -> NDArray[Any]:
-    """An open `h5py.Dataset`, shared."""
+    """Read an open `h5py.Dataset` into a shared array."""
     from manyfit.data.placing import bring_in
     from manyfit.data.readers.hdf5 import describe
 

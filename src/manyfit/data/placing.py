@@ -1,4 +1,4 @@
-"""Where the arrays of a file go: into memory, or mapped from their file or from the cache."""
+"""Reads a file's arrays into memory or, if they do not fit, maps them from disk."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from manyfit.data.allocation import memory_to_spare, must_squeeze_in, nameless_o
 from manyfit.data.handles import handle_of
 from manyfit.data.progress_bar import Bar
 from manyfit.data.readers.stored import Stored, Unreadable
-from manyfit.data.segments import WORTH_CHECKING, Segment
-from manyfit.data.shared_copies import HUGE, MANY
+from manyfit.data.segments import HUGE_BYTES, MANY_SEGMENTS, WORTH_CHECKING, Segment
 from manyfit.system.memory import format_bytes
 from manyfit.system.process import ranks
 
+#: A smaller array is not worth the file descriptor that a mapping takes.
 _WORTH_MAPPING = 2**20
 
 
 def bring_in(arrays: Sequence[Stored], label: str) -> list[NDArray[Any]]:
-    """The arrays, shared. If they fit nowhere, that is raised before any is read."""
+    """Return the arrays as shared arrays. If they fit nowhere, raise before any is read."""
     size = sum(stored.nbytes for stored in arrays)
     if ranks.rank() and size >= WORTH_CHECKING and all(stored.origin for stored in arrays):
         with contextlib.suppress(MemoryError, OSError):  # There is no disk to convert it on.
@@ -53,10 +53,10 @@ def bring_in(arrays: Sequence[Stored], label: str) -> list[NDArray[Any]]:
 
 
 def _for_another_rank(stored: Stored) -> NDArray[Any]:
-    """Every rank runs the script, but only the first trains from the data that it loads.
+    """Map an array copy-on-write from disk, for an MPI rank other than the first.
 
-    The others map theirs from the disk, copy-on-write. It takes no memory of their own until they
-    write to it.
+    Every rank runs the script, but only the first trains from the data that it loads. A mapping
+    takes no memory of the other ranks' own until they write to it.
     """
     fill = functools.partial(_fill, stored, lambda _: None)
     if stored.nbytes < _WORTH_MAPPING:
@@ -66,7 +66,7 @@ def _for_another_rank(stored: Stored) -> NDArray[Any]:
         if stored.offset is None:
             from manyfit.data import cache
 
-            cache.lacks(stored)  # Which removes what is outdated.
+            cache.lacks(stored)  # This removes outdated entries.
         handle = handle_of(_on_disk(stored, fill, lambda _: None))
         assert handle is not None
         array = handle.private_view()
@@ -74,7 +74,7 @@ def _for_another_rank(stored: Stored) -> NDArray[Any]:
 
 
 def _too_large(arrays: Sequence[Stored]) -> set[Stored]:
-    """The arrays that stay on disk. Memory goes to the smallest first."""
+    """Return the arrays that must stay on disk. Memory goes to the smallest first."""
     if sum(stored.nbytes for stored in arrays) < WORTH_CHECKING:
         return set()
     spare, large = memory_to_spare(), set()
@@ -95,8 +95,8 @@ def _too_large(arrays: Sequence[Stored]) -> set[Stored]:
 
 
 def _in_memory(stored: Stored, fill: Callable[[NDArray[Any]], None]) -> NDArray[Any] | None:
-    """`None` if the system refuses the memory after all."""
-    if stored.nbytes == 0 or (Segment.count() >= MANY and stored.nbytes < HUGE):
+    """Read an array into memory. Return None if the system refuses the memory after all."""
+    if stored.nbytes == 0 or (Segment.count() >= MANY_SEGMENTS and stored.nbytes < HUGE_BYTES):
         # A segment takes file descriptors, and a loop over small files would use them all up.
         array = np.zeros(stored.shape, stored.dtype)
     else:
@@ -111,6 +111,7 @@ def _in_memory(stored: Stored, fill: Callable[[NDArray[Any]], None]) -> NDArray[
 def _on_disk(
     stored: Stored, fill: Callable[[NDArray[Any]], None], advance: Callable[[int], None]
 ) -> NDArray[Any]:
+    """Map an array from its own file, from the cache, or from a file without a name."""
     if stored.origin is None:  # Nothing would tell when a copy is outdated, so none is kept.
         array = np.ndarray(stored.shape, stored.dtype, nameless_on_disk(stored.nbytes).view())
         fill(array)

@@ -10,7 +10,7 @@ from typing import TextIO
 
 from manyfit.system.memory import format_bytes
 
-#: Less is loaded before anyone wonders.
+#: Fewer bytes load too quickly to need a bar.
 _WORTH_SHOWING = 64 * 2**20
 _SECONDS_BETWEEN_DRAWINGS = 0.1
 _WIDTH = 20
@@ -48,7 +48,7 @@ class Bar:
 
 
 def _screen() -> TextIO | None:
-    """Where somebody is watching."""
+    """Return the stream of a terminal or a notebook, or None if nobody is watching."""
     if "ipykernel" in sys.modules and hasattr(sys.stdout, "parent_header"):
         return sys.stdout  # A notebook shows stderr in red.
     isatty = getattr(sys.stderr, "isatty", None)

@@ -24,10 +24,14 @@ from manyfit.system.memory import Memory, available_memory, format_bytes
 
 #: Below this, asking how much memory is free takes longer than filling it.
 WORTH_CHECKING = 16 * 2**20
-#: TensorFlow aborts the process on a lent tensor that starts at no multiple of this.
+#: TensorFlow aborts the process on a zero-copy tensor that starts at no multiple of this.
 ALIGNMENT = 64
 #: The unit in which a segment goes to another host.
 BLOCK = 2**20
+#: Each segment takes a file descriptor, of which macOS allows 256. Past this many, an array that
+#: can do without a segment gets one only if it has `HUGE_BYTES`.
+MANY_SEGMENTS = 48
+HUGE_BYTES = 64 * 2**20
 _NO_ROOM = (errno.ENOMEM, errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
 _NO_ROOM_ON_WINDOWS = (8, 112, 1450, 1455)
 
@@ -43,7 +47,7 @@ class Segment:
         self.id = id
         self.size = size
         self.made_here = made_here
-        #: False for a snapshot.
+        #: False for a shared copy, which is never written again.
         self.may_change = True
         #: For each `BLOCK`, a number that changes when an array in it is packed; 0 if none was.
         self.stamps = np.full(-(-size // BLOCK), 0 if made_here else -1, np.int64)
@@ -56,12 +60,12 @@ class Segment:
 
     @property
     def descriptor(self) -> int | None:
-        """What to pass to another process. `None` on Windows, where the id is enough."""
+        """The descriptor to pass to another process. It is None on Windows, where the id does."""
         return self._memory.descriptor
 
     @classmethod
     def create(cls, size: int, contents: Iterable[memoryview], *, writable: bool) -> Segment:
-        """A new segment, filled with `contents`. `writable` holds for this process only."""
+        """Create a segment that holds `contents`. `writable` applies to this process only."""
         if size >= WORTH_CHECKING:
             # The system grants any size, and kills the process when the pages are not there.
             free, where = available_memory()
@@ -80,7 +84,7 @@ class Segment:
 
     @classmethod
     def of_zeros(cls, size: int, file: IO[bytes] | None = None) -> Segment:
-        """A new writable segment, in memory or in an empty `file`, whose pages are all there.
+        """Create a writable segment with all its pages reserved, in memory or in an empty `file`.
 
         The caller has seen to it that there is room.
         """
@@ -94,19 +98,19 @@ class Segment:
 
     @classmethod
     def of_file(cls, path: str) -> Segment:
-        """A read-only segment that shows a whole file."""
+        """Create a read-only segment that shows a whole file."""
         id, size = _new_id(), os.path.getsize(path)
         return cls(id, size, Memory.of_file(id, size, path), made_here=True)
 
     @classmethod
     def replica(cls, id: str, size: int, file: IO[bytes] | None = None) -> Segment:
-        """This host's copy of another's segment. It takes room only for what `write` is given."""
+        """Create this host's copy of a remote segment. Only what `write` is given takes room."""
         with _refusal_explained(size):
             return cls(id, size, Memory.create(id, size, file), made_here=False)
 
     @classmethod
     def adopt(cls, id: str, size: int, descriptor: int | None) -> Segment:
-        """The segment that another process sent. Takes ownership of `descriptor`."""
+        """Return the segment that another process sent, and take ownership of `descriptor`."""
         with _lock:
             known = _segments.get(id)
             if known is None:
@@ -117,17 +121,17 @@ class Segment:
 
     @staticmethod
     def named(id: str) -> Segment:
-        """The segment with this id, which something in this process must be holding."""
+        """Return the segment with this id, which something in this process must be holding."""
         return _segments[id]
 
     @staticmethod
     def count() -> int:
-        """How many segments this process holds."""
+        """Count the segments that this process holds."""
         return len(_segments)
 
     @staticmethod
     def holding(address: int) -> tuple[Segment, int] | None:
-        """The segment whose `view()` holds this address, and the address's offset in it."""
+        """Return the segment whose `view()` holds this address, and the address's offset in it."""
         for reference in _segments.valuerefs():
             segment = reference()
             if segment and segment._address and 0 <= address - segment._address < segment.size:
@@ -135,7 +139,7 @@ class Segment:
         return None
 
     def view(self) -> NDArray[np.uint8]:
-        """The bytes that every process sees."""
+        """Return the bytes that every process sees."""
         with _lock:
             if self._mapping is None:
                 access = mmap.ACCESS_WRITE if self._writable else mmap.ACCESS_READ
@@ -144,15 +148,15 @@ class Segment:
         return np.asarray(_Mapping(self, self._mapping))
 
     def peek(self) -> NDArray[np.uint8]:
-        """Like `view()`, but read-only and unmapped again as soon as it is dropped."""
+        """Return the bytes read-only, in a mapping that ends as soon as they are dropped."""
         return np.asarray(_Mapping(self, self._map(mmap.ACCESS_READ)))
 
     def writable_view(self) -> NDArray[np.uint8]:
-        """Like `view()`, but writable in any process, and unmapped as soon as it is dropped."""
+        """Return the bytes writable in any process, in a mapping that ends with them."""
         return np.asarray(_Mapping(self, self._map(mmap.ACCESS_WRITE)))
 
     def private_view(self) -> NDArray[np.uint8]:
-        """The bytes, copy-on-write: what is written to them reaches nobody else."""
+        """Return the bytes copy-on-write, so that no write to them reaches anybody else."""
         try:
             mapping = self._map(mmap.ACCESS_COPY)
         except OSError as error:

@@ -1,7 +1,7 @@
-"""Snapshots: how a large plain array reaches many tasks for the price of one copy.
+"""Shared copies, by which a large plain array reaches many tasks for the price of one copy.
 
-A snapshot is never written again. Nothing tells us that the caller changed an array in place, so
-an earlier snapshot is used again only if every byte still agrees.
+A shared copy is never written again. Nothing tells us that the caller changed an array in place, so
+an earlier copy is used again only if every byte still agrees.
 """
 
 from __future__ import annotations
@@ -15,17 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyfit.data.handles import Handle
-from manyfit.data.segments import Segment, address_of
+from manyfit.data.segments import HUGE_BYTES, MANY_SEGMENTS, Segment, address_of
 from manyfit.data.sharing import copy_to_segment, handle_over, pieces
 from manyfit.data.windows import windows_in
 
 #: A smaller array is sent as fast as it is mapped.
 LARGE = 2**20
-#: Each snapshot takes a file descriptor, of which macOS allows 256. Past this many, only arrays
-#: of `HUGE` bytes get one.
-MANY = 48
-HUGE = 64 * 2**20
-#: How many snapshots outlive their tasks, in case the next call passes the same arrays.
+#: How many copies outlive their tasks, in case the next call passes the same arrays.
 _SPARES = 4
 
 _taken: weakref.WeakValueDictionary[Hashable, Segment] = weakref.WeakValueDictionary()
@@ -35,7 +31,7 @@ _lock = threading.RLock()
 
 
 def snapshot_of(array: NDArray[Any]) -> Handle | None:
-    """The array as it is now, in shared memory; `None` if it had better travel by value.
+    """Return a shared copy of the array as it is now, or None if it had better travel by value.
 
     Of sliding windows only the base is copied. They count as large as they would be by value.
     """
@@ -49,12 +45,12 @@ def snapshot_of(array: NDArray[Any]) -> Handle | None:
 
 
 def _snapshot(array: NDArray[Any], *, like: NDArray[Any]) -> Handle | None:
-    """`like` is what the caller holds, and what would travel otherwise."""
+    """Return a current copy of `array`. `like` is the caller's array, which else would travel."""
     key = (address_of(array), array.shape, array.strides, array.dtype)
     with _lock:
         segment = _taken.get(key)
         if segment is None or not _agrees(segment, array):
-            if len(_strides) >= MANY and like.nbytes < HUGE:
+            if len(_strides) >= MANY_SEGMENTS and like.nbytes < HUGE_BYTES:
                 return None
             del segment
             _spares.pop(key, None)
@@ -66,7 +62,7 @@ def _snapshot(array: NDArray[Any], *, like: NDArray[Any]) -> Handle | None:
 
 
 def release_snapshots() -> None:
-    """Let go of the snapshots that no task needs any more."""
+    """Release the shared copies that no task needs any more."""
     _spares.clear()
 
 
@@ -81,7 +77,7 @@ def _copy(array: NDArray[Any]) -> Handle:
 
 
 def _agrees(segment: Segment, array: NDArray[Any]) -> bool:
-    """Compare bits, since as numbers NaN differs from itself and -0.0 equals 0.0."""
+    """Tell whether the copy has the array's bits. As numbers, NaN != NaN and -0.0 == 0.0."""
     earlier, offset = segment.peek(), 0
     for piece in pieces(array):
         word = np.uint64 if len(piece) % 8 == 0 else np.uint8

@@ -1,4 +1,4 @@
-"""Copying an array into shared memory."""
+"""`manyfit.share`, and the copying of an array into shared memory."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from manyfit.data.handles import Handle, handle_of
+from manyfit.data.loading import load_dataset
 from manyfit.data.segments import Segment
 from manyfit.data.windows import Windows, windows_in
 
+#: An array that is not contiguous is copied through a buffer of this size.
 _PIECE_BYTES = 4 * 2**20
 
 
@@ -29,12 +31,10 @@ def share(array: ArrayLike) -> NDArray[Any]:
     Rebind the name, so that the original is freed: `x = manyfit.share(x)`.
 
     Raises:
-        TypeError: It is not one dense array, holds Python objects, or has a mask.
+        TypeError: `array` is not one dense array, holds Python objects, or has a mask.
         MemoryError: There is no room for the copy.
     """
     if isinstance(array, getattr(sys.modules.get("h5py"), "Dataset", ())):
-        from manyfit.data.loading import load_dataset
-
         return load_dataset(array)
     _require_one_array(array)
     source = array if isinstance(array, np.memmap) else np.asarray(array)
@@ -73,7 +73,7 @@ def _require_one_array(value: object) -> None:
 
 
 def handle_over(base: Handle, windows: Windows) -> Handle:
-    """The windows, over a copy of their base."""
+    """Return the handle of sliding windows over a copy of their base."""
     offset, strides = windows.layout_over(base.strides)
     return Handle(base.segment, base.offset + offset, windows.shape, strides, base.dtype)
 
@@ -91,7 +91,7 @@ def copy_to_segment(array: NDArray[Any], *, writable: bool) -> Handle:
 
 
 def pieces(array: NDArray[Any]) -> Iterator[NDArray[np.uint8]]:
-    """The array's bytes in the order of its copy, a few megabytes at a time."""
+    """Yield the array's bytes in the order of its copy, a few megabytes at a time."""
     return _pieces_in_c_order(np.atleast_1d(array.T if _is_fortran(array) else array))
 
 

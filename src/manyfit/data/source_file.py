@@ -1,4 +1,4 @@
-"""Which file some data comes from, and whether that file is still the same."""
+"""Identifies the file that data comes from, and tells whether that file is still the same."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class SourceFile(NamedTuple):
         )
 
     def version(self) -> str:
-        """Differs after any change to the file.
+        """Return a digest that differs after any change to the file.
 
         A program can set the modification time back, but not `st_ctime`. On Windows that is the
         time of creation, so there the file's two ends have to tell.

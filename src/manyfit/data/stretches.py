@@ -1,11 +1,11 @@
-"""Work on a long run of bytes, which one core cannot do as fast as memory allows."""
+"""Divides a long range of bytes among threads, since one core is slower than memory."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable
 
-#: A multiple of every page size and every number's size.
+#: The size of a thread's range is a multiple of every page size and every number's size.
 _STRETCH = 32 * 2**20
 _THREADS = min(4, os.cpu_count() or 1)
 

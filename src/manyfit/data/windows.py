@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 
 class Windows(NamedTuple):
-    """An array, as steps through a smaller one."""
+    """An array of sliding windows, described as steps through a smaller base array."""
 
     base: NDArray[Any]
     shape: tuple[int, ...]
@@ -18,7 +18,7 @@ class Windows(NamedTuple):
     steps: dict[int, tuple[int, int]]
 
     def layout_over(self, base_strides: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
-        """The offset and the strides that show the windows in a copy of the base."""
+        """Return the offset and the strides that show the windows in a copy of the base."""
         strides = [0] * len(self.shape)
         for axis, (along, step) in self.steps.items():
             strides[axis] = step * base_strides[along]
@@ -27,7 +27,7 @@ class Windows(NamedTuple):
 
 
 def windows_in(array: NDArray[Any]) -> Windows | None:
-    """The array as windows over a smaller base; `None` if it is no such thing.
+    """Describe the array as windows over a smaller base, or return None if it is not that.
 
     The base holds only what the windows reach, so windows over one column leave the table behind.
     """
@@ -45,7 +45,7 @@ def windows_in(array: NDArray[Any]) -> Windows | None:
 
 
 def overlaps(array: NDArray[Any]) -> bool:
-    """Whether the array is sliding windows. Mere broadcasting does not count."""
+    """Tell whether the array is sliding windows. Mere broadcasting does not count."""
     return _is_saving(array, _runs(array))
 
 
@@ -58,7 +58,10 @@ class _Run(NamedTuple):
 
 
 def _runs(array: NDArray[Any]) -> list[_Run]:
-    """Widest stride first. An axis joins a run if its first step does not leave that run."""
+    """Group the array's axes into runs, the widest stride first.
+
+    An axis joins a run if its first step does not leave that run.
+    """
     runs: list[_Run] = []
     if array.flags.forc:
         return runs

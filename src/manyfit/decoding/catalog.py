@@ -1,4 +1,4 @@
-"""From the arguments of `images` to a list of files with their labels. No image is opened."""
+"""Turns the arguments of `images` into a list of files with their labels. No image is opened."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ Path = str | os.PathLike[str]
 
 
 class Catalog(NamedTuple):
+    """The image files in the order of their rows, with their labels and the classes' names."""
     paths: list[str]
     labels: NDArray[Any] | None
     class_names: list[str] | None
@@ -33,7 +34,7 @@ def catalog_of(
     shuffle: bool | None,
     notes: list[str],
 ) -> Catalog:
-    """What the user should be warned of is added to `notes`."""
+    """List the files and their labels. Warnings for the user are appended to `notes`."""
     names = None if class_names is None else _checked_names(class_names)
     if isinstance(labels, str) and labels == "inferred":  # Keras's word for the default.
         labels = None
@@ -116,7 +117,7 @@ def _labelled(paths: list[str], labels: Any, names: list[str] | None, notes: lis
         y = np.array(y.tolist())  # A column of a DataFrame with mixed types.
     if y.dtype.kind in "biuf":
         return Catalog(paths, y, names)
-    # As given, since NumPy makes the word "nan" of a missing value in a list of words.
+    # The labels are read as given, since NumPy turns a missing value among words into "nan".
     words = [w.decode() if isinstance(w, bytes) else w for w in np.asarray(labels, object)]
     for path, word in zip(paths, words, strict=True):
         if not isinstance(word, str):

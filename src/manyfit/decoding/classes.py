@@ -1,4 +1,4 @@
-"""The numbers of the classes, and an order of rows that keeps every class on both sides of a cut.
+"""Numbers the classes, and orders rows so that each class is on both sides of a split.
 
 Classes are numbered by their sorted names, so a part of the data that lacks one would give the
 later ones other numbers. Nothing would fail; its scores would be wrong.
@@ -53,7 +53,7 @@ def classes_of(folder: str, notes: list[str]) -> list[str]:
 
 
 def note_shifts(names: Sequence[str], source: str, notes: list[str]) -> None:
-    """Tell if these look like the classes of other data, under other numbers."""
+    """Append a warning to `notes` if these look like another data set's classes, renumbered."""
     for theirs, place in reversed(list(_numbered.items())):
         if shifted := _shifts(names, theirs):
             name = shifted[0]
@@ -107,7 +107,7 @@ def _shifts(names: Sequence[str], others: Sequence[str]) -> list[str]:
 
 
 def spread_evenly(labels: NDArray[Any]) -> NDArray[np.intp]:
-    """A fixed, shuffled order in which each class runs evenly from the first rows to the last."""
+    """Return a fixed, shuffled order in which each class runs evenly from first row to last."""
     # RandomState, since NumPy promises that its streams never change.
     shuffled = np.random.RandomState(0).permutation(len(labels))
     _, classes, counts = np.unique(labels[shuffled], return_inverse=True, return_counts=True)
@@ -124,7 +124,7 @@ def listing(names: Sequence[object], most: int = 5) -> str:
 
 
 def _training_folders(folder: str) -> Iterator[tuple[str, list[str]]]:
-    """The neighbors whose name says "train" where this one's says "val" or "test"."""
+    """Yield the sibling folders whose name has "train" where this one's has "val" or "test"."""
     parent, name = os.path.split(os.path.abspath(folder))
     name = name.lower()
     stems = {(name[: word.start()], name[word.end() :]) for word in _HELD_OUT.finditer(name)}

@@ -1,4 +1,4 @@
-"""Which files of a folder are images, in the order in which Keras lists them."""
+"""Lists the image files of a folder, in the order in which Keras lists them."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def images_in(folder: str) -> list[str]:
 
 
 def images_under(folder: str, skipped: list[str]) -> list[str]:
-    """At any depth. As in Keras, a link to a folder is not followed.
+    """List the images at any depth. As in Keras, a link to a folder is not followed.
 
     Files that may be images, though their names do not say so, are added to `skipped`.
     """
@@ -60,5 +60,5 @@ def _is_stray(name: str) -> bool:
 
 
 def _raise(error: OSError) -> NoReturn:
-    """`os.walk` would pass over a folder that it may not read."""
+    """Raise the error, since `os.walk` would pass over a folder that it may not read."""
     raise error

@@ -1,4 +1,4 @@
-"""How a TFRecord file is compressed, and how many records it holds. No framework is imported.
+"""Finds a TFRecord file's compression and counts its records. No framework is imported.
 
 A record is its length (8 bytes), that length's checksum (4), the data, and the data's checksum (4).
 Only lengths are checked here. TensorFlow checks the data as it reads it, far faster.
@@ -27,7 +27,7 @@ class RecordFile(NamedTuple):
 
 
 def survey(path: str) -> RecordFile:
-    """Walk from record to record. The file's name has no say in how it is read."""
+    """Count a file's records by walking through them. Its name has no say in how it is read."""
     with open(path, "rb") as file:
         compression = _compression(path, file.read(_HEADER.size))
         file.seek(0)
@@ -60,7 +60,7 @@ def damaged(path: str, index: int, cause: str) -> ValueError:
 
 
 def _compression(path: str, start: bytes) -> str:
-    # First, since a record's length can begin with the very bytes that gzip does.
+    # A plain record is tried first, since its length can begin with the very bytes that gzip does.
     if len(start) == _HEADER.size:
         length, checksum = _HEADER.unpack(start)
         if checksum == _checksum_of(length):
@@ -78,7 +78,7 @@ def _compression(path: str, start: bytes) -> str:
 
 
 def _skip(stream: BinaryIO, count: int) -> None:
-    """Never holds more than a piece, whatever the header claims."""
+    """Skip `count` bytes, holding at most one piece of them, whatever the header claims."""
     if count > _PIECE_BYTES and stream.seekable():
         if count > os.fstat(stream.fileno()).st_size - stream.tell():
             raise EOFError
@@ -118,7 +118,7 @@ class _Inflated(io.RawIOBase):
 
 @functools.lru_cache(maxsize=4096)
 def _checksum_of(length: int) -> int:
-    """CRC-32C, masked as TensorFlow masks it."""
+    """Return the CRC-32C of a record's length, masked as TensorFlow masks it."""
     crc = 0xFFFFFFFF
     for byte in length.to_bytes(8, "little"):
         crc = _crc_of_byte((crc ^ byte) & 0xFF) ^ (crc >> 8)

@@ -1,4 +1,4 @@
-"""The user's `parse`, run by `tf.data` in a worker.
+"""Runs the user's `parse` with `tf.data`, in a worker.
 
 TensorFlow is imported in the functions, so that the caller can name them without it.
 """
@@ -17,6 +17,7 @@ from manyfit.decoding.framing import RecordFile, damaged, place
 
 Parse = Callable[[Any], Any]
 
+#: Larger batches would save no more calls into TensorFlow, and only take memory.
 _BATCH_BYTES = 8 * 2**20
 _LONGEST_BATCH = 1024
 _BUFFER_BYTES = 256 * 2**10  # TensorFlow's default, which it announces unless it is given.
@@ -42,7 +43,7 @@ class RecordLayout:
 
 
 def layout_of(parse: Parse, file: RecordFile) -> RecordLayout:
-    """Learned from the file's first record, since a traced shape is often partly unknown."""
+    """Learn the layout from the file's first record, since traced shapes are often incomplete."""
     import tensorflow as tf
 
     operations: set[str] = set()
@@ -80,7 +81,7 @@ def layout_of(parse: Parse, file: RecordFile) -> RecordLayout:
 def fill(
     parse: Parse, files: Sequence[RecordFile], arrays: Sequence[NDArray[Any]]
 ) -> list[NDArray[Any]]:
-    """Parse the files into their rows. Returns the arrays of text, which are not shared."""
+    """Parse the files into their rows, and return the arrays of text, which are not shared."""
     import tensorflow as tf
 
     row_bytes = sum(array[:1].nbytes for array in arrays)
@@ -112,7 +113,7 @@ def fill(
 def _blame(
     parse: Parse, files: Sequence[RecordFile], start: int, shapes: list[tuple[int, ...]]
 ) -> None:
-    """Raise the error of the first bad record from row `start` on, by taking one at a time."""
+    """Raise the error of the first bad record from row `start` on, by parsing one at a time."""
     import tensorflow as tf
 
     for file in files:
@@ -151,6 +152,6 @@ def _explained(error: Any, path: str, index: int) -> ValueError:
 
 
 def _operations_in(graph: Any) -> set[str]:
-    """With those in the branches of its conditions and in the bodies of its loops."""
+    """Return the names of a graph's operations, also those inside its conditions and loops."""
     inner = (node for function in graph.library.function for node in function.node_def)
     return {node.op for node in (*graph.node, *inner)}

@@ -1,4 +1,4 @@
-"""`manyfit.images`."""
+"""`manyfit.images`, which has workers decode image files into one shared array."""
 
 from __future__ import annotations
 
@@ -21,16 +21,16 @@ from manyfit.pool import Pool
 from manyfit.system.process.usage import usable_cores
 
 _CHANNELS = {"grayscale": 1, "rgb": 3, "rgba": 4}
-#: About a tenth of a second of photos: the workers end together, and a task's cost is slight.
+#: So many photos take a tenth of a second: the workers end together, and a task costs little.
 _FILES_PER_TASK = 64
 
 
 class Images(tuple[NDArray[np.uint8], Any]):
-    """The pair `(x, y)`, with the attributes that Keras gives its data set of images."""
+    """The pair `(x, y)` that `images` returns, with the attributes of Keras's image data sets."""
 
-    #: The name of each class number; None if the labels came as numbers, or there are none.
+    #: The name of each class, by its number. It is None if the labels are numbers or absent.
     class_names: list[str] | None
-    #: The file of each row.
+    #: The path of the file that each row came from.
     file_paths: list[str]
 
 
@@ -48,20 +48,21 @@ def images(
 
     Args:
         folder_or_paths: A folder with a subfolder for each class, or a list of image files.
-        labels: A number, a row of numbers or a class's name for each file.
-        size: `(height, width)`, or one number for both. Resizing is TensorFlow's bilinear.
-        color_mode: As in Keras: one, three or four channels.
+        labels: The label of each file, which is a number, a row of numbers or a class's name.
+        size: The `(height, width)` to resize to, or one number for both. Resizing is bilinear, as
+            in TensorFlow.
+        color_mode: Whether the images get one, three or four channels, as in Keras.
         class_names: The classes in the order of their numbers. By default they are sorted.
         shuffle: Whether rows get a fixed random order in which each class is spread evenly, as
-            `validation_split` needs. By default only if the labels come from class folders.
-        skip_damaged: Leave out the files that cannot be decoded, with a warning.
+            `validation_split` needs. By default, only images from class folders are shuffled.
+        skip_damaged: Whether to leave out the files that cannot be decoded, with a warning.
 
     Returns:
-        `(x, y)`: uint8 pixels of shape `(images, height, width, channels)`, and the labels, or
-        None without any. The pair also has `class_names` and `file_paths`.
+        The pair `(x, y)`. `x` holds uint8 pixels of shape `(images, height, width, channels)`, and
+        `y` holds the labels, or is None without any. The pair also has `class_names` and `file_paths`.
 
     Raises:
-        ValueError: Some files cannot be decoded. It names them all.
+        ValueError: Some files cannot be decoded. The message names them all.
     """
     if color_mode not in _CHANNELS:
         raise ValueError(f"`color_mode` must be one of {list(_CHANNELS)}, not {color_mode!r}.")
@@ -106,7 +107,7 @@ def _decode(paths: list[str], shape: tuple[int, ...]) -> tuple[NDArray[np.uint8]
 
 
 def _fill(task: tuple[NDArray[np.uint8], list[str]]) -> dict[int, str]:
-    from manyfit.decoding import pixels  # Here, since Pillow is optional.
+    from manyfit.decoding import pixels  # It imports Pillow, which is optional.
 
     return pixels.fill(*task)
 
@@ -114,7 +115,7 @@ def _fill(task: tuple[NDArray[np.uint8], list[str]]) -> dict[int, str]:
 def _without(
     rows: list[int], x: NDArray[np.uint8], catalog: Catalog
 ) -> tuple[NDArray[np.uint8], Catalog]:
-    """Close the gaps in place, since there may be no room for a copy."""
+    """Remove rows by closing the gaps in place, since there may be no room for a copy."""
     kept = np.delete(np.arange(len(x)), rows)
     for row in range(min(rows), len(kept)):
         x[row] = x[kept[row]]

@@ -1,4 +1,4 @@
-"""One file's pixels, as `tf.image.decode_image` and `tf.image.resize` give them."""
+"""Decodes and resizes an image to the pixels of `tf.image.decode_image` and `resize`."""
 
 from __future__ import annotations
 
@@ -17,20 +17,20 @@ from manyfit.decoding import tiff
 
 Pixels = NDArray[np.uint8]
 
-#: Not all that Pillow reads: for some formats it starts other programs.
+#: Pillow reads more formats, but for some of those it starts other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-#: Twice what a file of one color reaches: a bit for each 8x8 block, or deflated bits.
+#: These are twice what a file of one color reaches: a bit for each 8x8 block, or deflated bits.
 _MOST_PIXELS_PER_BYTE = {"JPEG": 1024, "MPO": 1024, "PNG": 16512}
 _END_OF_JPEG = b"\xff\xd9"
 
 
 def fill(rows: Pixels, paths: Sequence[str]) -> dict[int, str]:
-    """Decode each file into its row of a shared array. Returns the fault of each that fails."""
+    """Decode each file into its row of a shared array, and return the errors by row."""
     ImageFile.LOAD_TRUNCATED_IMAGES = False  # The caller may have set it, for a loader of its own.
     rows, faults = for_filling(rows), {}
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="PIL")  # Of metadata, which is not used.
+        warnings.filterwarnings("ignore", module="PIL")  # It warns of metadata, which is not used.
         for index, path in enumerate(paths):
             try:
                 with open(path, "rb") as file:
@@ -45,7 +45,7 @@ def fill(rows: Pixels, paths: Sequence[str]) -> dict[int, str]:
 
 
 def decode(data: bytes, channels: int) -> Pixels:
-    """Height, width and channels; one channel for a grey image, which `resize` repeats."""
+    """Return pixels by height, width and channel. Grey has one channel, which `resize` repeats."""
     image = _open(data)
     if channels == 1:
         image.draft("L", None)  # A JPEG file holds its grey, so its colors need no decoding.
@@ -59,7 +59,10 @@ def decode(data: bytes, channels: int) -> Pixels:
 
 
 def resize(pixels: Pixels, out: Pixels) -> None:
-    """Bilinear between the four nearest pixels. Pillow's own would average over more to shrink."""
+    """Resize into `out`, bilinearly between the four nearest pixels.
+
+    Pillow's own resizing would average over more pixels to shrink an image.
+    """
     if pixels.shape[:2] == out.shape[:2]:
         out[...] = pixels
         return
@@ -88,14 +91,14 @@ def _open(data: bytes) -> Any:
     if image.format in ("JPEG", "MPO") and data.find(_END_OF_JPEG, stream.tell()) < 0:
         raise ValueError("the file is cut short")
     if image.format == "PNG":
-        image.verify()  # The checksums. It uses the image up.
+        image.verify()  # This tests the checksums, and leaves the image unusable.
         return Image.open(io.BytesIO(data), formats=["PNG"])
     return image
 
 
 @functools.lru_cache(maxsize=64)
 def _neighbors(old: int, new: int, channels: int) -> tuple[NDArray[Any], ...]:
-    """For each new value of an axis: the old ones on either side, and the second's weight."""
+    """Return the two old positions around each new one of an axis, and the second's weight."""
     scale = np.float32(old) / np.float32(new)
     places = (np.arange(new, dtype=np.float32) + 0.5) * scale - 0.5
     first, second = (

@@ -1,4 +1,4 @@
-"""`manyfit.tfrecords`."""
+"""`manyfit.tfrecords`, which has workers parse TFRecord files into shared arrays."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ from manyfit.system.process.usage import usable_cores
 # import of TensorFlow, in seconds and in memory, only where there is much to read.
 _BYTES_PER_WORKER = 128 * 2**20
 _MOST_WORKERS = 8
+#: With several tasks each, the workers end at about the same time.
 _TASKS_PER_WORKER = 4
 
 
@@ -34,17 +35,19 @@ def tfrecords(paths: Path | Iterable[Path], parse: Callable[[Any], Any]) -> Any:
     """Parse TFRecord files once, on every core, into arrays that all models share.
 
     Args:
-        paths: A file or a glob pattern, or a list of them. gzip and zlib are found by content.
-        parse: What `tf.data.TFRecordDataset(...).map` would get: TensorFlow operations on one
-            serialized record. It runs in workers, so this process need not import TensorFlow.
+        paths: A file or a glob pattern, or a list of them. Compression by gzip or zlib is
+            recognized from the content.
+        parse: The function that `tf.data.TFRecordDataset(...).map` would get, which applies
+            TensorFlow operations to one serialized record. It runs in workers, so this process
+            need not import TensorFlow.
 
     Returns:
-        What `parse` returns, such as `(x, y)` or a dict, with an array in the place of each tensor
-        and a row for each record, in the order of the files.
+        The structure that `parse` returns, such as `(x, y)` or a dict, with an array in the place
+        of each tensor. Each array has a row for each record, in the order of the files.
 
     Raises:
         FileNotFoundError: A pattern matches nothing.
-        ValueError: A record is damaged, or `parse` fails on it. It names the file and the record.
+        ValueError: A record is damaged, or `parse` fails on it. The message names the record.
     """
     if not callable(parse):
         raise TypeError(f"`parse` must be a function of one serialized record, not {parse!r}.")
@@ -92,7 +95,7 @@ def _matches(pattern: str) -> list[str]:
 
 
 def _arrays(columns: list[parsing.Column], rows: int) -> list[NDArray[Any]]:
-    """Views of one shared block: each block takes file descriptors, and there may be hundreds."""
+    """Allocate the columns as views of one block, since each block takes file descriptors."""
     sizes = [
         0 if column.dtype.hasobject else rows * math.prod(column.shape) * column.dtype.itemsize
         for column in columns
@@ -108,7 +111,10 @@ def _arrays(columns: list[parsing.Column], rows: int) -> list[NDArray[Any]]:
 
 
 def _runs(files: list[RecordFile], wanted: int) -> Iterator[tuple[list[RecordFile], slice]]:
-    """Consecutive files with their rows. Not a task for each, since every task traces `parse`."""
+    """Yield groups of consecutive files with their rows, each group for one task.
+
+    A task for each file would be slow, since every task traces `parse`.
+    """
     least = sum(file.records for file in files) / wanted
     run, start, end = [], 0, 0
     for file in files:

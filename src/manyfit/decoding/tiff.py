@@ -1,4 +1,4 @@
-"""TIFF files, decoded to the same pixels as any other format would give.
+"""Decodes TIFF files to the same pixels as any other format would give.
 
 Pillow turns a TIFF image by its orientation tag, in a way that depends on Pillow's version, and
 misreads some signed and inverted samples. So Pillow gets a copy of the file without those tags,

@@ -1,4 +1,4 @@
-"""Sticky CUDA errors: those after which every CUDA call of the process fails, until it exits."""
+"""Recognizes sticky CUDA errors, after which every CUDA call of the process fails."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _STICKY = re.compile(
 
 
 def is_sticky(error: BaseException) -> bool:
-    """Whether this error, or one that led to it, says that CUDA is unusable in its process."""
+    """Tell whether an error, or one that led to it, says that CUDA is unusable in its process."""
     for each in _with_causes(error):
         with contextlib.suppress(Exception):  # An exception's `__str__` may raise.
             if _STICKY.search(str(each)):
@@ -35,7 +35,7 @@ def is_sticky(error: BaseException) -> bool:
 
 
 def cuda_is_broken() -> bool:
-    """Whether PyTorch's CUDA has a sticky error, which a task may have caught or not yet met.
+    """Tell whether PyTorch's CUDA has a sticky error, which a task may have caught or missed.
 
     This waits for the GPU. TensorFlow and JAX have no call that tells.
     """

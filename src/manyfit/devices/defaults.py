@@ -11,7 +11,10 @@ GROW_ON_DEMAND = {
 
 
 def set_defaults() -> None:
-    """Called when manyfit is imported. A value that the user has set stays."""
+    """Set what `import manyfit` sets: GPU memory grows on demand, and a failed rank ends its job.
+
+    A variable that the user has set keeps its value.
+    """
     for name, value in GROW_ON_DEMAND.items():
         os.environ.setdefault(name, value)
     ranks.end_all_after_an_error()

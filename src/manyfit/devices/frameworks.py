@@ -1,4 +1,4 @@
-"""Whether a framework sees a GPU, and if not, why."""
+"""Finds out whether a framework sees a GPU, and if not, why."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Diagnosis(NamedTuple):
 
 
 def gpus_seen(name: str) -> int:
-    """How many GPUs an imported framework computes on. JAX starts its devices to tell."""
+    """Count the GPUs that an imported framework computes on. JAX starts its devices to tell."""
     module = sys.modules[name]
     if name == "tensorflow":
         return len(module.config.list_physical_devices("GPU"))
@@ -44,7 +44,7 @@ def gpus_seen(name: str) -> int:
 
 
 def has_cuda_build(name: str) -> bool:
-    """Whether the installed framework is made for CUDA. It is not imported to tell."""
+    """Tell whether the installed framework is built for CUDA, without importing it."""
     if name == "jax":
         from importlib.metadata import entry_points
 
@@ -62,19 +62,19 @@ def has_cuda_build(name: str) -> bool:
 
 
 def cpu_builds() -> frozenset[str]:
-    """The frameworks that are installed, but not for CUDA. On simulated GPUs there are none."""
+    """Return the frameworks that are installed without CUDA. On simulated GPUs there are none."""
     installed = () if gpus_are_simulated() else filter(_is_installed, TITLES)
     return frozenset(name for name in installed if not has_cuda_build(name))
 
 
 def gpus_are_simulated() -> bool:
-    """Whether logical CPU devices stand in for the GPUs of a stand-in driver."""
+    """Tell whether logical CPU devices stand in for the GPUs of a stand-in driver."""
     return os.environ.get("MANYFIT_SIMULATED_GPUS") == "1"
 
 
 @functools.cache
 def tell_of_cpu_build(name: str) -> None:
-    """Say once how to get the GPU. It is logged, since a warning may be set to raise."""
+    """Say once how to get the GPU. The advice is logged, since a warning may be set to raise."""
     _log.warning(
         "manyfit computes on the CPU, since the installed %s is a build without CUDA. To use the "
         'GPU: %s\nTo stay on the CPU without this message, pass devices="cpu".',
@@ -97,7 +97,7 @@ def _files(package: str, pattern: str) -> list[Path]:
 
 
 def advice_on_import(error: str) -> str | None:
-    """For the line of an error from importing Keras or a framework, where its cause is known."""
+    """Return the remedy for an error from importing Keras or a framework, if one is known."""
     if re.search(r"No module named '(keras|tensorflow|jax|torch)'", error):
         return (
             "Install it and a backend, as by `pip install keras jax`. Of several backends, the "
@@ -109,7 +109,7 @@ def advice_on_import(error: str) -> str | None:
 
 
 def diagnose(name: str) -> Diagnosis:
-    """Why an imported framework sees none of the GPUs that the driver shows."""
+    """Explain why an imported framework sees none of the GPUs that the driver shows."""
     explain = {"tensorflow": _tensorflow, "jax": _jax, "torch": _torch}[name]
     return explain(sys.modules[name])
 

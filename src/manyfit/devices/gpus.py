@@ -1,4 +1,4 @@
-"""The GPUs that this process would see, and those of them that the user has named."""
+"""Lists the GPUs that this process would see, and picks those that the user has named."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Devices = str | int | Iterable[str | int] | None
 
 
 def visible_gpus() -> list[Gpu]:
-    """The GPUs in the order that a framework here would count them."""
+    """List the GPUs in the order in which a framework here would count them."""
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
     if chosen is not None and chosen.strip() in ("", "-1"):
         return []
@@ -24,7 +24,7 @@ def visible_gpus() -> list[Gpu]:
 
 
 def chosen_gpus(devices: Devices, among: Sequence[str] | None = None) -> dict[str, Gpu]:
-    """The GPUs to use, by their names in the caller; none for the CPU.
+    """Return the GPUs to use, by their names in the caller. For the CPU there are none.
 
     `among` has the UUIDs of those to choose from, if not the visible ones.
     """
@@ -58,7 +58,7 @@ def chosen_gpus(devices: Devices, among: Sequence[str] | None = None) -> dict[st
 
 def _index_of(device: str | int, visible: Sequence[Gpu]) -> int | None:
     if number := re.fullmatch(r"(?:gpu:)?(\d+)", str(device)):
-        if "CUDA_VISIBLE_DEVICES" not in os.environ:  # Else that has fixed the order.
+        if "CUDA_VISIBLE_DEVICES" not in os.environ:  # Else the variable fixes the order.
             _warn_if_order_is_unknown(visible)
         return int(number[1]) if int(number[1]) < len(visible) else None
     gpu = _find_by_uuid(visible, device) if isinstance(device, str) and device else None
@@ -100,7 +100,7 @@ def _select(installed: Sequence[Gpu], chosen: str) -> list[Gpu]:
 
 
 def _warn_if_order_is_unknown(gpus: Sequence[Gpu]) -> None:
-    """Call when one of them is chosen by its number. CUDA cannot be asked without starting it."""
+    """Warn if a GPU's number may mean another GPU to CUDA, which cannot be asked unstarted."""
     models = {gpu.name for gpu in gpus if gpu.answers}
     if len(models) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
         warnings.warn(

@@ -1,4 +1,4 @@
-"""The processes that hold a GPU's memory, in words."""
+"""Names the processes that hold a GPU's memory, for messages."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ _MOST_NAMED = 4
 
 
 class Holder(NamedTuple):
+    """A process that holds some of a GPU's memory."""
     pid: int
-    """For people to read, and no more: in a container it may be the host's number."""
+    """The id is only for people to read: in a container it may be the host's number."""
     memory: int | None
-    """Windows never tells."""
+    """The bytes that the process holds, which Windows never tells."""
 
 
 def name_holders(holders: Iterable[Holder]) -> str:
-    """Such as "process 812 (python, of ada) with 9.0 GiB", the largest first."""
+    """List the largest holders first, each as "process 812 (python, of ada) with 9.0 GiB"."""
     ranked = sorted(holders, key=lambda holder: -(holder.memory or 0))
     names = [
         _name(pid) + (f" with {format_bytes(memory)}" if memory else "")

@@ -1,4 +1,4 @@
-"""A limit on GPU memory as environment variables. JAX reads them; a worker tells the others."""
+"""Puts a limit on GPU memory in environment variables. JAX reads them; a worker tells the rest."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ _ALLOCATORS = (
 
 
 def growth(inherited: Mapping[str, str]) -> dict[str, str]:
-    """Growth on demand unless the user has said otherwise, in the spelling that counts."""
+    """Return the variables for growth on demand, with the user's values in canonical spelling."""
     given = {name: (inherited.get(name) or value).lower() for name, value in GROW_ON_DEMAND.items()}
     return {name: {"0": "false", "1": "true"}.get(value, value) for name, value in given.items()}
 
 
 def limited(environment: Mapping[str, str], limit: int, total: int | None) -> dict[str, str]:
-    """`environment` for a process that may take `limit` bytes of GPUs of `total` bytes."""
+    """Return `environment` for a process that may take `limit` bytes of GPUs of `total` bytes."""
     dropped = (*JAX_FRACTIONS, *_ALLOCATORS)
     kept = {name: value for name, value in environment.items() if name not in dropped}
     fraction = {JAX_FRACTIONS[0]: repr(min(1.0, limit / total))} if total else {}

@@ -1,4 +1,4 @@
-"""How busy and how full this machine's devices are just now."""
+"""Measures how busy and how full this machine's devices are."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from manyfit.devices import nvml
 
 
 class Load(NamedTuple):
-    """Each is None where the device does not tell."""
+    """How busy a device is, and its memory in bytes. A figure that it does not tell is None."""
 
     percent: float | None = None
     used: int | None = None
@@ -19,7 +19,7 @@ class Load(NamedTuple):
 
 @contextlib.contextmanager
 def measuring(uuids: Mapping[str, str]) -> Iterator[Callable[[], dict[str, Load]]]:
-    """A function that reads "cpu" and the GPUs named. It may wait for the driver."""
+    """Yield a function that measures "cpu" and these GPUs. It may wait for the driver."""
     import psutil
 
     with contextlib.ExitStack() as stack:

@@ -14,6 +14,7 @@ _MODES: dict[int | None, Mode] = {1: "exclusive", 2: "prohibited", 3: "exclusive
 
 
 class Gpu(NamedTuple):
+    """What the driver says of one GPU or MIG instance."""
     uuid: str
     name: str
     instances: tuple[Gpu, ...] = ()
@@ -21,17 +22,17 @@ class Gpu(NamedTuple):
     answers: bool = True
     total: int | None = None
     free: int | None = None
-    """In bytes, like `total`. Both are None where NVML does not tell."""
+    """The free bytes. This and `total` are None where NVML does not tell."""
     mode: Mode = "shared"
     holders: tuple[Holder, ...] = ()
     failure: str | None = None
-    """How it is broken, to follow its name in a sentence."""
+    """How the GPU is broken, in words that follow its name in a sentence."""
     is_divided: bool = False
-    """Whether it is in MIG mode, where only its instances can compute."""
+    """Whether the GPU is in MIG mode, where only its instances can compute."""
 
 
 def installed_gpus() -> list[Gpu]:
-    """Every GPU in PCI order. One that does not answer keeps its place, for the others' numbers."""
+    """List every GPU in PCI order. One that does not answer keeps its place and its number."""
     import pynvml
 
     try:
@@ -58,7 +59,7 @@ def driver_version() -> str | None:
 
 
 def largest_total(uuids: Sequence[str]) -> int | None:
-    """The size in bytes of the largest of these GPUs, if NVML tells."""
+    """Return the size in bytes of the largest of these GPUs, if NVML tells."""
     import pynvml
 
     with suppress(pynvml.NVMLError), _session() as nvml:
@@ -69,7 +70,7 @@ def largest_total(uuids: Sequence[str]) -> int | None:
 
 
 def failure(uuid: str) -> str | None:
-    """How this GPU is broken now, to follow its name in a sentence. None if that is not known."""
+    """Return how a GPU is broken now, in words that follow its name. None means no known fault."""
     import pynvml
 
     with suppress(pynvml.NVMLError), _session() as nvml:
@@ -79,7 +80,10 @@ def failure(uuid: str) -> str | None:
 
 
 def _handles(nvml: Any) -> dict[str, Any]:
-    """Of those that answer, by UUID. NVML's own search fails for all GPUs once one is lost."""
+    """Return the handles of the GPUs that answer, by UUID.
+
+    NVML's own search fails for all GPUs once one is lost.
+    """
     handles: dict[str, Any] = {}
     for index in range(nvml.nvmlDeviceGetCount()):
         with suppress(nvml.NVMLError):
@@ -149,13 +153,13 @@ def _failure(nvml: Any, handle: Any) -> str | None:
         return f"does not answer ({error})"
     except nvml.NVMLError:
         pass  # Sound GPUs give even "unknown error" for this, under some virtual drivers.
-    # Not the count of ECC errors: it includes old ones, which a GPU survives.
+    # The count of ECC errors is of no use: it includes old ones, which a GPU survives.
     rows = _ask(nvml, nvml.nvmlDeviceGetRemappedRows, handle)
     return "has faulty memory that it could not replace" if rows and rows[3] else None
 
 
 def _ask(nvml: Any, query: Callable[..., Any], *arguments: Any) -> Any:
-    """The answer, or None: each query may be missing from a driver or unsupported on a card."""
+    """Return a query's answer, or None: a driver may lack the query, or a card not support it."""
     try:
         return query(*arguments)
     except nvml.NVMLError:

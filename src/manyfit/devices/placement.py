@@ -1,4 +1,4 @@
-"""One worker's share of the hardware."""
+"""A worker's share of the hardware, and the environment that pins the worker to it."""
 
 from __future__ import annotations
 
@@ -24,17 +24,18 @@ _THREAD_VARIABLES = (
 
 @dataclass(frozen=True)
 class Placement:
+    """The devices, threads and memory that one worker gets."""
     devices: tuple[str, ...]
-    """("cpu",), or GPUs as the caller counts them, such as ("gpu:1",)."""
+    """Either ("cpu",), or GPUs as the caller counts them, such as ("gpu:1",)."""
     threads: int
     uuids: tuple[str, ...] = ()
     """The same GPUs by the one name that means the same to NVML, CUDA and every process."""
     memory: int | None = None
-    """The bytes that were free, when it was planned, on the fullest of its GPUs, if NVML told."""
+    """The bytes that were free on the worker's fullest GPU when it was planned, if NVML told."""
     memory_limit: int | None = None
     """The bytes that a framework may take on each of its GPUs. None leaves it to the framework."""
     host: str | None = None
-    """Its host's name, which no other host of the cluster has had. None without a cluster."""
+    """The host's name, which no other host of the cluster has had. None without a cluster."""
     address: str = "127.0.0.1"
     """Where the workers of other hosts reach that host."""
     is_remote: bool = False
@@ -43,23 +44,23 @@ class Placement:
     """The frameworks that cannot use its host's GPUs, and may use the CPU: nobody named GPUs."""
 
     def for_backend(self, backend: str) -> Placement:
-        """The same worker without its GPUs, if this backend of Keras may do without them."""
+        """Return this placement without its GPUs, if the backend may do without them."""
         if backend not in self.cpu_builds:
             return self
         return replace(self, devices=("cpu",), uuids=(), memory=None, memory_limit=None)
 
     @property
     def label(self) -> str:
-        """Such as "gpu:0,gpu:1" or, in a cluster, "node2/gpu:0"."""
+        """The devices' names, such as "gpu:0,gpu:1" or, in a cluster, "node2/gpu:0"."""
         return ("" if self.host is None else f"{self.host}/") + ",".join(self.devices)
 
     @property
     def visible_devices(self) -> str:
-        """The value of `CUDA_VISIBLE_DEVICES`. Not empty for none: Windows drops such variables."""
+        """The value of `CUDA_VISIBLE_DEVICES`. It is never empty, since Windows would drop it."""
         return ",".join(self.uuids) or "-1"
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
-        """`inherited` with the pin and the budgets laid over it; a lower thread count stays."""
+        """Return `inherited` with this worker's devices and limits. A lower thread count stays."""
         pinned = {**inherited, "CUDA_VISIBLE_DEVICES": self.visible_devices}
         for name in _THREAD_VARIABLES:
             threads, given = self.threads, inherited.get(name, "")
@@ -71,7 +72,7 @@ class Placement:
             pinned["JAX_PLATFORMS"] = "cpu"  # Else a CUDA build complains of the hidden GPUs.
         else:
             pinned |= limits.growth(inherited)
-        pinned.pop(limits.LIMIT_VARIABLE, None)  # That of a worker which starts a pool itself.
+        pinned.pop(limits.LIMIT_VARIABLE, None)  # This process may be a worker with a limit.
         if self.memory_limit is None:
             return pinned
         total = nvml.largest_total(self.uuids) if self.uuids else None
@@ -83,9 +84,9 @@ remote_probes: dict[str, Callable[[str, bool], str | None]] = {}
 
 
 def failure_of(placement: Placement, *, waits: bool = True) -> str | None:
-    """How one of its GPUs is lost or broken now, as a sentence. None if NVML knows of nothing.
+    """Return a sentence on how one of the worker's GPUs is broken, or None if none is known to be.
 
-    Unless it `waits`, another host's answer is the one to the previous call.
+    Without `waits`, another host's answer is the one to the previous call.
     """
     for device, uuid in zip(placement.devices, placement.uuids, strict=False):
         if placement.is_remote:

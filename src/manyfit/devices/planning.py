@@ -1,4 +1,4 @@
-"""From what the user asked for to one placement per worker."""
+"""Turns what the user asked for into one placement for each worker."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from manyfit.devices.placement import CONTEXT_BYTES, Placement
 from manyfit.devices.room import UNBOUNDED, is_mostly_held, room_on, room_on_host
 from manyfit.system.process.usage import usable_cores
 
-#: Past this, more processes on a GPU only take turns.
+#: Past this, more processes on a GPU only wait for each other.
 _MOST_PACKED = 8
 
 
 class Share(NamedTuple):
-    """What a cluster has granted of a host."""
+    """The cores and GPUs that a cluster has granted on one host."""
 
     cores: int
     uuids: tuple[str, ...]
@@ -88,7 +88,7 @@ def plan(
 def checked(
     processes: int | None, per_gpu: int | str, gpus_per_task: int, *, may_pack: bool
 ) -> tuple[int, int]:
-    """The most workers on a GPU, and the GPUs of each. Raises for what no hardware could meet."""
+    """Check the counts, and return the most workers on a GPU and the GPUs of each worker."""
     if processes is not None and operator.index(processes) < 1:
         raise ValueError("Number of processes must be at least 1")
     packs = isinstance(per_gpu, str) and per_gpu == "auto"
@@ -113,7 +113,7 @@ def _threads(cores: int, workers: int) -> int:
 
 
 def _with_room(gpus: dict[str, Gpu], *, named: bool) -> dict[str, Gpu]:
-    """Those that admit a worker. Going on without one that was named would be a surprise."""
+    """Return the GPUs that admit a worker. Raise if one that the user named does not."""
     full = {name: _why(name, gpu) for name, gpu in gpus.items() if not room_on(gpu).workers}
     if full and (named or len(full) == len(gpus)):
         lines = [*full.values(), 'To run without a GPU, pass devices="cpu".']
@@ -154,6 +154,7 @@ def _group(gpus: dict[str, Gpu], size: int) -> list[_Group]:
 
 
 def _seat_all(groups: Sequence[_Group], count: int) -> list[_Group]:
+    """Return the GPUs of exactly `count` workers, or raise if there is no room for them."""
     seats = _deal(groups, [group.room for group in groups], count)
     if len(seats) < count:
         lines = [f"There is room for {len(seats)} of the {count} workers."]
@@ -163,6 +164,7 @@ def _seat_all(groups: Sequence[_Group], count: int) -> list[_Group]:
 
 
 def _seat_each(groups: Sequence[_Group], per_gpu: int, most: int) -> list[_Group]:
+    """Return the GPUs of `per_gpu` workers on each GPU, or of as many as have room."""
     seats = _deal(groups, [min(group.room, per_gpu) for group in groups], most)
     for group in groups:
         if group.room < per_gpu and len(seats) < most:
@@ -171,13 +173,14 @@ def _seat_each(groups: Sequence[_Group], per_gpu: int, most: int) -> list[_Group
 
 
 def _seat_packed(groups: Sequence[_Group], cores: int, most: int) -> list[_Group]:
+    """Return the GPUs of as many workers as a caller that packs by measurement may use."""
     rooms = [1 if group.memory is None else min(group.room, _MOST_PACKED) for group in groups]
     count = min(sum(rooms), max(cores, len(groups)), most)
     return _deal(groups, rooms, _fit_host(count, at_least=len(groups)))
 
 
 def _deal(groups: Sequence[_Group], rooms: Sequence[int], count: int) -> list[_Group]:
-    """Up to `count` workers, in rounds of one for each group that has room left."""
+    """Assign up to `count` workers, in rounds of one for each group that has room left."""
 
     def rounds() -> Iterator[_Group]:
         for seated in range(max(rooms)):
@@ -187,7 +190,7 @@ def _deal(groups: Sequence[_Group], rooms: Sequence[int], count: int) -> list[_G
 
 
 def _fit_host(count: int, *, at_least: int) -> int:
-    """A number of workers that the user has not chosen, cut to what the host's memory holds."""
+    """Cut a number of workers that the user has not chosen to what the host's memory holds."""
     if count <= at_least:
         return count
     room = room_on_host()
@@ -199,6 +202,7 @@ def _fit_host(count: int, *, at_least: int) -> int:
 
 
 def _limit(group: _Group, workers: int) -> int | None:
+    """Return the memory limit of each of the workers that share a group of GPUs."""
     if workers == 1:
         return None
     if group.memory is None:

@@ -1,4 +1,4 @@
-"""How many workers a GPU and the host have room for now, and why no more."""
+"""Estimates how many workers a GPU and the host can take now, and says why no more."""
 
 from __future__ import annotations
 
@@ -21,9 +21,10 @@ UNBOUNDED = sys.maxsize
 
 
 class Room(NamedTuple):
+    """A number of workers, what bounds the number, and how to raise it."""
     workers: int
     reason: str = ""
-    """For a GPU, it follows the name in a sentence."""
+    """For a GPU, these words follow its name in a sentence."""
     remedy: str = ""
 
 

@@ -1,4 +1,4 @@
-"""Where a run stands, kept up from its events in constant time for each. It reads no clock."""
+"""Keeps the state of a run from its events, in constant time for each. It reads no clock."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ _LEADERS = 3
 
 
 class Ranking(Protocol):
+    """The metric by which a run ranks its trials."""
     monitor: str
     #: None until a model has shown which way is better.
     mode: str | None
@@ -20,35 +21,37 @@ class Ranking(Protocol):
 
 @dataclass
 class Running:
+    """The progress of a trial that has started and not ended."""
     device: str
     #: None where no end is known.
     epochs: int | None
     began: float
-    #: None until it has reported, since a resumed trial does not begin at 0.
+    #: None until the trial has reported, since a resumed trial does not begin at 0.
     epoch: int | None = None
     logs: dict[str, Any] = field(default_factory=dict)
     #: Since `began`: how many epochs ended, and when the first and the last did.
     seen: int = 0
     first_at: float = 0.0
     last_at: float = 0.0
-    #: That of a member's last generation.
+    #: The seconds for an epoch in a member's last generation.
     earlier_pace: float | None = None
 
     @property
     def pace(self) -> float | None:
-        """The seconds for an epoch. The first, with its compiling, counts only while it is all."""
+        """The seconds for an epoch. The first epoch compiles, so it counts only while alone."""
         if self.seen > 1:
             return (self.last_at - self.first_at) / (self.seen - 1)
         return self.first_at - self.began if self.seen else self.earlier_pace
 
 
 class Board:
+    """The running, waiting and ended trials of a run, as a live display shows them."""
     def __init__(self, trials: int, ranking: Ranking, now: float) -> None:
         self.total, self.ranking, self.began = trials, ranking, now
         self.running: dict[str, Running] = {}
         #: Members of a population between two generations.
         self.resting: dict[str, Running] = {}
-        #: By status, with those of earlier calls.
+        #: The number of ended trials by status, with those of earlier calls.
         self.ended: Counter[str] = Counter()
         self.leaders: list[Trial] = []
         self.has_workers = False
@@ -57,9 +60,9 @@ class Board:
         self._waiting: dict[str, int] = {}
         self._epochs_waiting = 0
         self._is_open_ended = False
-        #: Of this call's trials: all epochs so far, and when the first trial began.
+        #: The epochs that this call's trials have done, and when the first of them began.
         self._epochs_done, self._working_since = 0, now
-        #: Of those among them that have ended: the epochs that they ran, and were allowed.
+        #: The epochs that this call's ended trials ran, and were allowed.
         self._epochs_used = self._epochs_allowed = 0
         self._planned = self._epochs_planned = 0
 
@@ -69,7 +72,7 @@ class Board:
 
     @property
     def is_at_rest(self) -> bool:
-        """Whether the user's own code may be running, between two generations."""
+        """True between two generations, when the user's own code may be running."""
         return bool(self.resting) and not self.running
 
     def see(self, event: progress.Progress, now: float) -> None:
@@ -113,7 +116,7 @@ class Board:
                 self._count(ended)
 
     def seconds_left(self, now: float) -> float | None:
-        """Waiting trials are taken to stop early as much as ended ones did."""
+        """Estimate the seconds left, taking waiting trials to stop as early as ended ones did."""
         if self._is_open_ended or not self._epochs_done:
             return None
         ahead = [(t, max((t.epochs or 0) - (t.epoch or 0), 0)) for t in self.running.values()]
@@ -138,6 +141,7 @@ class Board:
 
 
 def known(epochs: int) -> int | None:
+    """Return the number of epochs, or None if the trial has no known end."""
     return epochs if 0 < epochs < progress.ENDLESS else None
 
 

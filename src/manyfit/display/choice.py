@@ -1,4 +1,4 @@
-"""Which display suits the place where the output goes."""
+"""Chooses the display that suits the place where the output goes."""
 
 from __future__ import annotations
 
@@ -36,7 +36,11 @@ def watching(
     ranking: Ranking | None = None,
     placements: Sequence[Placement] = (),
 ) -> Iterator[Callable[[Progress], None]]:
-    """As in Keras: 0 shows nothing, 2 a line per epoch, and 1 or "auto" what suits the output."""
+    """Yield a function that shows a run's events, and print the time breakdown at the end.
+
+    As in Keras, `verbose` 0 shows nothing, 2 a line per epoch, and 1 or "auto" what suits the
+    output.
+    """
     if verbose == 0:
         yield lambda event: None
         return

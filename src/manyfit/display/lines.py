@@ -1,4 +1,4 @@
-"""Progress as plain lines, for a log."""
+"""Shows progress as plain lines, for a log."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def say(line: str) -> None:
-    """A closed pipe, or an encoding that lacks a character, is no reason to end the run."""
+    """Print a line. A closed pipe, or an encoding that lacks a character, does not end the run."""
     output.show("stdout", f"{line}\n")
 
 

@@ -16,22 +16,23 @@ from manyfit.display.view import View, view_of
 from manyfit.runs import progress
 
 _SECONDS_BETWEEN_FRAMES = 0.5
-# A run of so few trials gets a line for each. A larger one gets them for so many mishaps.
+#: A run of so few trials gets a line for each. A larger one gets lines for so many problems.
 _MOST_NOTES = 20
 _STYLES = {"completed": "", "failed": "red", "stopped": "yellow"}
 
-#: A line that stays, and its colour.
+#: A line that stays above the display, and its colour.
 Note = tuple[str, str]
 
 
 class Screen(Protocol):
+    """A place where the live display is drawn: a terminal or a notebook."""
     @property
     def lines(self) -> int: ...
 
     def draw(self, notes: Sequence[Note], view: View) -> None: ...
 
     def settle(self, notes: Sequence[Note], view: View) -> None:
-        """Leave the screen to the user's code."""
+        """Print the notes, and leave the screen to the user's code."""
 
 
 class Live:
@@ -53,7 +54,7 @@ class Live:
         self._notes: list[Note] = []
         self._mishaps = 0
         self._last_event_at = self._board.began
-        #: For the board and the notes, and never held while drawing.
+        #: This lock guards the run's state and the notes, and is never held while drawing.
         self._lock = threading.Lock()
         self._drawing = threading.Lock()
         self._is_over = threading.Event()
@@ -95,7 +96,7 @@ class Live:
             self._notes.append(("Further failures are only counted; see `trial.error`.", "red"))
 
     def _run(self) -> None:
-        """A population's table stays through a short rest, or it would flicker."""
+        """Redraw until the run is over. A table stays through a short rest, or it would flicker."""
         settled = None
         with measuring(self._uuids) as read:
             while not self._is_over.wait(_SECONDS_BETWEEN_FRAMES):

@@ -1,4 +1,4 @@
-"""Where the workers' time went, and what would make the run faster. It reads no clock."""
+"""Reports where the workers' time went, and what would make the run faster. It reads no clock."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ _ORDER = ("start-up", "building", "compiling", "input", "training", "saving", "i
 # Advice is for what takes this share of the time, and so many seconds of the run.
 _WORTH_SHARE, _WORTH_SECONDS = 0.2, 10.0
 _MOST_ADVICE = 2
+# A smaller share would be printed as 0%.
+_LEAST_SHARE = 0.005
 _ADVICE = {
     "start-up": "Each new worker imports Keras. Train more in one call, or keep the workers by "
     "giving each `fit` the same `pool`.",
@@ -34,7 +36,7 @@ class _Worker:
     began: float
     starting: float = 0.0
     spent: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    #: Its running trials, since when it has had any, and the seconds that it had some before.
+    #: The number of running trials, when the worker last became busy, and its earlier busy seconds.
     trials: int = 0
     busy_since: float = 0.0
     busy: float = 0.0
@@ -69,12 +71,12 @@ class Summary:
                     self._reasons[trial.engine_reason] += 1
 
     def lines(self, now: float) -> list[str]:
-        """Empty if nothing was trained."""
+        """Return the lines to print, which are none if nothing was trained."""
         if not any(worker.spent for worker in self._workers.values()):
             return []
         shares, took = self._shares(now), now - self._began
         listed = ", ".join(
-            f"{name} {share:.0%}" for name, share in shares.items() if share >= 0.005
+            f"{name} {share:.0%}" for name, share in shares.items() if share >= _LEAST_SHARE
         )
         workers = counted(len(self._workers), "worker")
         lines = [f"Took {timedelta(seconds=round(took))} on {workers}: {listed}."]
@@ -87,7 +89,7 @@ class Summary:
         return lines + [f"  {name}: {text}" for name, text in advice[:_MOST_ADVICE]]
 
     def _shares(self, now: float) -> dict[str, float]:
-        """What a worker did not report, as when it was killed, counts for nothing."""
+        """Return each activity's share of the time, without what a killed worker never reported."""
         seconds: defaultdict[str, float] = defaultdict(float, dict.fromkeys(_ORDER, 0.0))
         for worker in self._workers.values():
             seconds["start-up"] += worker.starting

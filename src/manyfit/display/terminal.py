@@ -95,7 +95,7 @@ class Terminal:
         self._stream.flush()
 
     def _styled(self, lines: Iterable[Note]) -> str:
-        """As `Text`, never as a string, which rich would read as markup."""
+        """Render styled lines. They go to rich as `Text`, since it reads a string as markup."""
         text = Text.assemble(*((encodable(f"{line}\n"), style) for line, style in lines))
         with self._console.capture() as captured:
             self._console.print(text, end="", soft_wrap=True)
@@ -103,7 +103,7 @@ class Terminal:
 
 
 class _Guard:
-    """Stands in for a standard stream, to take the display away before anything is printed."""
+    """A stand-in for a standard stream, which erases the display before anything is printed."""
 
     def __init__(self, stream: TextIO, terminal: Terminal) -> None:
         self.stream, self._terminal = stream, terminal
@@ -119,7 +119,7 @@ class _Guard:
 
 
 def _lay_out(table: Table, width: int) -> list[Note]:
-    """No line is wider than `width`, or it would wrap, and the cursor would lose its place."""
+    """Lay out a table in lines of at most `width`. A line that wrapped would move the cursor."""
     rows = [list(map(encodable, row)) for row in (table.header, *table.rows)]
     widths = {n: max(map(cell_len, cells)) for n, cells in enumerate(zip(*rows, strict=True))}
 
@@ -137,7 +137,7 @@ def _lay_out(table: Table, width: int) -> list[Note]:
 
 
 def _fitted(text: str, width: int) -> str:
-    """Shortened in the middle: in a grid, neighbours differ at the end."""
+    """Pad or shorten text to `width`. It loses its middle, since a grid's names end apart."""
     if cell_len(text) > width:
         head = (width - 2) // 3
         text = f"{set_cell_size(text, head)}..{set_cell_size(text[::-1], width - 2 - head)[::-1]}"

@@ -14,8 +14,12 @@ from manyfit.devices.load import Load
 from manyfit.display.board import Board, Running, position
 from manyfit.runs.text import format_number, printable
 
+#: More columns do not fit in a terminal.
 _MOST_METRICS = 4
+#: Eight GPUs and the CPU.
 _MOST_DEVICES = 9
+#: The lines that a screen needs for each table. On a low one, the running trials come first.
+_LINES_FOR_LEADERS, _LINES_FOR_DEVICES, _LINES_FOR_TRIALS = 18, 11, 4
 
 
 @dataclass(frozen=True)
@@ -31,23 +35,25 @@ class Table:
 @dataclass(frozen=True)
 class View:
     tables: Sequence[Table]
-    #: Its parts, the more important first.
+    #: The parts of the status line, the more important first.
     status: Sequence[str]
 
 
 def view_of(
     board: Board, devices: Sequence[str], loads: Mapping[str, Load], now: float, lines: int
 ) -> View:
-    """In `lines` lines at most, given one between tables and one for their `omitted` rows."""
+    """Return the view of a run that fits in `lines` lines.
+
+    One line is counted between tables, and one for each table's `omitted` rows.
+    """
     room = lines - 1
     tables = []
-    # The running trials take what the others leave, so a low screen has only them.
-    if board.leaders and room >= 18:
+    if board.leaders and room >= _LINES_FOR_LEADERS:
         tables.append(_leaders(board))
-    if devices and room >= 11:
+    if devices and room >= _LINES_FOR_DEVICES:
         tables.append(_devices(board, devices, loads, min(_MOST_DEVICES, room // 4)))
     room -= sum(len(table.rows) + 2 + bool(table.omitted) for table in tables)
-    if (board.running or board.resting) and room >= 4:
+    if (board.running or board.resting) and room >= _LINES_FOR_TRIALS:
         tables.insert(0, _trials(board, room - 2))
     return View(tables, _status(board, now))
 

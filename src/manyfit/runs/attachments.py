@@ -1,4 +1,4 @@
-"""Large facts that many trials have in common, each stored once under the hash of its content."""
+"""Stores large values that many trials have in common, once each, under their content's hash."""
 
 from __future__ import annotations
 

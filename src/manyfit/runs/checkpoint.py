@@ -12,9 +12,9 @@ from manyfit.runs import files
 _ABOUT, _STATE, _ARRAYS = "about.json", "state.json", "arrays.bin"
 
 
-def file_name(mark: int | None = None) -> str:
-    """With `mark`, it is one of a set that a population commits together."""
-    return "checkpoint.zip" if mark is None else f"checkpoint-{mark}.zip"
+def file_name(commit: int | None = None) -> str:
+    """Return a checkpoint's file name. `commit` numbers a set that a population commits at once."""
+    return "checkpoint.zip" if commit is None else f"checkpoint-{commit}.zip"
 
 
 def write(path: Path, about: Mapping[str, Any], state: bytes, arrays: bytes) -> None:

@@ -23,7 +23,7 @@ _LOCK = ".manyfit.lock"
 
 
 class RunDirectory:
-    """The writing side, of which a run has one. Get it from `claim`."""
+    """The one writer of a run directory. Get it from `claim`."""
 
     def __init__(self, path: Path, monitor: str) -> None:
         self.path = path
@@ -52,7 +52,7 @@ class RunDirectory:
             yield run
 
     def add(self, folders: Sequence[str]) -> None:
-        """Those of this call's trials, which `folder` then knows by number."""
+        """List the folders of more of this call's trials, which `folder` then knows by number."""
         self._folders += folders
         self._write_manifest()
 
@@ -68,7 +68,7 @@ class RunDirectory:
     def commit(
         self, trial: Trial, model: bytes | None = None, notes: Mapping[str, Any] | None = None
     ) -> None:
-        """Without `notes`, those of the trial's present record stay."""
+        """Write a trial's record and model. Without `notes`, those of its present record stay."""
         if notes is None:
             has_record = (trial.directory / RECORD).exists()
             notes = records.read(trial.directory)[1] if has_record else {}
@@ -77,7 +77,7 @@ class RunDirectory:
         records.write(trial, {**notes, **ranking, **size}, model)
 
     def _take_over(self) -> None:
-        """An earlier call's manifest stays as it is until this call's trials are accepted."""
+        """Read an earlier call's manifest, which stays until this call's trials are accepted."""
         if (self.path / MANIFEST).exists():
             self.earlier = _folders_in(self.path, _read_manifest(self.path))
         elif (self.path / _TRIALS).exists():
@@ -97,7 +97,10 @@ class RunDirectory:
 
 
 def open_run(directory: str | os.PathLike[str]) -> Results:
-    """The trials that have ended in a run directory. It imports no framework and runs no code."""
+    """Return the trials that have ended in a run directory.
+
+    This function imports no framework, and runs no code from the directory.
+    """
     path = Path(directory).expanduser().absolute()
     if not (path / MANIFEST).is_file():
         raise FileNotFoundError(
@@ -137,7 +140,7 @@ def _read_manifest(path: Path) -> dict[str, Any]:
 
 
 def _manifest_from_trials(path: Path) -> dict[str, Any] | None:
-    """None unless the folder shows that it is a run."""
+    """Rebuild the manifest from the trials' folders, or return None if they show no run."""
     folders = sorted(folder for folder in (path / _TRIALS).glob("*") if folder.is_dir())
     notes: dict[str, Any] = {}
     for folder in folders:

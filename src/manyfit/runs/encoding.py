@@ -1,4 +1,4 @@
-"""Python values as strict JSON, from which reading runs no code.
+"""Encodes Python values as strict JSON, from which reading runs no code.
 
 What JSON lacks becomes an object with one key that begins with `$`.
 """
@@ -15,11 +15,11 @@ from manyfit.runs.names import brief, describe, is_large
 
 
 class _Description(str):
-    """In place of a value."""
+    """Text that is stored in the place of a large value."""
 
 
 def abridged(params: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the large values, which would be written again for each trial."""
+    """Replace each large value by its description, since it would be written for each trial."""
     return {k: _Description(brief(v)) if is_large(v) else v for k, v in params.items()}
 
 
@@ -51,7 +51,7 @@ _READERS = {"$array": np.array, "$dict": dict, "$float": float, "$object": str, 
 
 
 def decode_object(members: dict[str, Any]) -> Any:
-    """The `object_hook` that undoes `encode`. Other objects come back as their description."""
+    """Undo `encode`, as an `object_hook`. Other objects come back as their description."""
     if len(members) == 1:
         ((key, value),) = members.items()
         if key in _READERS:

@@ -1,4 +1,4 @@
-"""Files that are whole or absent, and errors that say what is wrong with the disk."""
+"""Writes files that are whole or absent, with errors that say what is wrong with the disk."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ _REMEDIES = {
     errno.EROFS: f"the folder is read-only. {_IS_SHUT}",
     errno.EACCES: f"permission is denied, so the folder is read-only to you. {_IS_SHUT}",
 }
+#: Five seconds in all outlast a reader that has the file open, such as `manyfit show`.
 _PAUSES = [0.01 * 2**n for n in range(9)] if sys.platform == "win32" else []
 _DECODER = json.JSONDecoder(object_hook=decode_object)
 
@@ -51,7 +52,7 @@ def read_json(path: str | Path) -> dict[str, Any]:
 
 
 def write(*files: tuple[Path, bytes]) -> None:
-    """The last one vouches for the others: it is absent while they are replaced."""
+    """Write files as a set. The last one is absent while the others are being replaced."""
     with contextlib.ExitStack() as drafts:
         for path, content in reversed(files):
             file = drafts.enter_context(writing(path))
@@ -68,7 +69,7 @@ def remove(path: Path) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[BinaryIO]:
-    """A draft, which takes the file's place at the end of the block."""
+    """Yield a draft, which takes the file's place at the end of the block."""
     draft = path.with_name(f".{path.name}.partial")
     with explaining(path):
         try:
@@ -85,6 +86,7 @@ def writing(path: Path) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def explaining(path: Path) -> Iterator[None]:
+    """Add the cause and the remedy to an error of a full or read-only disk."""
     try:
         yield
     except OSError as error:
@@ -95,7 +97,7 @@ def explaining(path: Path) -> Iterator[None]:
 
 
 def _patiently(change: Callable[[], object]) -> None:
-    """Windows refuses to replace or remove a file that is open, as in `manyfit show`."""
+    """Retry a change after each pause. Windows refuses to replace or remove an open file."""
     for pause in _PAUSES:
         try:
             change()

@@ -1,4 +1,4 @@
-"""Importing Keras in the user's process, which manyfit does only to hand back a model."""
+"""Imports Keras in the user's process, which manyfit does only to return a model."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from manyfit.serialization.inheritance import keras_backend
 
 
 def import_keras() -> Any:
-    """Keras, on the backend that workers use; `tf.keras` where that is the older Keras 2."""
+    """Import Keras on the backend that workers use, or `tf.keras` where that is Keras 2."""
     if "keras" not in sys.modules:
         os.environ["KERAS_BACKEND"] = keras_backend()
     try:

@@ -1,7 +1,7 @@
-"""What happened when: a line of JSON for each event, to which every call on a directory appends.
+"""The journal: a line of JSON for each event, to which every call on a directory appends.
 
-It serves those who look on. Nothing of a run depends on it, so an event that cannot be written is
-dropped, and a line that cannot be read is skipped.
+Only `manyfit show` and the report read it. Nothing of a run depends on it, so an event that cannot
+be written is dropped, and a line that cannot be read is skipped.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ State = Literal["running", "ended", "interrupted", "killed"]
 
 @contextlib.contextmanager
 def keeping(directory: Path) -> Iterator[Callable[[progress.Progress], None]]:
-    """A watcher that writes the journal, for whoever holds the directory's lock."""
+    """Yield a function that appends events to the journal. Hold the directory's lock for this."""
     with contextlib.closing(_Writer(directory / FILE)) as writer:
         writer.write("call", host=platform.node(), pid=os.getpid())
         try:
@@ -97,7 +97,7 @@ class _Writer:
 
 @dataclass
 class Span:
-    """A stretch of time that a worker gave to a trial or, without one, to its own start."""
+    """An interval that a worker spent on a trial or, without a trial, on its own start."""
 
     trial: str | None
     device: str
@@ -129,12 +129,12 @@ class Call:
     host: str
     pid: int
     start: float
-    #: The last time at which it is known to have run.
+    #: The last time at which the call is known to have run.
     end: float
     state: State = "killed"
-    #: The name of the exception that interrupted it.
+    #: The name of the exception that interrupted the call.
     error: str | None = None
-    #: How many trials it was given, and how many of those have ended.
+    #: How many trials the call was given, and how many of those have ended.
     trials: int = 0
     ended: int = 0
     spans: list[Span] = field(default_factory=list)
@@ -144,6 +144,7 @@ class Call:
 
 @dataclass
 class Journal:
+    """The calls on a run directory, and the trials that they left unfinished."""
     calls: list[Call] = field(default_factory=list)
     unfinished: dict[str, Unfinished] = field(default_factory=dict)
 
@@ -153,7 +154,7 @@ class Journal:
 
 
 def read(directory: Path) -> Journal:
-    """Empty if the directory has none."""
+    """Read a directory's journal, which is empty if there is no file."""
     journal, path = Journal(), directory / FILE
     decode = json.JSONDecoder(object_hook=decode_object).decode
     try:
@@ -197,7 +198,7 @@ def _apply(record: dict[str, Any], journal: Journal) -> None:
             unfinished[name] = Unfinished(span, record["epochs"], earlier.logs if earlier else {})
         case "epoch":
             logs, epoch = unfinished[record["trial"]].logs, record["epoch"]
-            while logs and next(reversed(logs)) >= epoch:  # It went back to a checkpoint.
+            while logs and next(reversed(logs)) >= epoch:  # The trial went back to a checkpoint.
                 logs.popitem()
             logs[epoch] = record["logs"]
             call.given.pop(unfinished[record["trial"]].span.worker, None)
@@ -214,7 +215,7 @@ def _apply(record: dict[str, Any], journal: Journal) -> None:
             call.error = record["error"]
             call.state = "interrupted" if call.error else "ended"
             if call.error and not call.trials and len(journal.calls) > 1:
-                journal.calls.pop()  # It was refused, and left the run as it was.
+                journal.calls.pop()  # The call was refused, and left the run as it was.
 
 
 def _close(span: Span, call: Call, outcome: str, reason: str | None = None) -> None:
@@ -223,6 +224,7 @@ def _close(span: Span, call: Call, outcome: str, reason: str | None = None) -> N
 
 
 def _lives(call: Call, touched: float) -> bool:
+    """Tell whether a call that has not recorded its return is still running."""
     import psutil
 
     if time.time() - touched > _LONGEST_SILENCE:

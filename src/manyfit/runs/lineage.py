@@ -1,4 +1,4 @@
-"""Who descends from whom in a population: `manyfit-lineage.json` in its run directory."""
+"""Reads and writes `manyfit-lineage.json`, which tells who descends from whom in a population."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ FILE = "manyfit-lineage.json"
 class Individual:
     """A member at the end of a generation."""
 
-    #: That of its trial.
+    #: The name of the member's trial.
     name: str
     #: The monitored metric. None if the member has diverged or ended.
     fitness: float | None
-    #: What it trained with, and under "optimizer" one that has replaced the builder's.
+    #: The parameters that it trained with, and under "optimizer" one that replaced the builder's.
     params: dict[str, Any]
-    #: The places, in the generation before, of those whose weights it has: its own, another's
-    #: after a copy, or several after recombination. None of them in the first generation.
+    #: The indices, in the generation before, of the members whose weights it has: its own,
+    #: another's after a copy, or several after recombination. The first generation has none.
     parents: tuple[int, ...]
 
 
@@ -34,16 +34,16 @@ class Individual:
 class Generation:
     #: The epochs done by its end.
     epoch: int
-    #: In the order of the run's trials.
+    #: The members, in the order of the run's trials.
     members: list[Individual]
-    #: From the end of the generation before to the end of this one.
+    #: The time from the end of the generation before to the end of this one.
     seconds: float = 0.0
-    #: The part of those in which the worker that took longest was training or validating.
+    #: The part of that time in which the worker that took longest was training or validating.
     training_seconds: float = 0.0
 
 
 def read(directory: Path) -> list[Generation]:
-    """Empty for a run that is no population's."""
+    """Read the generations of a run, which has none unless it is a population's."""
     try:
         text = (directory / FILE).read_bytes()
     except FileNotFoundError:
@@ -55,7 +55,7 @@ def read(directory: Path) -> list[Generation]:
 
 
 def write(directory: Path, generations: Sequence[Generation]) -> None:
-    """For readers only: a population resumes from its checkpoints, so this is not synced."""
+    """Write the generations, without a sync, since a population resumes from its checkpoints."""
     with files.writing(directory / FILE) as file, file:  # A closed file is not synced.
         file.write(json.dumps(encode(to_plain(generations)), allow_nan=False).encode() + b"\n")
 

@@ -1,4 +1,4 @@
-"""What workers print during a run: each trial's in its folder, the rest in one file beside them."""
+"""Keeps what workers print: each trial's output in its folder, and the rest in one file."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _MOST_WARNINGS = 20
 
 @contextlib.contextmanager
 def keeping(directory: Path, folder_of: Callable[[int], Path], *, tells: bool) -> Iterator[str]:
-    """The key for `marks.address`. With `tells`, users learn where their `print` has gone."""
+    """Write workers' output to the logs during the block, and yield the key that addresses them.
+
+    With `tells`, the user learns at the end where a trial's `print` has gone.
+    """
     logs = _Logs(directory, folder_of)
     with output.receiving(logs) as key:
         yield key
@@ -35,7 +38,10 @@ class _Logs:
         self.first_printed: Path | None = None
 
     def write(self, trial: int | None, stream: str, data: bytes) -> None:
-        """Opened each time, since thousands of trials may be under way. A full disk loses it."""
+        """Append output to its log, or drop it on a full disk.
+
+        The file is opened each time, since thousands of trials may be under way.
+        """
         path = self._path(trial)
         with contextlib.suppress(OSError), path.open("ab") as file:
             file.write(data)

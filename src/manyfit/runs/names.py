@@ -20,7 +20,7 @@ _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNOREC
 
 
 def describe(value: Any) -> str:
-    """A parameter's value for people to read; `1`, `1.0`, `"1"` and `True` all differ."""
+    """Return a parameter's value as text for people; `1`, `1.0`, `"1"` and `True` all differ."""
     if isinstance(value, str):
         is_plain = value.isprintable() and not _reads_as_another_value(value)
         return str(value) if is_plain else repr(str(value))
@@ -39,7 +39,7 @@ def describe(value: Any) -> str:
 
 
 def brief(value: Any) -> str:
-    """As `describe`, but short: a hash stands for what is left out."""
+    """Return a short description of a value, in which a hash stands for what is left out."""
     if is_large(value):
         shape = value.shape if isinstance(value, np.ndarray) else [len(value)]
         return f"{type(value).__name__}[{'x'.join(map(str, shape))}]~{_hash(_contents(value))}"
@@ -50,7 +50,7 @@ def brief(value: Any) -> str:
 
 
 def is_large(value: Any) -> bool:
-    """Whether it is data, such as an embedding or a vocabulary, and too long to spell out."""
+    """Tell whether a value is data, such as an embedding, and too long to spell out."""
     pending, items = [value], 0
     while pending and items <= _MOST_ITEMS:
         if isinstance(item := pending.pop(), np.ndarray):
@@ -63,7 +63,7 @@ def is_large(value: Any) -> bool:
 
 
 def _contents(value: Any) -> str:
-    """Unlike `repr`, it depends on all of an array, and on no address or order in a set."""
+    """Return text to hash that depends on all of an array, and on no address or set order."""
     if isinstance(value, np.ndarray):
         if value.dtype.hasobject:
             return _contents(value.tolist())
@@ -80,7 +80,7 @@ def _contents(value: Any) -> str:
 
 
 def folders(names: Sequence[str]) -> list[str]:
-    """A folder for each distinct name, which every file system accepts and tells apart."""
+    """Return a folder name for each name, which every file system accepts and tells apart."""
     spellings = Counter(name.lower() for name in names)
     return [_folder(name, is_ambiguous=spellings[name.lower()] > 1) for name in names]
 

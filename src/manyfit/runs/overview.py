@@ -1,4 +1,4 @@
-"""A run as an onlooker finds it: the trials that have ended, and what its journal says."""
+"""A run as `manyfit show` and the report see it: its ended trials, and its journal."""
 
 from __future__ import annotations
 
@@ -18,15 +18,15 @@ from manyfit.runs.trial import Trial
 class Overview:
     results: Results
     journal: Journal
-    #: Those that have begun, and have no result yet.
+    #: The trials that have begun, and have no result yet.
     unfinished: dict[str, Unfinished]
 
     @classmethod
     def of(cls, directory: Path) -> Overview:
-        # The journal first, so that a trial which ends meanwhile is in both and not in neither.
+        # The journal is read first, so that a trial which ends meanwhile is in both, not neither.
         journal, results = journals.read(directory), open_run(directory)
         ended = {trial.name for trial in results}
-        # One that a later call trains further has the result of the earlier call.
+        # A trial that a later call trains further has the result of the earlier call.
         since = journal.calls[-1].start if journal.state == "running" else float("inf")
         unfinished = {
             name: trial
@@ -44,7 +44,7 @@ class Overview:
         return "running" if trial.span.outcome == "running" else "waiting"
 
     def sentence(self) -> str:
-        """How far the run has come."""
+        """Return a sentence on how far the run has come."""
         if not self.journal.calls:
             return f"Trials that have ended: {len(self.results):,}."
         call = self.journal.calls[-1]

@@ -1,4 +1,4 @@
-"""Learning curves, with matplotlib."""
+"""Draws learning curves with matplotlib."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from manyfit.runs.trial import Trial
 def plot_curves(
     points: Sequence[Summary], metric: str | None, monitor: str, top: int, ax: Any
 ) -> Any:
-    """A point's repeats and folds share a colour."""
+    """Draw each trial's curve, in one colour for the repeats and folds of a point."""
     try:
         from matplotlib import collections, ticker
     except ImportError:
@@ -76,5 +76,5 @@ def _curve(trial: Trial, metric: str) -> Any:
 
 
 def _plain(text: str) -> str:
-    """Matplotlib reads what stands between dollar signs as a formula."""
+    """Wrap a label and escape its dollar signs, between which matplotlib would read a formula."""
     return "\n".join(textwrap.wrap(printable(text), 60, max_lines=2)).replace("$", r"\$")

@@ -1,4 +1,4 @@
-"""What happens during a run, for whoever watches it."""
+"""The events of a run, for the display and the journal."""
 
 from __future__ import annotations
 
@@ -14,15 +14,16 @@ ENDLESS = 10**9
 
 @dataclass(frozen=True)
 class TrialsAdded:
-    #: The name of each that is to be trained, and its last epoch.
+    """The run has been given trials."""
+    #: The name of each trial that is to be trained, and its last epoch.
     epochs: Mapping[str, int]
-    #: Those that an earlier call has finished.
+    #: The trials that an earlier call has finished.
     kept: Sequence[Trial]
 
 
 @dataclass(frozen=True)
 class WorkerStarted:
-    """It has imported Keras, in so many seconds."""
+    """A worker has imported Keras, which took so many seconds."""
 
     worker: int
     device: str
@@ -31,7 +32,7 @@ class WorkerStarted:
 
 @dataclass(frozen=True)
 class TimeSpent:
-    """More of a worker's seconds, by what they went to."""
+    """A worker has spent more seconds, which are listed by activity."""
 
     worker: int
     seconds: Mapping[str, float]
@@ -39,7 +40,7 @@ class TimeSpent:
 
 @dataclass(frozen=True)
 class TrialStarted:
-    """Also each time that it goes on after being postponed or set aside."""
+    """A trial has started, or goes on after it was postponed or had rested."""
 
     name: str
     device: str
@@ -69,7 +70,7 @@ class TrialEnded:
 
 @dataclass(frozen=True)
 class TrialPostponed:
-    """It will start again, from its last checkpoint."""
+    """A trial has been interrupted, and will start again from its last checkpoint."""
 
     name: str
     reason: str

@@ -1,4 +1,4 @@
-"""Which trial is better than which."""
+"""Ranks trials by their scores."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from manyfit.runs.trial import Trial
 
 
 def ranked(trials: Iterable[Trial], mode: str | None) -> list[Trial]:
-    """Those that can be ranked, the best first."""
+    """Return the trials that can be ranked, the best first."""
     sign = -1 if mode == "max" else 1
     return sorted(
         filter(can_rank, trials),
@@ -24,6 +24,6 @@ def can_rank(trial: Trial) -> bool:
 
 
 def has_diverged(logs: Mapping[str, Any]) -> bool:
-    """A model whose weights are NaN still has an accuracy: that of always guessing class 0."""
+    """Tell whether a loss is NaN. Such a model still has an accuracy: that of guessing class 0."""
     losses = (logs.get(name) for name in ("loss", "val_loss"))
     return any(isinstance(loss, float) and math.isnan(loss) for loss in losses)

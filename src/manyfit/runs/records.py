@@ -1,4 +1,4 @@
-"""`trial.json`: a trial that has ended, and the notes by which a later call knows it."""
+"""Reads and writes `trial.json`: an ended trial, and the notes by which a later call knows it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _FIELDS = [
 
 
 def write(trial: Trial, notes: Mapping[str, Any], model: bytes | None = None) -> None:
-    """The record goes last, so that a trial which has one is whole."""
+    """Write a trial's model and then its record, so that a trial which has a record is whole."""
     record = {name: getattr(trial, name) for name in _FIELDS}
     record["params"] = abridged(trial.params)
     record["schedule"] = trial.schedule and [(n, abridged(then)) for n, then in trial.schedule]
@@ -34,7 +34,10 @@ def write(trial: Trial, notes: Mapping[str, Any], model: bytes | None = None) ->
 
 
 def read(folder: Path) -> tuple[Trial, dict[str, Any]]:
-    """Raises `FileNotFoundError` for a trial that has not ended, and `Damaged`."""
+    """Return the trial of a folder, and its notes.
+
+    Raises `FileNotFoundError` for a trial that has not ended, and `Damaged`.
+    """
     path = os.path.join(folder, RECORD)
     record = files.read_json(path)
     try:

@@ -16,10 +16,13 @@ if TYPE_CHECKING:
 
 
 class Results(Sequence[Trial]):
-    """A run's trials in the order given. Printing it shows them ranked."""
+    """The trials of a run, in the order in which they were given.
+
+    Printing the results shows the trials ranked.
+    """
 
     directory: Path
-    """Where the run is kept."""
+    """The directory in which the run is kept."""
 
     def __init__(
         self, trials: Iterable[Trial], directory: Path, monitor: str, mode: str | None
@@ -40,9 +43,10 @@ class Results(Sequence[Trial]):
 
     @property
     def best(self) -> Trial:
-        """The trial with the best score: a completed one if possible, and never a diverged one.
+        """The trial with the best score.
 
-        With `repeats` or `folds`, it is the best trial of the point with the best mean.
+        A completed trial is preferred, and a diverged one is never chosen. With `repeats` or
+        `folds`, this is the best trial of the point with the best mean.
         """
         if in_order := self._ranked():
             return in_order[0]
@@ -52,11 +56,11 @@ class Results(Sequence[Trial]):
         )
 
     def summary(self) -> list[Summary]:
-        """For each point, the mean score of its repeats and folds and their spread; best first."""
+        """Return the mean score and the spread of each point's repeats and folds, best first."""
         return summarise(self, self._mode)
 
     def to_dataframe(self) -> Any:
-        """A `pandas.DataFrame` with a row per trial: its parameters, outcome and metrics."""
+        """Return a `pandas.DataFrame` with each trial's parameters, outcome and metrics."""
         try:
             import pandas
         except ImportError:
@@ -67,9 +71,10 @@ class Results(Sequence[Trial]):
         """Draw each trial's learning curve with matplotlib, and return the `Axes`.
 
         Args:
-            metric: A name in the trials' histories. By default the monitored one, else the loss.
-            top: So many of the best get a colour and a line in the legend. The rest are grey.
-            ax: The `Axes` to draw on, in place of a new figure's.
+            metric: The name of a metric in the trials' histories. The default is the monitored
+                metric, or else the loss.
+            top: The number of best points that get a colour and a label. The rest are grey.
+            ax: The `Axes` to draw on. By default, a new figure is made.
         """
         from manyfit.runs.plot import plot_curves
 
@@ -91,10 +96,11 @@ class Results(Sequence[Trial]):
         devices: Devices = None,
         per_gpu: int = 1,
     ) -> list[dict[str, Any] | None]:
-        """Each trial's metrics on this data, in parallel. None for a trial without a model.
+        """Evaluate the trials' models on this data, in parallel, and return each one's metrics.
 
-        `batch_size`, `sample_weight` and `steps` are as in Keras; `custom_objects` and `safe_mode`
-        as in `load_model`; the rest as in `fit`. `verbose` has no effect.
+        A trial without a model gives None. `batch_size`, `sample_weight` and `steps` mean what they
+        mean in Keras, `custom_objects` and `safe_mode` what they mean in `load_model`, and the rest
+        what they mean in `fit`. `verbose` has no effect.
         """
         arguments = dict(locals())
         from manyfit.training.run import inference
@@ -115,7 +121,10 @@ class Results(Sequence[Trial]):
         devices: Devices = None,
         per_gpu: int = 1,
     ) -> list[Any]:
-        """What each trial's `Model.predict` gives. The rest is as in `evaluate`."""
+        """Run `Model.predict` for the trials' models, in parallel, and return each one's output.
+
+        The arguments mean what they mean in `evaluate`.
+        """
         arguments = dict(locals())
         from manyfit.training.run import inference
 
@@ -141,13 +150,13 @@ class Results(Sequence[Trial]):
         return [trial for point in self.summary() for trial in ranked(point.trials, self._mode)]
 
     def _in_order(self) -> list[Trial]:
-        """All trials. Of those without a rank, the failed ones come first."""
+        """Return all trials: the ranked ones, then the failed ones, then the rest."""
         others = (trial for trial in self if not can_rank(trial))
         return [*self._ranked(), *sorted(others, key=lambda trial: trial.error is None)]
 
 
 def rows_of(trials: Sequence[Trial], *reserved: str) -> list[dict[str, Any]]:
-    """A column means the same in every row: one whose name is taken gets a prefix in all."""
+    """Return a dict for each trial. A column whose name is taken gets a prefix in every row."""
     own = ("status", "score", "repeat", "fold", "stop_reason")
     taken = {"name", *own, *reserved}
     metrics = _columns((trial.metrics for trial in trials), "metric_", taken)

@@ -14,25 +14,31 @@ from manyfit.runs.trial import Trial
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Summary:
-    """The figures are over the trials that can be ranked, and None where there are too few."""
+    """The scores of one point's repeats and folds, taken together.
+
+    The figures cover the trials that can be ranked. A figure is None if there are too few of them.
+    """
 
     name: str
     params: dict[str, Any] = field(repr=False)
     mean: float | None
-    #: The sample's standard deviation.
+    #: The sample standard deviation of the scores.
     std: float | None
     min: float | None
     max: float | None
-    #: The trials that the figures are over.
+    #: The number of trials that the figures cover.
     count: int
-    #: The mean of each metric that is a number in all of those.
+    #: The mean of each metric that is a number in all of those trials.
     metrics: dict[str, float] = field(repr=False)
     #: All of the point's trials, failed ones included.
     trials: tuple[Trial, ...] = field(repr=False)
 
 
 def summarise(trials: Iterable[Trial], mode: str | None) -> list[Summary]:
-    """The best mean first. A point that lacks a trial may lack its hardest fold, so it follows."""
+    """Return a summary of each point, the best mean first.
+
+    A point that lacks a trial may lack its hardest fold, so it follows the complete points.
+    """
     points: dict[object, list[Trial]] = {}
     for trial in trials:
         points.setdefault(trial.point or trial, []).append(trial)

@@ -1,4 +1,4 @@
-"""A ranking as plain text and as HTML."""
+"""Lays out a ranking as plain text and as HTML."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Table:
         return "\n".join([*lines, printable(self.note)] if self.note else lines)
 
     def as_html(self) -> str:
-        """Bare, so that it takes the notebook's theme."""
+        """Return the table as HTML without colours, so that it takes the notebook's theme."""
 
         def line(tag: str, cells: Sequence[str]) -> str:
             opening = f'<{tag} style="text-align:left">'
@@ -68,7 +68,7 @@ class Table:
 
 
 def table_of_trials(in_order: Sequence[Trial], monitor: str, most: int | None) -> Table:
-    """`in_order` has the best first, and those that cannot be ranked last."""
+    """Return the table of trials that are given best first, and unranked ones last."""
     columns = metric_names(in_order, monitor)[:_MOST_METRICS]
     ranks = sum(map(can_rank, in_order))
     rows = []
@@ -103,7 +103,7 @@ def table_of_points(points: Sequence[Summary], monitor: str, most: int | None) -
 
 
 def metric_names(trials: Iterable[Trial], monitor: str) -> list[str]:
-    """Those that are numbers, the most telling first."""
+    """List the metrics that are numbers, the most telling first."""
     names = {name for trial in trials for name in numbers_in(trial.metrics)}
     return [monitor, *sorted(names - {monitor}, key=_interest)]
 
@@ -113,7 +113,7 @@ def _room() -> int:
 
 
 def _shown(ranks: int, total: int, most: int | None) -> list[int]:
-    """The best, and some of those without a rank, so that a long table hides no failure."""
+    """Return the rows to show: the best, and some unranked ones, so that no failure is hidden."""
     if most is None or total <= most:
         return list(range(total))
     best = min(ranks, most - min(total - ranks, _UNRANKED_ROWS, most // 4))
@@ -133,7 +133,7 @@ def _interest(name: str) -> tuple[bool, bool, str]:
 
 
 def _shortened(cells: Iterable[str]) -> list[str]:
-    """Names differ at their ends, so they lose their middles. The last cell is a sentence."""
+    """Shorten a row's cells. Names lose their middles, and the last cell, a sentence, its end."""
     *others, last = cells
     others = [c if len(c) <= _WIDEST_CELL else _cut(c, _WIDEST_CELL - 20) + c[-20:] for c in others]
     return [*others, _cut(last, _WIDEST_CELL)]

@@ -1,4 +1,4 @@
-"""Trials, numbers and errors, in words for people."""
+"""Puts trials, numbers and errors in words for people."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _PREFACES = (
 
 
 def status_of(trial: Trial) -> str:
-    """With "diverged" for one that completed, and cannot be ranked for a NaN or an infinity."""
+    """Return a trial's status, or "diverged" if it completed with a NaN or an infinity."""
     has_diverged = trial.status == "completed" and trial.score is not None and not can_rank(trial)
     return "diverged" if has_diverged else trial.status
 
@@ -40,7 +40,7 @@ def tally(trials: Iterable[Trial]) -> str:
 
 
 def rounded_name(named: Trial | Summary) -> str:
-    """With four digits of each fraction, of which a drawn one has 17."""
+    """Return the name with each float rounded to four digits, of which a drawn one has 17."""
     name = named.name
     for key, value in named.params.items():
         if isinstance(value, float):
@@ -70,7 +70,7 @@ def format_duration(seconds: float) -> str:
 
 
 def headline(error: str) -> str:
-    """The line of a traceback that names the last exception, and its cause."""
+    """Return the line of a traceback that names the last exception and its cause."""
     text = _STYLE.sub("", error.rsplit("Traceback (most recent call last):\n", 1)[-1])
     first, *rest = [line for line in text.splitlines() if line and not line[0].isspace()] or [""]
     name, _, message = first.partition(": ")

@@ -17,7 +17,7 @@ Status = Literal["completed", "failed", "stopped"]
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Trial:
-    """One model of a run."""
+    """The record of one model of a run: its parameters, its outcome and its files."""
 
     name: str
     params: dict[str, Any]
@@ -25,41 +25,47 @@ class Trial:
     seed: int
     repeat: int
     directory: Path
-    #: With `folds`, the part of the rows that it validated on, from 0.
+    #: The fold that the trial validated on, counted from 0. It is None without `folds`.
     fold: int | None = None
-    #: The name that it has in common with its point's other repeats and folds.
+    #: The name that the trial has in common with its point's other repeats and folds.
     point: str | None = None
-    #: As `keras.callbacks.History.history`.
+    #: The metrics of each epoch, as in `keras.callbacks.History.history`.
     history: dict[str, list[Any]] = field(default_factory=dict)
     #: The metrics of the saved weights, and what `after` returned.
     metrics: dict[str, Any] = field(default_factory=dict)
-    #: The monitored one of `metrics`.
+    #: The value of the monitored metric in `metrics`.
     score: float | None = None
     device: str | None = None
-    #: "compiled" for manyfit's loop, "fused" for that loop in a group, "keras" for `Model.fit`.
+    #: The engine that trained the model: "compiled" is manyfit's loop, "fused" is that loop in a
+    #: group, and "keras" is `Model.fit`.
     engine: str | None = None
     engine_reason: str | None = None
     #: Whether the steps ran under XLA or `torch.compile`.
     jit_compile: bool | None = None
-    #: Why the trial failed or was stopped: a traceback, where there is one.
+    #: The reason why the trial failed or was stopped, as a traceback where there is one.
     error: str | None = None
-    #: Why it is "stopped": "timeout", "time_budget", "pruned", or "skipped: " and the reason.
+    #: The cause of the status "stopped": "timeout", "time_budget", "pruned", or "skipped: " and
+    #: the reason.
     stop_reason: str | None = None
-    #: From `evolve`: each epoch from which its ancestors had new parameters, and those.
+    #: After `evolve`, this lists each epoch at which the trial's ancestors got new parameters,
+    #: with those parameters.
     schedule: list[tuple[int, dict[str, Any]]] | None = None
     model_path: Path | None = None
-    #: Loads a model that needs the code which made it. Only that process has one.
+    #: The loader of a model that needs the code which made it. Only the training process has one.
     _loader: Callable[..., Any] | None = None
     #: The names of the run's attachments that hold its rows and its columns.
     _attached: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def validation_rows(self) -> Any:
-        """The positions in `x` that it validated on, as an array. None with `validation_data`."""
+        """The positions in `x` of the rows that the trial validated on, as an array.
+
+        With `validation_data`, this is None.
+        """
         return self._attachment("validation_rows")
 
     def load_model(self, **keras_options: Any) -> Any:
-        """The trained model. The options are those of `keras.models.load_model`."""
+        """Load the trained model. The options are those of `keras.models.load_model`."""
         if self.model_path is None:
             raise RuntimeError(self._why_no_model())
         if self.model_path.suffix == ".keras" and not zipfile.is_zipfile(self.model_path):
@@ -88,7 +94,7 @@ class Trial:
             return f"Trial {self.name} saved no model. It was stopped: {self.stop_reason}."
         return f"Trial {self.name} saved no model. Its error was:\n{self.error}"
 
-    if not TYPE_CHECKING:  # Which would then allow any attribute.
+    if not TYPE_CHECKING:  # A type checker would then allow any attribute.
 
         def __getattr__(self, name: str) -> Any:
             is_of_a_model = name in ("model", "predict", "evaluate", "save", "summary")
@@ -100,7 +106,7 @@ class Trial:
 
 
 def history_of(epochs: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    """The logs of each epoch as `History.history` has them."""
+    """Convert the logs of each epoch to the form of `History.history`."""
     history: dict[str, list[Any]] = {}
     for logs in epochs:
         for name, value in logs.items():

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Iterator
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
+# Freed memory beyond this many bytes still goes back to the system.
 _MOST_KEPT = 2**30
 # Only the main arena can grow past 64 MiB, so all threads have to share it, and its lock.
 _MOST_THREADS = 4
@@ -20,7 +21,10 @@ _MOST_THREADS = 4
 
 @contextlib.contextmanager
 def keeping_freed_memory(threads: int) -> Iterator[None]:
-    """Enter it before the process starts its threads. The user's own tuning is left alone."""
+    """Have glibc keep freed memory during the block, unless the user has tuned it.
+
+    Enter the block before the process starts its threads.
+    """
     is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     libc = ctypes.CDLL(None) if sys.platform == "linux" else None
     if (

@@ -21,7 +21,7 @@ def array_folder() -> Path:
 
 
 def cache_folder(name: str) -> Path:
-    """A folder that only this user can enter. It is made if need be."""
+    """Return a folder of the cache that only this user can enter, and make it if need be."""
     if chosen := os.environ.get(VARIABLE):
         return _private_folder(Path(chosen).expanduser().absolute(), name)
     with contextlib.suppress(OSError, RuntimeError):  # A container may have no home to write to.
@@ -30,7 +30,7 @@ def cache_folder(name: str) -> Path:
 
 
 def free_space(folder: Path) -> int:
-    """How many more bytes the folder takes. One that lives in memory is bound by that too."""
+    """Return how many more bytes a folder takes. Free memory bounds a folder on tmpfs too."""
     import psutil
 
     free = shutil.disk_usage(folder).free
@@ -51,7 +51,7 @@ def _users_cache() -> Path:
 
 
 def _private_folder(parent: Path, name: str) -> Path:
-    """The parent may be a scratch disk for many users, so each has a folder and trusts no other."""
+    """Make this user's own folder in `parent`, which may be a scratch disk for many users."""
     parent.mkdir(parents=True, exist_ok=True)
     if sys.platform == "win32":
         folder = parent / name

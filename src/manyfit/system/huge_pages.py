@@ -16,6 +16,7 @@ import sys
 from typing import Any
 
 _HUGE_PAGE = 2 * 2**20
+#: A smaller mapping is quick to fill anyway.
 _WORTH_IT = 8 * _HUGE_PAGE
 _PROT_NONE = 0
 _MAP_FIXED = 0x10
@@ -23,7 +24,7 @@ _MADV_COLLAPSE = 25
 
 
 def suit(size: int) -> bool:
-    """Whether to use huge pages for so many bytes. NumPy's switch holds for these too."""
+    """Tell whether to use huge pages for so many bytes. NumPy's switch holds for these too."""
     is_possible = sys.maxsize > 2**32
     return is_possible and size >= _WORTH_IT and os.environ.get("NUMPY_MADVISE_HUGEPAGE") != "0"
 
@@ -53,7 +54,7 @@ if sys.platform == "linux":
                 self._unmap()
 
     def request(descriptor: int, offset: int, size: int) -> None:
-        """Back a stretch of a new memfd with huge pages, if the kernel (6.1 and later) can."""
+        """Back a range of a new memfd with huge pages, if the kernel (6.1 and later) can."""
         size -= size % _HUGE_PAGE
         with contextlib.suppress(OSError):
             for page in range(offset, offset + size, _HUGE_PAGE):

@@ -42,7 +42,7 @@ class _DescribedMemory:
 
     @classmethod
     def create(cls, name: str, size: int, file: IO[bytes] | None = None) -> _DescribedMemory:
-        """New memory or, with an empty `file`, that file's contents."""
+        """Create new memory or, with an empty `file`, memory that is that file's contents."""
         memory = cls(name, size, _nameless_file(name) if file is None else os.dup(file.fileno()))
         memory._is_on_disk = file is not None
         os.ftruncate(memory._descriptor, size)
@@ -59,7 +59,7 @@ class _DescribedMemory:
             offset, data = offset + written, data[written:]
 
     def reserve(self, offset: int, size: int) -> None:
-        """Get the pages of an unused stretch now, so that no later store into it is a SIGBUS."""
+        """Get the pages of an unused range now, so that no later store into it is a SIGBUS."""
         if sys.platform == "linux" and huge_pages.suit(size) and not self._is_on_disk:
             huge_pages.request(self._descriptor, offset, size)
         if hasattr(os, "posix_fallocate"):
@@ -74,7 +74,7 @@ class _DescribedMemory:
             self.write(offset + start, zeros[: size - start])
 
     def map(self, access: int) -> Any:
-        """An `mmap`, or what `np.asarray` makes bytes of."""
+        """Map the memory, as an `mmap` or as an object that `np.asarray` makes bytes of."""
         if sys.platform == "linux" and huge_pages.suit(self._size) and access != mmap.ACCESS_COPY:
             writable = access == mmap.ACCESS_WRITE
             return huge_pages.AlignedMapping(self._descriptor, 0, self._size, writable=writable)
@@ -120,7 +120,7 @@ class _NamedMemory:
         self._first[offset : offset + len(data)] = data
 
     def reserve(self, offset: int, size: int) -> None:
-        """Windows has set the room aside when it made the mapping."""
+        """Do nothing, since Windows set the room aside when it made the mapping."""
 
     def flush(self) -> None:
         self._first.flush()
@@ -146,7 +146,7 @@ def _nameless_file(name: str) -> int:
 
 
 def _memfd(name: str) -> int | None:
-    """From the C library, since conda's builds of Python lack `os.memfd_create`."""
+    """Create a memfd through the C library, since conda's Python lacks `os.memfd_create`."""
     if sys.platform != "linux" or not hasattr(libc := huge_pages.libc(), "memfd_create"):
         return None
     descriptor = int(libc.memfd_create(os.fsencode(name), _MFD_CLOEXEC))
@@ -167,7 +167,7 @@ def _require_mapping(name: str) -> None:
 
 
 def still_maps(mapping: mmap.mmap, address: int, path: str) -> bool:
-    """Whether `path` is the file that `mapping` shows: not deleted, and not replaced."""
+    """Tell whether `path` is the file that `mapping` shows: not deleted, and not replaced."""
     try:
         if os.stat(path).st_size != mapping.size():
             return False
@@ -181,7 +181,7 @@ def still_maps(mapping: mmap.mmap, address: int, path: str) -> bool:
 
 
 def available_memory(*, with_swap: bool = True) -> tuple[int, str]:
-    """How many more bytes this process can have, and what sets that bound, in words."""
+    """Return how many more bytes this process can have, and what sets that bound, in words."""
     import psutil
 
     host = psutil.virtual_memory().available + (_free_swap() if with_swap else 0)
@@ -198,7 +198,7 @@ def _free_swap() -> int:
 
 
 def _cgroup_headroom() -> Iterator[tuple[int, str]]:
-    """The room under each memory limit from this process's cgroup up to the root."""
+    """Yield the free bytes under each memory limit from this process's cgroup up to the root."""
     try:
         lines = Path("/proc/self/cgroup").read_text().splitlines()
     except OSError:

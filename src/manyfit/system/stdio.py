@@ -1,4 +1,4 @@
-"""The buffers behind C's `printf`, which Python's `flush` does not reach."""
+"""Flushes the buffer behind C's `printf`, which Python's `flush` does not reach."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def flush_c_stdout() -> None:
 
 @functools.cache
 def _stdout() -> tuple[Any, ctypes.c_void_p] | None:
-    """Not `fflush(NULL)`, which would wait for any thread that is reading a stream of its own."""
+    """Find C's `fflush` and `stdout`. `fflush(NULL)` would wait for any thread that is reading."""
     try:
         if sys.platform == "win32":
             library = ctypes.CDLL("ucrtbase")

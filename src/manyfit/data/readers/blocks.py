@@ -1,4 +1,4 @@
-"""Reading an HDF5 data set in blocks of whole chunks, so that each is unpacked once."""
+"""Reads an HDF5 data set in blocks of whole chunks, so that each chunk is unpacked once."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _RUN_BYTES = 2**16
 
 
 def blocks(dataset: Any, size: int, *, transposed: bool = False) -> Iterator[Any]:
-    """Selections of about `size` bytes that cover the data set, in the order of their copy."""
+    """Yield selections of about `size` bytes that cover the data set, in its copy's order."""
     shape, itemsize = dataset.shape, dataset.dtype.itemsize
     if not shape:
         yield ()
@@ -83,7 +83,7 @@ def with_plug_ins(dataset: Any) -> Iterator[None]:
 
 
 def require_plug_ins(dataset: Any) -> None:
-    """The same, for a data set that HDF5 will read on behalf of another."""
+    """Raise if a filter is missing for a data set that HDF5 will read on behalf of another."""
     if dataset.size and _missing_filters(dataset):
         with with_plug_ins(dataset):
             dataset[(0,) * dataset.ndim]

@@ -1,4 +1,4 @@
-"""Arrays whose bytes follow one another, in a file or in a compressed stream."""
+"""Reads arrays whose bytes follow one another, in a file or in a compressed stream."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _PIECE_BYTES = 2**20
 
 
 class FlatLayout(NamedTuple):
-    """What a header claims. For Fortran order, `shape` is that of the transpose."""
+    """The shape and dtype that a header claims. In Fortran order, `shape` is the transpose's."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -50,7 +50,7 @@ class FlatLayout(NamedTuple):
 
 
 def in_file(name: str, layout: FlatLayout, origin: SourceFile, offset: int) -> Stored:
-    """An array that lies in a file as it is. Several threads read it."""
+    """Describe an array that lies uncompressed in a file. Several threads will read it."""
 
     def fill(out: NDArray[Any], advance: Advance) -> None:
         data = _bytes_of(out)
@@ -69,7 +69,7 @@ def in_file(name: str, layout: FlatLayout, origin: SourceFile, offset: int) -> S
 
 
 def in_stream(name: str, layout: FlatLayout, origin: SourceFile, stream: IO[bytes]) -> Stored:
-    """An array that is the rest of a stream."""
+    """Describe an array that is the rest of a stream."""
 
     def fill(out: NDArray[Any], advance: Advance) -> None:
         data = _bytes_of(out)
@@ -84,7 +84,7 @@ def in_stream(name: str, layout: FlatLayout, origin: SourceFile, stream: IO[byte
 
 
 def count_rest(stream: IO[bytes]) -> int:
-    """How many bytes are left. The stream stays where it is."""
+    """Count the bytes that are left in a stream, and keep the stream's position."""
     start = stream.tell()
     count = sum(map(len, iter(lambda: stream.read(_PIECE_BYTES), b"")))
     if count:

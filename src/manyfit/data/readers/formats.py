@@ -1,4 +1,4 @@
-"""Which format a file has, by its content."""
+"""Tells a file's format by its content, and opens the file with that format's reader."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from manyfit.data.source_file import SourceFile
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _FORMATS = "`load` reads HDF5, MATLAB, npy, npz and IDX files."
-#: What people have instead, by its first bytes.
+#: The first bytes of formats that `load` cannot read, and how its error describes each.
 _OTHERS = {
     (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): "a pickle, which could run any code",
     (b"version https://git-lfs",): "a Git LFS pointer, whose data `git lfs pull` fetches",
@@ -91,7 +91,7 @@ def _unzipped(stream: IO[bytes], origin: SourceFile, unpacked: int) -> Stored:
 
 
 def _is_hdf5(file: IO[bytes], size: int) -> bool:
-    """The signature follows a block of the user's own, of 0, 512, 1024, ... bytes."""
+    """Look for HDF5's signature, which follows a user block of 0, 512, 1024, ... bytes."""
     offset = 0
     while offset < size:
         file.seek(offset)

@@ -1,4 +1,4 @@
-"""The parts of an HDF5 data set that are not there. HDF5 gives zeros for them, and no error."""
+"""Finds the missing parts of an HDF5 data set, for which HDF5 gives zeros and no error."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ import h5py
 from manyfit.data.readers.blocks import require_plug_ins
 from manyfit.data.readers.stored import Unreadable
 
-#: For what else is opened between the check and the reading.
+#: These stay free for whatever else is opened between the check and the reading.
 _SPARE_DESCRIPTORS = 16
 
 
 def check(dataset: Any, open_file: Callable[[str], Any]) -> str | None:
-    """Raise if the data set takes values from others that lack them. Return what to warn of."""
+    """Raise if the files behind a data set lack its values. Return a warning of gaps, or None."""
     try:
         # HDF5 keeps all parts open while it reads, and fills in those that it cannot open.
         with contextlib.ExitStack() as held:
@@ -46,7 +46,7 @@ def _doubts(
     elif dataset.is_virtual and "HDF5_VDS_PREFIX" not in os.environ:
         holders = {".": dataset.file}
         for part in dataset.virtual_sources():
-            if "%" in part.file_name + part.dset_name:  # It stands for as many parts as there are.
+            if "%" in part.file_name + part.dset_name:  # A pattern, for any number of parts.
                 continue
             if part.file_name not in holders:
                 holder = _open_part(dataset, part.file_name, open_file)
@@ -59,7 +59,7 @@ def _doubts(
 
 
 def _may_have_gaps(dataset: Any) -> bool:
-    """A writer that chose a fill value may well have meant to leave them."""
+    """Tell whether the writer chose a fill value, and so may have meant to leave gaps."""
     filling = dataset.id.get_create_plist().fill_value_defined()
     return bool(filling == h5py.h5d.FILL_VALUE_USER_DEFINED)
 
@@ -82,7 +82,7 @@ def _never_written(dataset: Any) -> str | None:
 
 
 def _open_part(dataset: Any, name: str, open_file: Callable[[str], Any]) -> Any:
-    """As HDF5 will: with the mode and the locking of the whole."""
+    """Open a part of a virtual data set as HDF5 will: with the whole's mode and locking."""
     whole, subject = dataset.file, f"{dataset.name!r} is a virtual data set, and its part"
     if whole.driver == "fileobj":  # HDF5 would take that object for each part, and never end.
         raise Unreadable(f"{subject} {name} is another file. Open this one by its path.")
@@ -93,7 +93,7 @@ def _open_part(dataset: Any, name: str, open_file: Callable[[str], Any]) -> Any:
     with contextlib.suppress(OSError):
         return h5py.File(h5py.h5f.open(os.fsencode(path), mode, whole.id.get_access_plist()))
     try:
-        open_file(path).close()  # It knows the usual causes.
+        open_file(path).close()  # This raises for the usual causes.
     except (OSError, Unreadable) as error:
         if getattr(error, "errno", None):
             raise
@@ -132,7 +132,7 @@ def _is_short(source: Any, part: Any) -> bool:
 
 
 def _places(part: str, whole: str) -> list[str]:
-    """Where HDF5 looks for a part, in its order."""
+    """List the paths at which HDF5 looks for a part, in its order."""
     beside, behind_links = os.path.dirname(whole), os.path.dirname(os.path.realpath(whole))
     name = os.path.basename(part) if os.path.isabs(part) else part
     return [

@@ -1,4 +1,4 @@
-"""HDF5, and with it MATLAB 7.3 and netCDF-4."""
+"""Reads HDF5, and with it MATLAB 7.3 and netCDF-4."""
 
 from __future__ import annotations
 
@@ -18,8 +18,9 @@ from manyfit.data.readers.stored import Advance, Contents, Stored, Unreadable, a
 from manyfit.data.source_file import SourceFile
 from manyfit.system import locks
 
+#: Blocks that are read in place need no buffer, so their size only paces the progress bar.
 _DIRECT_BYTES = 32 * 2**20
-#: Small enough to be transposed within the processor's cache.
+#: Blocks that are copied are small enough to be transposed within the processor's cache.
 _COPIED_BYTES = 4 * 2**20
 
 
@@ -34,7 +35,7 @@ def opened(path: str, *, is_matlab: bool) -> Iterator[Contents]:
                 if not isinstance(link, h5py.HardLink):
                     target = f"{link.path!r} in {getattr(link, 'filename', 'the same file')}"
                     raise Unreadable(f"{name!r} is a link to {target}, which cannot be opened.")
-                node = file[name]  # It is damaged, and this says how.
+                node = file[name]  # The node is damaged, and this raises the cause.
             if is_matlab and node is not None and "MATLAB_sparse" in node.attrs:
                 raise matlab.no_array(name, "sparse")
             if not isinstance(node, h5py.Dataset):
@@ -45,7 +46,7 @@ def opened(path: str, *, is_matlab: bool) -> Iterator[Contents]:
 
 
 def describe(dataset: Any) -> Stored:
-    """The data set with h5py's shape. Its bytes are in this machine's order, and text is `str`."""
+    """Describe a data set with h5py's shape, this machine's byte order, and text as `str`."""
     name, dtype = dataset.name or "", _dtype(dataset)
     if dataset.shape is None:
         raise Unreadable(f"{name!r} is a placeholder, without a shape or any data.")
@@ -82,6 +83,7 @@ def describe(dataset: Any) -> Stored:
 
 
 def locked(path: str) -> OSError:
+    """Return the error for a file whose lock a writer holds."""
     return BlockingIOError(
         errno.EAGAIN,
         "Another program has this file open for writing, and holds its lock. Close it there (a "
@@ -137,7 +139,7 @@ def _dtype(dataset: Any) -> np.dtype[Any]:
 
 
 def _names(group: Any, *, is_matlab: bool, above: tuple[Any, ...] = ()) -> Iterator[str]:
-    """Unlike h5py's `visit`, this follows links."""
+    """Yield the names of a group's data sets. Unlike h5py's `visit`, this follows links."""
     for key in group:
         node = group.get(key)
         if node in (*above, group) or (is_matlab and key in ("#refs#", "#subsystem#")):
@@ -150,6 +152,7 @@ def _names(group: Any, *, is_matlab: bool, above: tuple[Any, ...] = ()) -> Itera
 
 
 def _origin(dataset: Any) -> SourceFile | None:
+    """Return the one file that holds the data set's values, unless the file may be changing."""
     file = dataset.file
     is_settled = file.driver in ("sec2", "windows") and file.mode == "r" and not file.swmr_mode
     if not is_settled or dataset.is_virtual or dataset.external:
@@ -163,7 +166,7 @@ def _origin(dataset: Any) -> SourceFile | None:
 
 
 def _offset(dataset: Any) -> int | None:
-    """Where the data set lies in its file, if that is in one piece and as NumPy would have it."""
+    """Return the data set's offset in its file, if it lies in one piece and in NumPy's layout."""
     is_plain = dataset.dtype.kind in "biufc" and dataset.chunks is None and dataset.size > 0
     if not is_plain or dataset.id.get_storage_size() != dataset.size * dataset.dtype.itemsize:
         return None
@@ -182,7 +185,7 @@ def _text(dataset: Any) -> NDArray[Any]:
 
 
 def _variable(dataset: Any, name: str) -> Stored:
-    """A variable of MATLAB's, with the shape that MATLAB shows. HDF5 has its axes reversed."""
+    """Describe a MATLAB variable with the shape that MATLAB shows. HDF5 has its axes reversed."""
     kind = dataset.attrs.get("MATLAB_class", "double")
     kind = kind.decode() if isinstance(kind, bytes) else kind
     if kind not in matlab.CLASSES or dataset.dtype.hasobject:
@@ -203,7 +206,7 @@ def _variable(dataset: Any, name: str) -> Stored:
         dtype = np.result_type(dataset.dtype["real"], np.complex64)
 
     def fill(out: NDArray[Any], advance: Advance) -> None:
-        """Into C order, since rows are what training reads."""
+        """Fill the array in C order, since rows are what training reads."""
         with with_plug_ins(dataset):
             for block in blocks(dataset, _COPIED_BYTES, transposed=True):
                 values, part = dataset[block], out.T[(*block, ...)]

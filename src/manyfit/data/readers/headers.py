@@ -1,4 +1,4 @@
-"""The headers of npy and IDX, the formats that are one header and one array."""
+"""Parses the headers of npy and IDX, the formats that are one header and one array."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0
 
 
 def layout_of(stream: IO[bytes], subject: str = "it") -> FlatLayout | None:
-    """Read the header of either format. `None` if the stream begins with neither."""
+    """Read the header of either format. Return None if the stream begins with neither."""
     start = stream.read(4)
     if start == _NPY_MAGIC[:4] and read_header(stream, 2) == _NPY_MAGIC[4:]:
         return _npy(stream, subject)
@@ -41,7 +41,7 @@ def _npy(stream: IO[bytes], subject: str) -> FlatLayout:
             f"call `manyfit.share` on what `np.load(path, max_header_size={length})` gives."
         )
     text = read_header(stream, length)
-    if version == 3:  # It differs only in its encoding, and NumPy has no public reader for it.
+    if version == 3:  # Only its encoding differs, and NumPy has no public reader for it.
         text = text.decode().encode("latin-1", "backslashreplace")
     shape, is_fortran, dtype = read_array_header_2_0(
         io.BytesIO(struct.pack("<I", len(text)) + text)

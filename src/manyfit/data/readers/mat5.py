@@ -28,7 +28,7 @@ class Element(NamedTuple):
 
 
 def variables(file: IO[bytes]) -> list[Element]:
-    """SciPy lists the variables of a file that is cut short as if there were no more."""
+    """List the file's variables, and raise if it is cut short, which SciPy would overlook."""
     size = file.seek(0, 2)
     file.seek(126)
     order, position, found = "<" if file.read(2) == b"IM" else ">", 128, []
@@ -42,7 +42,7 @@ def variables(file: IO[bytes]) -> list[Element]:
 
 
 def require_sound(file: IO[bytes], variable: Element) -> None:
-    """Values of an unknown type would end this process with a segmentation fault in SciPy."""
+    """Raise if a variable is damaged. Values of an unknown type make SciPy crash the process."""
     if variable.type == _COMPRESSED:
         _test_checksum(file, variable)
         return

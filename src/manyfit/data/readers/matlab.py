@@ -1,4 +1,4 @@
-"""MATLAB's files: how to tell them apart, and the older ones, which SciPy reads."""
+"""Tells the versions of MATLAB's files apart, and reads those before 7.3 with SciPy."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _VERSIONS = {b"\x00\x01IM": "5", b"\x01\x00MI": "5", b"\x00\x02IM": "7.3", b"\x0
 
 
 def version_of(head: bytes) -> str | None:
-    """The format's version, if these are the first bytes of a MATLAB file."""
+    """Return the format's version if these are the first bytes of a MATLAB file, else None."""
     if head[124:128] in _VERSIONS:
         return _VERSIONS[head[124:128]]
     if head.startswith(b"MATLAB 7.3 MAT-file"):  # Not every other writer sets the number.

@@ -1,4 +1,4 @@
-"""npz: a zip archive of npy files."""
+"""Reads npz, which is a zip archive of npy files."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def opened(file: IO[bytes], origin: SourceFile) -> Iterator[Contents]:
         if any(b"PK\x01\x02" in entry.comment + entry.extra for entry in entries):
             raise ValueError("its index is broken")
         for entry in entries:
-            archive.open(entry).close()  # It compares the index's name with the entry's own.
+            archive.open(entry).close()  # Opening compares the index's name with the entry's own.
         members = {
             entry.filename[:-4]: entry
             for entry in entries

@@ -1,4 +1,4 @@
-"""What every reader gives."""
+"""The types in which every reader describes a file's arrays."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from manyfit.data.source_file import SourceFile
 
-#: Is told how many more bytes have been filled in.
+#: A function that is told how many more bytes have been filled in.
 Advance = Callable[[int], None]
 
 
 class Unreadable(Exception):
-    """Why a file cannot be loaded and what to do, in words that follow "Cannot load FILE: "."""
+    """A file cannot be loaded. The message follows "Cannot load FILE: ", and has a remedy."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class Stored:
     offset: int | None = None
     #: Whether the user gets the transpose, which is in Fortran order.
     is_transposed: bool = False
-    #: What to warn of, once the array has been read.
+    #: The warning to give once the array has been read.
     doubt: str | None = None
 
     @property
@@ -45,7 +45,7 @@ class Stored:
 
 
 class Contents(NamedTuple):
-    """An open file's arrays. The one of a format without names is called ""."""
+    """The arrays of an open file. In a format without names, the one array is called ""."""
 
     names: Callable[[], list[str]]
     find: Callable[[str], Stored | None]
@@ -56,7 +56,7 @@ class Contents(NamedTuple):
 
 
 def already_read(name: str, array: NDArray[Any]) -> Stored:
-    """For an array whose size shows only when it has been read."""
+    """Describe an array that had to be read before its size was known."""
 
     def fill(out: NDArray[Any], advance: Advance) -> None:
         out[...] = array

@@ -1,4 +1,8 @@
-"""A run as one HTML page. Python gathers its facts as JSON; the scripts in `assets/` draw them."""
+"""Shows a run as one HTML page. Python gathers JSON, which the scripts in `assets/` draw.
+
+page        the HTML file
+facts       the JSON, of which `parameters`, `lineage` and `timeline` each make a part
+"""
 
 from manyfit.display.report.page import is_report, page_of
 

@@ -1,4 +1,4 @@
-"""All that the page shows, as JSON. Trials and points are in the order of the ranking."""
+"""Gathers all that the page shows, as JSON. Trials and points are in the order of the ranking."""
 
 from __future__ import annotations
 
@@ -25,10 +25,12 @@ from manyfit.runs.text import (
 )
 from manyfit.runs.trial import history_of
 
-_MOST_METRICS = 4
+# More columns or charts than these do not fit on a screen.
+_MOST_METRICS, _MOST_CHARTS = 4, 8
 # More lines than these only darken the chart, and make the file too large to send.
 _BEST_CURVES, _OTHER_CURVES, _STEPS_A_CURVE = 100, 200, 150
-_LONGEST_TRACEBACK = 20_000
+# Longer texts, in characters, only make the file large.
+_LONGEST_NOTE, _LONGEST_TRACEBACK = 300, 20_000
 
 
 def facts_of(overview: Overview) -> dict[str, Any]:
@@ -75,7 +77,7 @@ def facts_of(overview: Overview) -> dict[str, Any]:
 
 
 def _unfinished(overview: Overview) -> dict[Trial, str]:
-    """A record for each trial that has none yet, and its state."""
+    """Return a stand-in record for each trial that has none yet, with the trial's state."""
     ended, directory = {trial.name for trial in overview.results}, overview.results.directory
     return {
         Trial(
@@ -100,7 +102,7 @@ def _trial(trial: Trial, metrics: Sequence[str], curves: Sequence[str]) -> dict[
         "name": printable(trial.name),
         "label": label_of(trial),
         "status": status_of(trial),
-        "note": printable(outcome(trial))[:300],
+        "note": printable(outcome(trial))[:_LONGEST_NOTE],
         "score": json_number(trial.score),
         "values": [json_number(numbers.get(name)) for name in metrics],
         "epochs": epochs_of(trial),
@@ -126,10 +128,10 @@ def _point(point: Summary, rank: int, numbers: Mapping[str, int]) -> dict[str, A
 
 
 def _curve_names(trials: Sequence[Trial], monitor: str) -> list[str]:
-    """Each metric of validation beside that of training, the monitored pair first."""
+    """List the metrics to draw, in pairs of validation and training, the monitored pair first."""
     names = dict.fromkeys(name for trial in trials for name in trial.history)
     stems = dict.fromkeys(name.removeprefix("val_") for name in [monitor, "loss", *names])
-    return [name for stem in stems for name in (f"val_{stem}", stem) if name in names][:8]
+    return [name for stem in stems for name in (f"val_{stem}", stem) if name in names][:_MOST_CHARTS]
 
 
 def _drawn(trials: Sequence[Trial]) -> set[Trial]:

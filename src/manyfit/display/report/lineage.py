@@ -11,7 +11,7 @@ from manyfit.runs.text import printable
 
 
 def lineage_of(results: Results, numbers: Mapping[str, int]) -> dict[str, Any] | None:
-    """`numbers` has the place of each trial in the page's list."""
+    """Return a population's lineage as JSON. `numbers` has each trial's index in the page."""
     if not (generations := lineage.read(results.directory)):
         return None
     schedule = next((trial.schedule for trial in results._ranked()), None) or []

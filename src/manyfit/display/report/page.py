@@ -42,7 +42,7 @@ def page_of(overview: Overview) -> str:
 
 
 def is_report(path: Path) -> bool:
-    """Or what a full disk has left of one."""
+    """Tell whether a file is a report of manyfit's, or what a full disk has left of one."""
     with path.open("rb") as file:
         return _OPENING.encode().startswith(file.read(len(_OPENING)))
 

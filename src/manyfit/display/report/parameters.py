@@ -1,4 +1,4 @@
-"""Each parameter's distinct values in order, by which a trial is a list of indices."""
+"""Sorts each parameter's distinct values, so that the page can hold a trial as indices."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Parameters:
 
 
 def label_of(named: Trial | Summary) -> str:
-    """A name for a legend, with room after its commas."""
+    """Return a name for a legend, with a space after each comma."""
     name = rounded_name(named)
     for key in [*named.params, "repeat", "fold"]:
         name = name.replace(f",{key}=", f", {key}=")
@@ -57,14 +57,14 @@ def text_of(value: Any) -> str:
 
 
 def json_number(value: Any) -> float | str | None:
-    """JSON has no NaN or infinity, so those go as text."""
+    """Round a number for JSON. NaN and infinity, which JSON lacks, become text."""
     if not isinstance(value, float | int):
         return None
     return float(f"{value:.7g}") if math.isfinite(value) else str(value)
 
 
 def _model_of(trial: Trial) -> str:
-    """Where a run has several models, a trial's name begins with that of its own."""
+    """Return the name of a trial's model. With several models, it begins the trial's name."""
     name = trial.point or trial.name
     if not trial.params:
         return name
@@ -89,7 +89,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _order(item: tuple[str, Any]) -> tuple[Any, ...]:
-    """Numbers by size, then text, in which `(64,)` comes before `(128,)`."""
+    """Sort numbers by size, and then text, in which `(64,)` comes before `(128,)`."""
     text, value = item
     if _is_number(value):
         return 0, value

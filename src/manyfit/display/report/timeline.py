@@ -12,7 +12,7 @@ _SLACK = 0.05
 
 
 def timeline_of(journal: Journal, numbers: Mapping[str, int]) -> dict[str, Any]:
-    """`numbers` has the place of each trial in the page's list."""
+    """Return the run's timeline as JSON. `numbers` has each trial's index in the page."""
     devices: dict[str, list[dict[str, Any]]] = {}
     starts, seconds = [], 0.0
     for call in journal.calls:
@@ -41,7 +41,7 @@ def timeline_of(journal: Journal, numbers: Mapping[str, int]) -> dict[str, Any]:
 
 
 def _device(name: str, bars: list[dict[str, Any]], seconds: float) -> dict[str, Any]:
-    """A worker has a lane, or several where it trains trials side by side."""
+    """Lay out a device's bars. A worker has a lane, or several if it trains trials side by side."""
     bars.sort(key=lambda bar: (bar["start"], bar["end"]))
     ends: dict[int, list[float]] = {}
     busy = busy_until = 0.0

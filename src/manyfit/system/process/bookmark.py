@@ -13,12 +13,12 @@ _number = 0
 
 
 def create() -> int:
-    """In the caller: the descriptor to pass on. Any file will do, since nobody reads it."""
+    """In the caller, return the descriptor to pass on. Any file will do, since nobody reads it."""
     return os.open(__file__, os.O_RDONLY)
 
 
 def collect(descriptor: int) -> int:
-    """In the caller, once the child is gone: its last number. This closes the descriptor."""
+    """In the caller, return the last number of a child that has ended, and close the descriptor."""
     try:
         return os.lseek(descriptor, 0, os.SEEK_CUR)
     finally:
@@ -26,6 +26,7 @@ def collect(descriptor: int) -> int:
 
 
 def adopt(descriptor: int | None) -> None:
+    """In the child, use the descriptor that the caller passed, or with None use none."""
     global _own
     _own = descriptor
 

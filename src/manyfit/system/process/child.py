@@ -1,4 +1,4 @@
-"""A fresh interpreter that ends, with all that it started, no later than its caller."""
+"""Starts a fresh interpreter that ends, with all that it started, no later than its caller."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ if sys.platform == "win32":
 else:
     from manyfit.system.process.posix import Child
 
-# It binds no name in `__main__`, where a task's globals will go.
+# The program binds no name in `__main__`, where a task's globals will go.
 _PROGRAM = """\
 __import__("sys").path[:] = {path!r}
 (lambda link: __import__({module!r}, fromlist=["main"]).main(link))(

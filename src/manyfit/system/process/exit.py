@@ -17,12 +17,13 @@ _WINDOWS_STATUS = {
 
 
 class Exit(NamedTuple):
+    """The status of a process that has ended."""
     code: int
-    """As `subprocess.Popen.returncode`."""
+    """The exit code, as in `subprocess.Popen.returncode`."""
     peak_memory: int | None = None
     """The most that the process held, in bytes, where the system tells."""
     bookmark: int = 0
-    """The last number that it gave to `bookmark.move_to`."""
+    """The last number that the process gave to its progress counter."""
 
     @property
     def signal(self) -> str | None:
@@ -38,5 +39,5 @@ class Exit(NamedTuple):
 
     @property
     def killed(self) -> bool:
-        """Whether the end came from outside, and so says nothing about the code that ran."""
+        """True if the end came from outside, and so says nothing about the code that ran."""
         return self.signal in ("SIGKILL", "SIGTERM")

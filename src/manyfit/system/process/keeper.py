@@ -47,7 +47,7 @@ else:
     _PR_SET_PDEATHSIG = 1
     _PR_SET_CHILD_SUBREAPER = 36
     _CHECK_CALLER_EVERY = 0.25
-    # Enough for multiprocessing's resource tracker to unlink what a task's children left behind.
+    # This is enough for multiprocessing's resource tracker to unlink what a task's children left behind.
     _GRACE_FOR_ORPHANS = 0.3
     _ALREADY_KEPT = "MANYFIT_KEPT"
 
@@ -71,6 +71,7 @@ else:
         return attached
 
     def _split(caller: int, link: int, report: int) -> None:
+        """Fork. The child returns as the worker, and the parent stays here as its supervisor."""
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If ignored, there is no status to wait for.
         signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGTERM])
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
@@ -89,6 +90,7 @@ else:
             os.execve(sys.executable, sys.orig_argv, {**os.environ, _ALREADY_KEPT: "1"})
 
     def _keep(worker: int, caller: int, report: int) -> NoReturn:
+        """Wait for the worker to end, end its descendants, and report its status to the caller."""
         def on_signal(number: int, frame: FrameType | None) -> None:
             # The caller's end of a pipe would not do: any fork of the caller keeps it open.
             if number == signal.SIGTERM or os.getppid() != caller:
@@ -112,7 +114,7 @@ else:
             os._exit(1)
 
     def _end_orphans() -> None:
-        """End all descendants, also those that left the process group: each in turn is adopted."""
+        """End all descendants, also those that left the process group: each gets adopted."""
         deadline = time.monotonic() + _GRACE_FOR_ORPHANS
         asked: set[int] = set()
         while _has_children() and (orphans := _children()):
@@ -137,7 +139,7 @@ else:
                 with open(f"/proc/{pid}/stat", "rb") as stat:
                     parent = int(stat.read().rpartition(b")")[2].split()[1])
             except (OSError, IndexError):
-                continue  # It ended meanwhile.
+                continue  # The process ended meanwhile.
             if parent == os.getpid():
                 children.add(int(pid))
         return children

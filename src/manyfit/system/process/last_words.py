@@ -1,4 +1,4 @@
-"""Output that must reach the user, though all ranks are about to be ended."""
+"""Gets a rank's last output to the user before the launcher ends all ranks."""
 
 from __future__ import annotations
 
@@ -8,14 +8,15 @@ import stat
 import sys
 import time
 
+#: A launcher that has not read the output in so many seconds will not.
 _PATIENCE = 5.0
 
 
 def deliver(text: str = "") -> None:
     """Write `text` to stderr, and wait until the launcher has taken all of this rank's output.
 
-    It reads that from pipes, and an abort from a socket, in any order. What it has not read when
-    it ends the job is lost.
+    The launcher reads output from pipes, and an abort from a socket, in any order. What it has
+    not read when it ends the job is lost.
     """
     deadline = time.monotonic() + _PATIENCE
     for descriptor, stream, last in ((2, sys.stderr, text), (1, sys.stdout, "")):

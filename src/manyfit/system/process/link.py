@@ -22,7 +22,10 @@ _DESCRIPTORS_AT_ONCE = 200
 
 
 class Link(Protocol):
-    """One thread may read while another writes. Any call raises `OSError` once the peer is gone."""
+    """One end of the stream. One thread may read while another writes.
+
+    Any call raises `OSError` once the peer is gone.
+    """
 
     def write(self, data: memoryview) -> int:
         """Write a part of `data`, and return its length."""
@@ -35,7 +38,7 @@ class Link(Protocol):
     def read_descriptors(self, count: int) -> list[int]: ...
 
     def readable(self, within: float) -> bool:
-        """Whether a read would not block, after waiting up to `within` seconds for that."""
+        """Tell whether a read would not block, after waiting up to `within` seconds for that."""
 
     def close(self) -> None: ...
 
@@ -71,7 +74,7 @@ if sys.platform == "win32":
             self._incoming.close()
 
     def readable_pipes(pipes: Collection[int], timeout: float) -> list[int]:
-        """Those that have data or have ended, as soon as there is one, or none after `timeout`."""
+        """Wait up to `timeout` for a pipe to have data or to end, and return all that have."""
         deadline = time.monotonic() + timeout
         pause = 0.001
         # An anonymous pipe cannot be waited for without reading it.
@@ -137,7 +140,7 @@ else:
             self._socket.close()
 
     def readable_pipes(pipes: Collection[int], timeout: float) -> list[int]:
-        """Those that have data or have ended, as soon as there is one, or none after `timeout`."""
+        """Wait up to `timeout` for a pipe to have data or to end, and return all that have."""
         poller = select.poll()
         for pipe in pipes:
             poller.register(pipe, select.POLLIN)

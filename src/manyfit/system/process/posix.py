@@ -17,6 +17,7 @@ from manyfit.system.process.link import Link, NativeLink, readable_pipes
 
 assert sys.platform != "win32"
 
+#: The seconds that a keeper gets to end the worker's descendants and to report.
 _KEEPER_PATIENCE = 1.0
 
 # A fork by another thread, as `multiprocessing.Manager()` makes, must wait while we hold a child's
@@ -30,7 +31,9 @@ os.register_at_fork(
 
 
 class Child:
-    """`kill` may be called from any thread; the rest belongs to the thread that owns the child.
+    """A child interpreter and the link to it.
+
+    `kill` may be called from any thread; the rest belongs to the thread that owns the child.
 
     `stdout` and `stderr` are pipes' descriptors, which their reader closes.
     """
@@ -86,7 +89,7 @@ class Child:
         if readable_pipes([self._report], _KEEPER_PATIENCE):
             report = os.read(self._report, 64)
         with self._reaping:
-            # In case the keeper could not. Until it is reaped, its id names no other group.
+            # The keeper may have failed to. Until it is reaped, its id names no other group.
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._keeper.pid, signal.SIGKILL)
             code = self._keeper.wait()

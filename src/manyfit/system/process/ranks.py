@@ -1,4 +1,4 @@
-"""What it means for a process that `mpiexec` or `srun` has started it. MPI is not imported."""
+"""Supports a process that `mpiexec` or `srun` has started. MPI is not imported."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ if TYPE_CHECKING:
 _RANKS = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "MV2_COMM_WORLD_RANK")
 #: With these, a child that imports MPI would pose as its parent.
 _IDENTITY = ("OMPI_", "PMI_", "PMIX_", "MV2_COMM_WORLD_", "MPI_LOCAL", "HYDI_", "MPIR_CVAR_CH3_")
-#: The name under which a rank tells MPI that it has left the script without meeting the others.
+#: The name under which a rank tells MPI that it has left the script before joining the others.
 FAREWELL = "manyfit-farewell"
 
 
 def rank() -> int | None:
-    """This process's number in its job; None if no launcher has started it."""
+    """Return this process's number in its job, or None if no launcher has started it."""
     for name in (*_RANKS, "SLURM_PROCID"):
         if (value := os.environ.get(name, "")).isdecimal():
             return int(value)
@@ -28,19 +28,19 @@ def rank() -> int | None:
 
 
 def is_of_hydra() -> bool:
-    """Whether MPICH's launcher has started this process."""
+    """Tell whether Hydra, MPICH's launcher, has started this process."""
     return "MPI_LOCALRANKID" in os.environ
 
 
 def without_identity(environment: Mapping[str, str]) -> Mapping[str, str]:
-    """The environment for a child of a rank."""
+    """Return the environment for a rank's child, without the variables that identify the rank."""
     if not any(name in environment for name in _RANKS):
         return environment
     return {name: value for name, value in environment.items() if not name.startswith(_IDENTITY)}
 
 
 def cores_of_the_job() -> set[int]:
-    """The cores that this rank is bound to, and those of the launcher that bound it."""
+    """Return the cores that this rank is bound to, and those of the launcher that bound it."""
     if sys.platform != "linux":
         return set()
     import psutil
@@ -56,13 +56,13 @@ def cores_of_the_job() -> set[int]:
 
 
 def bind_to(cores: set[int]) -> None:
-    """This thread, and the threads and processes that it starts."""
+    """Bind this thread, and the threads and processes that it starts, to these cores."""
     if sys.platform == "linux":
         os.sched_setaffinity(0, cores)
 
 
 def end_all_after_an_error() -> None:
-    """A rank that ends with an uncaught error would wait for the others, and they for it."""
+    """Have a rank that ends with an error abort its job, or the ranks would wait for each other."""
     if rank() is not None:
         atexit.register(_abort_after_an_error)
         atexit.register(_say_farewell, os.getpid())
@@ -70,11 +70,12 @@ def end_all_after_an_error() -> None:
 
 
 def all_have_met() -> None:
+    """Note that all ranks have joined the cluster, so that this one cannot leave early any more."""
     atexit.unregister(_say_farewell)
 
 
 def _say_farewell(owner: int) -> None:
-    """Only ranks that wait for this one in manyfit look for it."""
+    """Publish that this rank has left, for any rank that waits for it inside manyfit."""
     import contextlib
 
     mpi = sys.modules.get("mpi4py.MPI")
@@ -115,7 +116,7 @@ def _abort_after_an_error() -> None:
     from manyfit.system.process import last_words
 
     last = getattr(sys, "last_traceback", None)
-    # Not one that a debugger or a test runner has dealt with.
+    # An error that a debugger or a test runner has dealt with does not count.
     is_uncaught = last is not None and last.tb_frame.f_back is None and not hasattr(sys, "ps1")
     if not (status := _Failure.status or int(is_uncaught)):
         return
@@ -129,7 +130,7 @@ def _abort_after_an_error() -> None:
 
 
 def _tell_hydra(status: int) -> None:
-    """MPICH's launcher, unlike the others, overlooks a rank that fails before it starts MPI."""
+    """Abort the job through Hydra, which overlooks a rank that fails before it starts MPI."""
     try:
         descriptor = int(os.environ["PMI_FD"])
         # In a child of the rank, the number may be that of something else.

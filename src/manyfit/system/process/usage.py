@@ -8,7 +8,7 @@ import sys
 
 
 def usable_cores() -> int:
-    """The machine's cores, cut down to this process's affinity, container and Slurm job."""
+    """Count the machine's cores, cut down to this process's affinity, container and Slurm job."""
     if sys.platform == "linux":
         return min([len(os.sched_getaffinity(0)), *_quotas(), *_allocation()])
     if sys.platform == "win32":
@@ -19,7 +19,7 @@ def usable_cores() -> int:
 
 
 def private_memory() -> int:
-    """Bytes that this process holds for itself: without shared arrays and mapped files."""
+    """Return the bytes that this process holds for itself, without shared arrays and files."""
     if sys.platform == "linux":
         with open("/proc/self/statm", "rb") as statm:
             _, resident, shared, *_ = map(int, statm.read().split())
@@ -32,13 +32,13 @@ def private_memory() -> int:
 
 
 def _allocation() -> list[int]:
-    """The cores of this Slurm job here. Not every cluster enforces them."""
+    """Return this Slurm job's cores on this host, if any. Not every cluster enforces them."""
     cores = os.environ.get("SLURM_CPUS_ON_NODE", "")
     return [int(cores)] if cores.isdecimal() and int(cores) else []
 
 
 def _quotas() -> list[int]:
-    """The CPU quotas of this process's cgroup and of those above it, rounded up to whole cores."""
+    """List the CPU quotas of this process's cgroup and those above it, rounded up to cores."""
     quotas = []
     for line in _read("/proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)

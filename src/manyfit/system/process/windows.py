@@ -44,7 +44,9 @@ class _JobLimits(ctypes.Structure):
 
 
 class Child:
-    """`kill` may be called from any thread; the rest belongs to the thread that owns the child.
+    """A child interpreter and the link to it.
+
+    `kill` may be called from any thread; the rest belongs to the thread that owns the child.
 
     `stdout` and `stderr` are pipes' descriptors, which their reader closes.
     """
@@ -88,7 +90,7 @@ class Child:
                 creationflags=subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW,
             )
             ours.callback(self._process.kill)
-            # In time: the child starts nothing before it has heard from us.
+            # This is in time, since the child starts nothing before it has heard from us.
             process = wintypes.HANDLE(int(self._process._handle))  # type: ignore[attr-defined]
             _check(_kernel32.AssignProcessToJobObject(wintypes.HANDLE(job), process))
             ours.pop_all()

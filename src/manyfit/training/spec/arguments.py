@@ -25,7 +25,10 @@ _KERAS_2_ARGUMENTS = ("workers", "use_multiprocessing", "max_queue_size")
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Arguments:
-    """Each is described in `fit`, which also has the defaults."""
+    """The arguments of one call of `fit`, which describes them and has their defaults.
+
+    The data arguments are only held here. `inputs` checks and converts them.
+    """
 
     models: Any
     x: Any
@@ -70,7 +73,7 @@ class Arguments:
     split: str
     cluster: str | None
     keras_2_arguments: Mapping[str, Any]
-    #: The checked values of those that a parameter may set. Read them here.
+    #: The checked values of the arguments that a parameter may set. Read those from here.
     options: dict[str, Any] = field(init=False)
 
     def __post_init__(self) -> None:

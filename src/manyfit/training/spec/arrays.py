@@ -1,4 +1,4 @@
-"""Whatever is array-like as NumPy's arrays, without a copy where it already is one."""
+"""Converts array-like data to NumPy arrays, without a copy where it already is one."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Seen = dict[int, tuple[object, Any]]
 
 
 def as_arrays(name: str, value: Any, seen: Seen) -> Any:
-    """The nesting is kept, and so are sparse and ragged arrays, which Keras makes batches of."""
+    """Convert each array-like in a nest. Sparse and ragged arrays stay, for Keras to batch."""
     if value is None or kinds.is_sparse_or_ragged(value):
         return value
     if kinds.is_a(value, "h5py", "HLObject") and not value:
@@ -35,6 +35,7 @@ def as_arrays(name: str, value: Any, seen: Seen) -> Any:
 
 
 def _array(name: str, value: Any) -> Any:
+    """Convert one array-like. A new kind that `np.asarray` cannot read gets its branch here."""
     if kinds.is_a(value, "pandas", "DataFrame", "Series"):
         return table_as_array(name, value, may_be_text=name.endswith("x"))
     if kinds.is_a(value, "h5py", "Dataset") and value.shape and not value.dtype.hasobject:
@@ -50,6 +51,7 @@ def _array(name: str, value: Any) -> Any:
 
 
 def _checked(name: str, array: Any) -> Any:
+    """Return the array, or raise if a model cannot take its shape or its dtype."""
     if array.ndim == 0:
         raise ValueError(f"`{name}` must have one row per sample, but it holds a single value.")
     if array.dtype.names:
@@ -75,6 +77,7 @@ def _first_text(array: Any) -> str | bytes | None:
 
 
 def _refusal(value: Any) -> str:
+    """Return why a value is no data, in words that follow "`x` cannot be"."""
     if isinstance(value, str | os.PathLike):
         return (
             "a path. Read the data first: `manyfit.load(path)`, `manyfit.images(folder, size=...)` "

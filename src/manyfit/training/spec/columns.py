@@ -15,6 +15,7 @@ _ROLES = ("x", "y")
 
 
 def columns_of(x: Any = None, y: Any = None, *_: Any) -> Columns:
+    """Return the column names of the DataFrames in `x` and `y`."""
     return {
         place: [*map(str, leaf.columns)]
         for role, data in zip(_ROLES, (x, y), strict=True)
@@ -24,7 +25,7 @@ def columns_of(x: Any = None, y: Any = None, *_: Any) -> Columns:
 
 
 def columns_in(name: str, value: Any) -> Columns:
-    """Return those of one data argument of `fit`, as it was given."""
+    """Return the column names in one data argument of `fit`, as the user gave it."""
     if name == "validation_data":
         return columns_of(*value) if isinstance(value, tuple | list) else columns_of(value)
     return columns_of(**{name: value}) if name in _ROLES else {}

@@ -1,4 +1,4 @@
-"""Whether a metric is better high or low, as far as its name tells."""
+"""Tells from a metric's name whether higher or lower is better."""
 
 from __future__ import annotations
 
@@ -29,13 +29,13 @@ def mode_by_name(name: str) -> str | None:
     if is_negated(name):
         return None
     words = _words_in(name)
-    if words & _LOWER:  # First, since a "dice_loss" is a loss.
+    if words & _LOWER:  # This comes first, since a "dice_loss" is a loss.
         return "min"
     return "max" if words & _HIGHER else None
 
 
 def is_negated_scorer(name: str) -> bool:
-    """Whether this is one of the errors that scikit-learn negates, so that higher is better."""
+    """Tell whether this names an error that scikit-learn negates, so that higher is better."""
     return bool(_SCIKIT_LEARN_NEGATED.search(name.lower()))
 
 

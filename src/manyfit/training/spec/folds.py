@@ -1,4 +1,4 @@
-"""Which rows a trial of a cross-validation trains on, and which it validates on."""
+"""Divides the rows for cross-validation, into those to train on and those to validate on."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ _in_use: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
 
 @dataclass(frozen=True, eq=False)
 class Folds:
-    """The `folds` and `groups` of `fit`. With neither `splits` nor `splitter`, rows are dealt."""
+    """The `folds` and `groups` of `fit`.
+
+    With neither `splits` nor `splitter`, the rows go to the folds at random.
+    """
 
     #: 0 for a splitter that has not been asked yet.
     count: int
@@ -61,7 +64,7 @@ class Folds:
 
     @property
     def reads_x(self) -> bool:
-        """Whether the splitter may read the values of `x`. Those of scikit-learn only count."""
+        """True if the splitter may read the values of `x`. scikit-learn's only count rows."""
         return self.splitter is not None and package_of(type(self.splitter)) != "sklearn"
 
     @property
@@ -85,7 +88,7 @@ class Folds:
         if not self.reads_x:
             x = np.empty((len(x), 0))
             labels = labels_of(y, np.arange(len(y))) if np.ndim(y) == 2 else None
-            y = y if labels is None else labels  # It takes neither a column nor one-hot rows.
+            y = y if labels is None else labels  # scikit-learn takes no column and no one-hot rows.
         given = [each if rows is None else _take(each, rows) for each in (x, y, self.groups)]
         with _seeded(self.seed):
             splits = _checked(copy.deepcopy(self.splitter).split(*given))
@@ -94,7 +97,7 @@ class Folds:
         return replace(self, count=len(splits), splitter=None, splits=splits)
 
     def split(self, fold: int, x: Any, y: Any, rows: Rows | None, seed: int) -> Split:
-        """Return one fold of these rows of the arrays, or of all. `seed` deals the rows."""
+        """Return one fold of these rows of the arrays, or of all. `seed` shuffles the rows."""
         length = len(nest.leaves(x)[0])
         if self.splitter is not None:
             found = self.split_by_splitter(x, y, rows)
@@ -121,7 +124,7 @@ class Folds:
 def _deal_rows(rows: Rows, y: Any, count: int, seed: int) -> Rows:
     """Return the fold of each row.
 
-    The rows are shuffled, and dealt out class by class, so each part has its share of each class.
+    The rows are shuffled, and assigned class by class, so each part has its share of each class.
     A row that is listed twice lands in one part.
     """
     distinct, places = np.unique(rows, return_inverse=True)
@@ -217,5 +220,6 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 def _interned(rows: Any) -> Any:
+    """Return the one array in use that holds these rows."""
     rows = np.ascontiguousarray(rows, np.intp)
     return _in_use.setdefault(hashlib.sha256(rows).digest(), rows)

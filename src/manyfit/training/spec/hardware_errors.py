@@ -1,4 +1,4 @@
-"""Errors that are about the hardware, as only their messages tell, and what to say of them."""
+"""Recognizes errors of the hardware, which only their messages reveal, and explains them."""
 
 from __future__ import annotations
 
@@ -35,21 +35,21 @@ def may_be_out_of_memory(text: str) -> bool:
 
 
 def aborted_for_gpu_memory(death: str) -> bool:
-    """TensorFlow and XLA end the process where some allocations fail."""
+    """Tell whether a worker's death is TensorFlow's or XLA's abort after a failed allocation."""
     return "SIGABRT" in death and bool(_ABORTED.search(death) or _DISGUISED.search(death))
 
 
 def gpu_failure_in(text: str) -> str | None:
-    """The words that blame the GPU, and not the program that ran on it."""
+    """Return the words of an error that blame the GPU and not the program, if it has any."""
     found = _GPU_FAILURE.search(text)
     return found and found[0]
 
 
 def too_large(spec: TrialSpec, placement: Placement, error: BaseException) -> BaseException:
-    """The error of a trial that had all there is. It quotes the framework's own."""
+    """Return the error of a trial that ran out of memory alone, which quotes the framework's."""
     text = f"{type(error).__name__}: {error}".strip()
     if not (_OUT_OF_MEMORY.search(text) or _ABORTED.search(text)):
-        return error  # Alone, such an error is a broken installation.
+        return error  # For a trial that ran alone, this means a broken installation.
     where = ", ".join(placement.devices)
     if not placement.uuids:
         free, bound = available_memory()

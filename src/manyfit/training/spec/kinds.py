@@ -1,4 +1,4 @@
-"""What kind of thing a data argument is, told by the names of its classes: nothing is imported."""
+"""Tells what kind of data a value is by the names of its classes, so nothing is imported."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from manyfit.serialization.module_origin import package_of
 
 
 class Kind(enum.Enum):
-    """The data sets, which bring their own targets."""
+    """The kinds of data sets, which make their own batches and bring their own targets."""
 
     PY_DATASET = "a PyDataset"
     TF_DATASET = "a tf.data.Dataset"
@@ -20,17 +20,18 @@ class Kind(enum.Enum):
     TORCH_STREAM = "an IterableDataset"
     TORCH_ROWS = "a torch Dataset"
     GENERATOR = "a generator"
-    #: It gets no pipeline, or has one already.
+    #: A data set that Keras gets as it is, since it needs no pipeline or has one already.
     OTHER = "a data set"
 
 
+#: Each kind with the package and the names of its classes. The first row that matches counts.
 _KINDS = (
     (Kind.PY_DATASET, "keras", ("PyDataset", "Sequence")),
     (Kind.TF_DATASET, "tensorflow", ("DatasetV2",)),
     (Kind.TORCH_LOADER, "torch", ("DataLoader",)),
     (Kind.TORCH_STREAM, "torch", ("IterableDataset",)),
     (Kind.TORCH_ROWS, "torch", ("Dataset",)),
-    (Kind.OTHER, "manyfit", ("Tap",)),
+    (Kind.OTHER, "manyfit", ("DatasetClient",)),
     (Kind.OTHER, "grain", ("MapDataset", "IterDataset", "DataLoader")),
     (Kind.OTHER, "keras", ("DataAdapter", "DatasetCreator")),
     (Kind.OTHER, "tensorflow", ("DistributedDataset", "DistributedDatasetsFromFunction")),
@@ -38,7 +39,7 @@ _KINDS = (
 
 
 def kind_of(value: object) -> Kind | None:
-    """None for what is no data set."""
+    """Return the kind of a data set, or None for anything else, such as an array."""
     for kind, package, names in _KINDS:
         if is_a(value, package, *names):
             return kind
@@ -46,6 +47,7 @@ def kind_of(value: object) -> Kind | None:
 
 
 def is_a(value: object, package: str, *names: str) -> bool:
+    """Tell whether a value's class, or a base of it, has one of these names in this package."""
     return any(
         base.__name__ in names and package_of(base).removeprefix("tf_") == package
         for base in type(value).__mro__
@@ -58,14 +60,14 @@ def is_sparse_or_ragged(value: object) -> bool:
 
 
 def is_written_out(items: Any) -> bool:
-    """Whether a list is itself the data, as `[0, 1, 1]` is, and no list of arrays."""
+    """Tell whether a list is itself the data, as `[0, 1, 1]` is, and no list of arrays."""
     while isinstance(items, tuple | list) and items:
         items = items[0]
     return isinstance(items, int | float | str | bytes | np.generic)
 
 
 def as_array(value: Any) -> np.ndarray[Any, Any]:
-    """A tensor of any framework, on any device, without a copy where that can be."""
+    """Convert a tensor of any framework and device to NumPy, without a copy where that can be."""
     if is_a(value, "torch", "Tensor"):
         value = value.detach().cpu()
         if str(value.dtype) == "torch.bfloat16":  # NumPy has none.

@@ -1,4 +1,4 @@
-"""Sizes that only a mistake reaches, and that would hang the caller or fill its memory."""
+"""Refuses sizes that only a mistake reaches, and that would hang the caller or fill its memory."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 MOST_TRIALS = 100_000
-#: Of one axis of a space, and in all the lists, tuples, sets and dicts of one parameter.
+#: The most values on one axis of a space, and in all the containers of one parameter.
 MOST_VALUES = 1_000_000
 MOST_NESTING = 32
 
@@ -14,7 +14,7 @@ _CONTAINERS = (list, tuple, set, frozenset, dict)
 
 
 def check_count(count: int, what: str) -> None:
-    """`what` has that many trials, or more."""
+    """Raise if `count` is too many trials for one run. `what` names their source."""
     if count > MOST_TRIALS:
         raise ValueError(
             f"{what} has over {MOST_TRIALS:,} trials, the most for one run. "
@@ -23,6 +23,7 @@ def check_count(count: int, what: str) -> None:
 
 
 def check_points(points: Iterable[Mapping[str, Any]]) -> None:
+    """Raise if a parameter holds too many values, or is nested too deeply."""
     distinct = {id(value): (name, value) for point in points for name, value in point.items()}
     for name, value in distinct.values():
         level, values = [value], 0

@@ -8,13 +8,14 @@ import numpy as np
 
 from manyfit.training.spec import nest
 
-_ROWS_AT_ONCE = 4096
+#: Targets are read in pieces, since a copy of all of them may be large.
+_ROWS_AT_FIRST, _ROWS_AT_ONCE = 16, 4096
 #: Among labels in no order, a class that is missing is worth a word if luck is this unlikely.
 _CHANCE = 1e-4
 
 
 def missing_classes(y: Any, train: Any, validation: Any) -> str | None:
-    """What to say if the rows of either part lack a class, other than by bad luck."""
+    """Return a warning if the rows of either part lack a class, other than by bad luck."""
     rows = np.concatenate([train, validation])
     for array in nest.leaves(y):
         labels = labels_of(array, rows) if isinstance(array, np.ndarray) else None
@@ -23,7 +24,7 @@ def missing_classes(y: Any, train: Any, validation: Any) -> str | None:
         classes, counts = np.unique(labels, return_counts=True)
         runs = 1 + np.count_nonzero(labels[1:] != labels[:-1])
         is_sorted = runs == len(classes) <= len(labels) // 2
-        # As `images` orders them. Then it is no matter of luck, and no order would do better.
+        # `images` spreads the classes so. Then no luck is involved, and no order would do better.
         is_spread = len(np.unique(labels[: len(classes)])) == len(classes) <= len(labels) // 2
         lacks, is_avoidable = [], False
         for name, part in ("training", labels[: len(train)]), ("validation", labels[len(train) :]):
@@ -50,11 +51,14 @@ def missing_classes(y: Any, train: Any, validation: Any) -> str | None:
 
 
 def labels_of(y: Any, rows: Any) -> Any:
-    """The class of each row. None, soon, for targets that are neither whole numbers nor one-hot."""
+    """Return each row's class, or None if the targets are neither whole numbers nor one-hot.
+
+    The first piece is small, so that other targets are found out quickly.
+    """
     if y.ndim > 2 or y.dtype.kind not in "biuf":
         return None
     pieces = []
-    for some in np.split(rows, range(16, len(rows), _ROWS_AT_ONCE)):
+    for some in np.split(rows, range(_ROWS_AT_FIRST, len(rows), _ROWS_AT_ONCE)):
         piece = y[some].reshape(len(some), -1)
         if piece.shape[1] == 1 and np.array_equal(piece, np.round(piece * 1.0)):
             pieces.append(piece[:, 0])

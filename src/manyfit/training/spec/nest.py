@@ -1,4 +1,4 @@
-"""Arrays nested in tuples, lists and dicts, as Keras takes them. None is no leaf."""
+"""Walks arrays that are nested in tuples, lists and dicts, as Keras takes them. None is no leaf."""
 
 from __future__ import annotations
 
@@ -36,5 +36,6 @@ def like(container: Any, items: Iterable[Any]) -> Any:
 
 
 def with_leaves(nest: Any, new_leaves: Iterable[Any]) -> Any:
+    """Return a nest of the same structure that holds `new_leaves`."""
     remaining = iter(new_leaves)
     return map_leaves(lambda _: next(remaining), nest)

@@ -1,4 +1,4 @@
-"""The plain arguments of `fit`, checked before a worker starts."""
+"""Checks the plain arguments of `fit`, before a worker starts."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _WHOLE_NUMBERS = {
 
 
 def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """One trial's options, with NumPy's integers turned into Python's, which Keras insists on."""
+    """Check one trial's options, and turn NumPy's integers into Python's, as Keras demands."""
     checked = dict(options)
     for name, (lowest, may_be_none) in _WHOLE_NUMBERS.items():
         if isinstance(values := options[name], list):
@@ -60,7 +60,7 @@ def _class_weights(given: Any) -> Any:
 
 
 def options_at(point: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    """A parameter sets the option of its name."""
+    """Return the options of a trial at this point. A parameter sets the option of its name."""
     return checked_options({name: point.get(name, value) for name, value in options.items()})
 
 

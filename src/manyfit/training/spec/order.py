@@ -1,4 +1,4 @@
-"""What can be guessed of a trial before it is built: its architecture, and its length."""
+"""Guesses a trial's architecture and its length before the trial is built."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ _KERAS_BATCH_SIZE = 32
 
 
 def kind_of(trial: PlannedTrial) -> Hashable:
-    """Fractions are mostly rates and penalties, which leave the architecture as it is.
+    """Return a key that is equal for trials that probably have the same architecture.
 
-    Where one does change the model, its kind is planned with the highest peak of its members.
+    Fractions are left out, since they are mostly rates and penalties. Where one does change the
+    model, the trials of its key are planned with the highest peak among them.
     """
     shaping = (
         (name, id(value) if is_large(value) else describe(value))
@@ -27,7 +28,7 @@ def kind_of(trial: PlannedTrial) -> Hashable:
 
 
 def longest_first(trials: Mapping[int, PlannedTrial]) -> dict[int, PlannedTrial]:
-    """So that no worker begins a long trial when the others are about to end.
+    """Order the trials so that no worker begins a long one when the others are about to end.
 
     Trial 0 stays in front, since a mistake that it shows ends the whole call.
     """
@@ -35,7 +36,7 @@ def longest_first(trials: Mapping[int, PlannedTrial]) -> dict[int, PlannedTrial]
 
 
 def _length_of(trial: PlannedTrial) -> float:
-    """Its steps, times the builder's whole numbers, which mostly count units, filters or layers."""
+    """Estimate a trial's cost: its steps, times the builder's whole numbers, such as units."""
     options = trial.spec.options
     epochs = options["epochs"] - options["initial_epoch"]
     steps = options["steps_per_epoch"] or 1 / (options["batch_size"] or _KERAS_BATCH_SIZE)

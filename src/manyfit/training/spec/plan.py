@@ -1,4 +1,4 @@
-"""From models and parameters to trials. A parameter goes to whoever names it."""
+"""Plans the trials for models and parameters. A parameter goes to each function that names it."""
 
 from __future__ import annotations
 
@@ -31,17 +31,18 @@ class PlannedTrial:
     #: The builder or the compiled model, as it was given.
     model: Any
     model_name: str
-    #: As `Trial.point`.
+    #: The name that the trial has in common with its point's other repeats and folds.
     point: str
 
 
 def is_model(value: Any) -> bool:
-    """Whoever has a model has imported Keras, so there is no need to import it here."""
+    """Tell whether a value is a Keras model. Whoever has one has imported Keras already."""
     modules = (sys.modules.get(name) for name in ("keras", "tf_keras"))
     return any(module and isinstance(value, module.Model) for module in modules)
 
 
 def named_models(models: Any) -> list[tuple[str, Any]]:
+    """Check the `models` of `fit`, and return each with its name."""
     if isinstance(models, Mapping):
         given = [(str(name), model) for name, model in models.items()]
     else:
@@ -61,7 +62,7 @@ def named_models(models: Any) -> list[tuple[str, Any]]:
 
 
 def weights_so_far(model: Any, *, trainable: bool = False) -> list[Any]:
-    """Keras 2 refuses to list those of a `Sequential` that has yet to see a batch."""
+    """List a model's weights, also where Keras 2 refuses to for an unbuilt `Sequential`."""
     with contextlib.suppress(ValueError):
         return list(model.trainable_weights if trainable else model.weights)
     layers = [layer for layer in model._flatten_layers() if layer.trainable or not trainable]
@@ -76,6 +77,7 @@ def is_compiled(model: Any) -> bool:
 
 
 def points_of(params: Iterable[Mapping[str, Any]] | None) -> list[dict[str, Any]]:
+    """Check the `params` of `fit`, and return a dict for each point."""
     if params is None:
         return [{}]
     points = [params] if isinstance(params, str) or not isinstance(params, Iterable) else params
@@ -96,7 +98,7 @@ class Planner:
     """Plans every model at each point that it is given, `repeats` times on each of the `folds`.
 
     Args:
-        arguments: As in `Recipe`.
+        arguments: The arguments of `fit` that go into each `Recipe`.
         options: The arguments of `fit` that a parameter may set, with their values.
         names_model: Whether a trial's name begins with that of its model.
     """
@@ -126,7 +128,7 @@ class Planner:
             for name, model in models
         ]
         self._recipes = [pack(Recipe(model, arguments)) for _, model in models]
-        #: For each that is taken, the highest number that has been put after it.
+        #: For each title that is taken, the highest number that has been put after it.
         self._titles: dict[str, int] = {}
 
     def plan(self, points: Sequence[dict[str, Any]]) -> list[PlannedTrial]:
@@ -147,7 +149,7 @@ class Planner:
     def _trials_at(
         self, m: int, point: dict[str, Any], params: Serialized, texts: Mapping[int, str]
     ) -> Iterator[PlannedTrial]:
-        """`texts` has each value in words, by its `id`."""
+        """Yield the trials of model `m` at a point. `texts` has each value in words, by its id."""
         name, model = self._models[m]
         parts = [name] if self._names_model or not point else []
         parts += [f"{key}={texts[id(value)]}" for key, value in point.items()]
@@ -173,7 +175,7 @@ class Planner:
             yield PlannedTrial(spec, dict(point), model, name, title)
 
     def _distinct(self, title: str) -> str:
-        """With `#2`, `#3` and so on after one that is taken."""
+        """Return the title, with `#2`, `#3` and so on after it if it is taken."""
         free = title
         while free in self._titles:
             self._titles[title] += 1
@@ -183,7 +185,7 @@ class Planner:
 
 
 class _Taker:
-    """A function of the user's. With `**kwargs` it takes all that is no argument of `fit`."""
+    """The parameters that a user's function takes. `**kwargs` takes all but `fit`'s own."""
 
     def __init__(
         self, label: str, function: Callable[..., Any], reserved: Iterable[str], leading: int = 0
@@ -234,7 +236,10 @@ def _check_is_taken(
 
 
 def _seed_of(seed: int, repeat: int) -> int:
-    """Not `seed + repeat`, by which the runs with seeds 0 and 1 would share all but one repeat."""
+    """Return the seed of a repeat.
+
+    With `seed + repeat`, the runs with seeds 0 and 1 would share all but one repeat.
+    """
     if repeat == 0:
         return seed
     return int(np.random.SeedSequence([seed, repeat]).generate_state(1)[0] >> 1)

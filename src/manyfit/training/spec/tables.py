@@ -12,7 +12,10 @@ _PIECE_BYTES = 4 * 2**20
 
 
 def table_as_array(name: str, table: Any, *, may_be_text: bool) -> np.ndarray[Any, Any]:
-    """A Series gets a column's shape, as in Keras. With `may_be_text`, all columns may be."""
+    """Convert a DataFrame or a Series, with errors that name the column.
+
+    A Series gets a column's shape, as in Keras. With `may_be_text`, the table may be all text.
+    """
     frame = table.to_frame() if table.ndim == 1 else table
     is_named = table.ndim == 2 or table.name is not None
     columns = [
@@ -38,9 +41,9 @@ def table_as_array(name: str, table: Any, *, may_be_text: bool) -> np.ndarray[An
     dtype = np.result_type(*{_dtype_of(label, column) for label, column in columns})
     head = frame.iloc[:2]
     if np.may_share_memory(head.to_numpy(dtype), head.iloc[:, 0].to_numpy()):
-        return np.asarray(frame)  # It is one array already.
+        return np.asarray(frame)  # The table is one array already.
 
-    # Straight into shared memory: `to_numpy` would make a copy that sharing has to copy again.
+    # Fill shared memory directly: `to_numpy` would make a copy that sharing has to copy again.
     rows = max(_PIECE_BYTES // (frame.shape[1] * dtype.itemsize), 1)
     array = (allocate if len(frame) > rows else np.empty)(frame.shape, dtype)
     for start in range(0, len(frame), rows):
