@@ -42,7 +42,7 @@ class Machine:
         return self
 
     def fuse(self, gpu, how="lost"):
-        """A path for a task to `touch()`. Then the GPU is "lost", or its memory is "faulty"."""
+        """Return a path for a task to `touch()`. Then the GPU is "lost", or its memory "faulty"."""
         return self._folder / f"{gpu}.{how}"
 
     def fail(self, gpu, how="lost"):

@@ -13,7 +13,7 @@ import pytest
 
 
 def eventually(condition, within=10.0):
-    """The condition's first true value, or its last false one when the time is up."""
+    """Return the condition's first true value, or its last false one when the time is up."""
     deadline = time.monotonic() + within
     while not (value := condition()) and time.monotonic() < deadline:
         time.sleep(0.01)
@@ -21,7 +21,7 @@ def eventually(condition, within=10.0):
 
 
 def stretched(seconds):
-    """A deadline that was promised for an idle machine, with as much more as this one is busy."""
+    """Return a deadline that holds on an idle machine, lengthened by how busy this one is."""
     began, used = time.monotonic(), time.thread_time()
     while time.thread_time() - used < 0.01:
         pass
@@ -31,7 +31,7 @@ def stretched(seconds):
 
 
 def shared_memory_of(pids):
-    """The files in memory that these processes have open or mapped, by device and inode. Linux."""
+    """Return the files in memory that these processes hold, by device and inode. Linux only."""
     found = set()
     for pid in pids:
         with suppress(OSError), open(f"/proc/{pid}/maps") as maps:
@@ -47,7 +47,7 @@ def shared_memory_of(pids):
 
 
 def is_running(pid):
-    """A zombie is not: an orphan stays one for as long as a container's init does not reap it."""
+    """Tell whether a process runs. An orphan stays a zombie until a container's init reaps it."""
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -55,7 +55,7 @@ def is_running(pid):
 
 
 def resources():
-    """All that this process holds. Descriptors and mappings can be listed on Linux only."""
+    """List all that this process holds. Descriptors and mappings can be listed on Linux only."""
     held = {f"process {child.pid}" for child in psutil.Process().children(recursive=True)}
     held |= {f"thread {t.name} {t.ident}" for t in threading.enumerate() if "manyfit" in t.name}
     if sys.platform == "linux":

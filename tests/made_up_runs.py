@@ -30,7 +30,7 @@ def results_of(trials, mode="min"):
 
 
 def trials_at(points, *, epochs=8, folds=1, troubled=0.0):
-    """With curves that depend on the parameters. A share is failed, diverged or pruned."""
+    """Make trials whose curves depend on the parameters. Some fail, diverge or are pruned."""
     chance, trials = random.Random(0), []
     for point in points:
         title = ",".join(f"{name}={describe(value)}" for name, value in point.items()) or "build"
@@ -61,7 +61,7 @@ def trials_at(points, *, epochs=8, folds=1, troubled=0.0):
 
 
 def overview_of(trials, folder, devices=("gpu:0", "gpu:0", "gpu:1", "gpu:1")):
-    """With a journal in which a worker on each of `devices` takes the next trial."""
+    """Return a run whose journal has a worker on each of `devices` take the next trial."""
     chance, began, events = random.Random(0), 1.7e9, []
 
     def note(event, time, **fields):

@@ -25,7 +25,7 @@ def memory_of(monkeypatch):
     """Makes this a machine with so many bytes of free memory."""
 
     def limit(size):
-        for module in "allocation", "placing":
+        for module in "allocation", "memory_or_disk":
             monkeypatch.setattr(f"manyfit.data.{module}.WORTH_CHECKING", 0)
         answer = (size, "on this machine")
         monkeypatch.setattr("manyfit.data.allocation.available_memory", lambda **_: answer)
@@ -35,6 +35,6 @@ def memory_of(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _no_segments_from_earlier_tests():
-    """Past a few dozen, `load` gives plain arrays, and a caught error keeps its frames' arrays."""
+    """Free the arrays of caught errors, since past a few dozen `load` gives plain arrays."""
     if Segment.count() > 16:
         gc.collect()

@@ -103,10 +103,14 @@ def converter(path):
     """A process that says when it is in the middle of a conversion, and goes on when told to."""
     script = """
         import sys, manyfit
-        from manyfit.data import allocation, bar, placing
-        placing.WORTH_CHECKING = 0
+        from manyfit.data import allocation, memory_or_disk, progress_bar
+        memory_or_disk.WORTH_CHECKING = 0
         allocation.available_memory = lambda **_: (0, "")
-        bar.Bar.advance = lambda _, count: count or (print("converting"), sys.stdin.read())
+        def advance(bar, count):
+            if not count:
+                print("converting")
+                sys.stdin.read()
+        progress_bar.ProgressBar.advance = advance
         print("started")
         print(int(manyfit.load(sys.argv[1]).sum(dtype="float64")))
         """

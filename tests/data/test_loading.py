@@ -172,7 +172,9 @@ def test_pickled_objects_are_refused_and_nothing_is_executed(tmp_path):
 
 def test_a_file_that_changes_while_it_is_read_is_an_error(tmp_path, monkeypatch):
     path = written(tmp_path, npy(X))
-    monkeypatch.setattr("manyfit.data.progress_bar.Bar.advance", lambda *_: os.utime(path, (1, 1)))
+    monkeypatch.setattr(
+        "manyfit.data.progress_bar.ProgressBar.advance", lambda *_: os.utime(path, (1, 1))
+    )
     with pytest.raises(ValueError, match="changed while it was read"):
         manyfit.load(path)
 

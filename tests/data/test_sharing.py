@@ -29,7 +29,7 @@ VIEWS = {
 
 
 def table():
-    """4 MB, so that half of it is still large enough for a snapshot."""
+    """4 MB, so that half of it is still large enough for a shared copy."""
     return np.arange(1_000_000, dtype="float32").reshape(1000, 1000)
 
 
@@ -76,7 +76,7 @@ def test_every_view_has_the_callers_values_and_is_not_sent_by_value(stored, pool
     ],
     ids=["Fortran", "big-endian", "dates", "text", "records", "wide", "scalar", "empty"],
 )
-def test_any_layout_and_dtype_can_be_shared_or_snapshotted(array):
+def test_any_layout_and_dtype_can_be_shared_or_get_a_shared_copy(array):
     for arrived in manyfit.share(array), pack(manyfit.share(array)).open(), pack(array).open():
         assert type(arrived) is np.ndarray
         assert arrived.flags.f_contiguous == array.flags.f_contiguous
@@ -138,7 +138,7 @@ def test_the_second_call_sees_what_the_caller_changed_in_place(pool, make):
     assert pool.map(last, range(4)) == [-1] * 4
 
 
-def test_a_snapshot_is_of_the_moment_of_submission():
+def test_a_shared_copy_is_of_the_moment_of_submission():
     x = np.zeros(200_000)
     x[0] = np.nan
     first, unchanged = pack(x), pack(x)
@@ -179,7 +179,7 @@ def test_writes_that_a_fork_would_share_are_refused_rather_than_lost(size, tmp_p
             pool.apply(scale_in_place, (x,))
 
 
-def test_a_snapshot_can_be_opened_for_reading_only():
+def test_a_shared_copy_can_be_opened_for_reading_only():
     x = pack(table()).open(read_only=True)
     assert not x.flags.writeable
     np.testing.assert_array_equal(x, table())

@@ -55,14 +55,13 @@ def _warm_pool():
 
 @pytest.fixture
 def warm(_warm_pool, monkeypatch):
-    """One worker for many calls, since each new one takes seconds to import TensorFlow."""
+    """Use one worker for many calls, since each new one takes seconds to import TensorFlow."""
     monkeypatch.setattr(records, "Pool", lambda *_, **__: contextlib.nullcontext(_warm_pool))
 
 
 @pytest.mark.old_stack
 def test_rows_are_those_of_tensorflow_whatever_the_compression(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "_BYTES_PER_WORKER", 1)
-    monkeypatch.setattr(records, "usable_cores", lambda: 2)
+    monkeypatch.setattr(records, "Pool", lambda _, **options: manyfit.Pool(2, **options))
     shards = [
         ("a.tfrecord", range(3), "GZIP"),
         ("b.tfrecord", [], ""),
@@ -216,18 +215,18 @@ def test_decoding_takes_no_gpu(tmp_path, monkeypatch, machine, module):
 def test_a_record_whose_length_looks_like_compression_is_plain(tmp_path):
     for length in (0x088B1F, 0x9C78):
         path = str(write(tmp_path / "a", [bytes(length), b""]))
-        assert framing.survey(path) == (path, "", 2)
+        assert framing.scan(path) == (path, "", 2)
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress, zlib.compress])
 def test_a_length_that_a_header_merely_claims_is_not_allocated(tmp_path, pack):
     for length in (2**30, 2**64 - 1):
-        header = length.to_bytes(8, "little") + framing._checksum_of(length).to_bytes(4, "little")
+        header = length.to_bytes(8, "little") + framing.checksum_of(length).to_bytes(4, "little")
         (path := tmp_path / "a").write_bytes(pack(header + bytes(2**23)))
         tracemalloc.start()
         try:
             with pytest.raises(ValueError, match=r"record 0 .* cut short"):
-                framing.survey(str(path))
+                framing.scan(str(path))
             assert tracemalloc.get_traced_memory()[1] < 2**21
         finally:
             tracemalloc.stop()
@@ -254,7 +253,7 @@ def test_fuzzed_files_give_the_records_that_were_written_or_an_error(tmp_path, c
     def records_in(data):
         path.write_bytes(data)
         try:
-            return framing.survey(str(path)).records
+            return framing.scan(str(path)).records
         except ValueError as error:
             assert str(path) in str(error)  # noqa: PT017
             return None

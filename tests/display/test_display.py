@@ -11,11 +11,11 @@ import pytest
 from rich.cells import cell_len
 
 from manyfit.devices import Placement, plan
-from manyfit.devices.load import Load, measuring
+from manyfit.devices.utilization import Utilization, measuring
 from manyfit.display import watching
-from manyfit.display.board import Board
-from manyfit.display.summary import Summary
+from manyfit.display.run_state import RunState
 from manyfit.display.terminal import Terminal
+from manyfit.display.time_breakdown import TimeBreakdown
 from manyfit.display.view import view_of
 from manyfit.runs import Trial
 from manyfit.runs.progress import (
@@ -60,11 +60,11 @@ def plain(text):
     return re.sub(r"\x1b\[\d*[A-Za-z]|\r", "", text)
 
 
-def board_after(total, *timed_events, mode="min"):
-    board = Board(total, SimpleNamespace(monitor="loss", mode=mode), now=0)
+def state_after(total, *timed_events, mode="min"):
+    state = RunState(total, SimpleNamespace(monitor="loss", mode=mode), now=0)
     for now, event in timed_events:
-        board.see(event, now)
-    return board
+        state.update(event, now)
+    return state
 
 
 def output_of(stream, verbose, monkeypatch, *, drawn=""):
@@ -105,15 +105,15 @@ def test_verbose_0_shows_nothing(monkeypatch):
 @pytest.mark.parametrize(("columns", "lines"), [(200, 60), (80, 24), (40, 14), (12, 5)])
 def test_a_thousand_trials_fit_any_terminal(columns, lines, monkeypatch):
     names = [f"model=模型,{'x' * 500},n={n}" for n in range(1000)]
-    board = board_after(1000, (0, TrialsAdded(dict.fromkeys(names, 9), [])))
+    state = state_after(1000, (0, TrialsAdded(dict.fromkeys(names, 9), [])))
     for n, name in enumerate(names[:600]):
-        board.see(TrialStarted(name, "gpu:0", 9), 1)
-        board.see(EpochEnded(name, 1, {**dict.fromkeys("abcdefg", 1.0), "loss": 0.5}), 2)
+        state.update(TrialStarted(name, "gpu:0", 9), 1)
+        state.update(EpochEnded(name, 1, {**dict.fromkeys("abcdefg", 1.0), "loss": 0.5}), 2)
         if n >= 64:
-            board.see(TrialEnded(trial(name, score=-n)), 3)
+            state.update(TrialEnded(trial(name, score=-n)), 3)
     stream = use(Tty(), monkeypatch, columns, lines)
     terminal, devices = Terminal(), [f"gpu:{n}" for n in range(32)]
-    terminal.draw([], view_of(board, devices, {}, 4, terminal.lines))
+    terminal.draw([], view_of(state, devices, {}, 4, terminal.lines))
 
     shown = plain(stream.getvalue()).split("\n")
     assert len(shown) < lines
@@ -178,50 +178,50 @@ def test_a_gpu_that_is_lost_shows_no_load(machine):
     with measuring({"gpu:0": plan()[0].uuids[0]}) as read:
         assert read()["gpu:0"].total
         machine.fail(0)
-        assert read()["gpu:0"] == Load()
+        assert read()["gpu:0"] == Utilization()
 
 
 @pytest.mark.parametrize(("mode", "wanted"), [("min", "bcd"), ("max", "adc")])
 def test_the_best_so_far_include_an_earlier_calls_and_no_diverged_one(mode, wanted):
     later = [trial("b", 1.0), trial("nan", float("nan")), trial("c", 2.0), trial("d", 3.0)]
     events = [TrialsAdded({}, [trial("a", 4.0)]), *map(TrialEnded, later)]
-    board = board_after(5, *((0, event) for event in events), mode=mode)
-    assert "".join(leader.name for leader in board.leaders) == wanted
+    state = state_after(5, *((0, event) for event in events), mode=mode)
+    assert "".join(leader.name for leader in state.leaders) == wanted
 
 
 def test_the_time_left_follows_the_pace_and_early_stops():
-    board = board_after(
+    state = state_after(
         3,
         (0, TrialsAdded({"a": 10, "b": 10, "c": 10}, [])),
         (100, WorkerStarted(0, "cpu", 100)),
         (100, TrialStarted("a", "cpu", 10)),
     )
-    assert board.seconds_left(100) is None
+    assert state.seconds_left(100) is None
     for epoch in range(1, 6):
-        board.see(EpochEnded("a", epoch, {}), 100 + 2 * epoch)
-    assert board.seconds_left(110) == 25 * 2
-    board.see(TrialPostponed("a", ""), 110)
-    assert board.seconds_left(110) == 25 * 2
-    board.see(TrialStarted("a", "cpu", 10), 110)
-    board.see(EpochEnded("a", 5, {}), 112)
-    board.see(TrialEnded(trial("a")), 112)
-    assert board.seconds_left(112) == 2 * 5 * 2
+        state.update(EpochEnded("a", epoch, {}), 100 + 2 * epoch)
+    assert state.seconds_left(110) == 25 * 2
+    state.update(TrialPostponed("a", ""), 110)
+    assert state.seconds_left(110) == 25 * 2
+    state.update(TrialStarted("a", "cpu", 10), 110)
+    state.update(EpochEnded("a", 5, {}), 112)
+    state.update(TrialEnded(trial("a")), 112)
+    assert state.seconds_left(112) == 2 * 5 * 2
 
 
 def test_a_member_keeps_its_speed_until_its_next_generation_has_one():
     events = [TrialStarted("a", "cpu", 1), EpochEnded("a", 1, {}), TrialRested("a")]
-    board = board_after(1, *enumerate([*events, TrialStarted("a", "cpu", 2)]))
-    assert board.running["a"].pace == 1
-    board.see(EpochEnded("a", 2, {}), 8)
-    assert board.running["a"].pace == 5
+    state = state_after(1, *enumerate([*events, TrialStarted("a", "cpu", 2)]))
+    assert state.running["a"].epoch_seconds == 1
+    state.update(EpochEnded("a", 2, {}), 8)
+    assert state.running["a"].epoch_seconds == 5
 
 
 def summary_of(spent, *, start=0, until=100, **outcome):
-    summary = Summary(now=0)
-    summary.see(WorkerStarted(0, "cpu", start), start)
-    summary.see(TrialStarted("a", "cpu", 1, 0), start)
-    summary.see(TimeSpent(0, spent), until)
-    summary.see(TrialEnded(trial("a", **outcome)), until)
+    summary = TimeBreakdown(now=0)
+    summary.update(WorkerStarted(0, "cpu", start), start)
+    summary.update(TrialStarted("a", "cpu", 1, 0), start)
+    summary.update(TimeSpent(0, spent), until)
+    summary.update(TrialEnded(trial("a", **outcome)), until)
     return summary.lines(100)
 
 
@@ -236,7 +236,7 @@ def test_the_summary_names_what_kept_trials_on_the_slow_loop_and_else_says_no_mo
     reason = "the callback Plot runs between batches"
     assert reason in summary_of({"training": 100}, engine="keras", engine_reason=reason)[1]
     assert len(summary_of({"training": 100}, engine="compiled", engine_reason="many steps")) == 1
-    assert Summary(0).lines(1) == []
+    assert TimeBreakdown(0).lines(1) == []
 
 
 def test_a_graph_error_is_told_by_its_cause():

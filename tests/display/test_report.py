@@ -14,7 +14,7 @@ from made_up_runs import MARKUP, evolved, overview_of, results_of, trial, trials
 import manyfit
 from manyfit.display.report import page_of
 from manyfit.display.report.facts import facts_of
-from manyfit.runs.journal import Call, Journal, Span, Unfinished
+from manyfit.runs.journal import FitCall, Journal, Span, Unfinished
 from manyfit.runs.overview import Overview
 
 #: Opens each page in a frame, uses it as a reader would, and writes down what it then shows.
@@ -72,7 +72,7 @@ def live():
         Span("b", "gpu:0,gpu:1", 0, 12, 15, "cut"),
         Span("b", "gpu:1", 0, 101, 105),
     ]
-    calls = [Call("host", 1, 10, 15, spans=spans[:2]), Call("host", 2, 100, 105, "running")]
+    calls = [FitCall("host", 1, 10, 15, spans=spans[:2]), FitCall("host", 2, 100, 105, "running")]
     calls[1].spans = spans[2:]
     unfinished = {"b": Unfinished(spans[2], 5, {1: {"val_loss": 2.0}, 2: {"val_loss": 1.5}})}
     return Overview(results_of([trial("a", 1.0)]), Journal(calls, unfinished), unfinished)

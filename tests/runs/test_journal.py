@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import time
-from types import SimpleNamespace
 
 import pytest
 
@@ -76,17 +75,15 @@ def test_a_second_call_goes_on_after_a_cut_line(tmp_path):
     assert journal.read(tmp_path).state == "ended"
 
 
-def test_a_trial_leaves_its_worker_when_the_next_is_given_to_it(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(journal, "time", SimpleNamespace(time=itertools.count().__next__))
-        with journal.keeping(tmp_path) as note:
-            note(TrialStarted("a", "cpu", 1))
-            note(TrialStarted("beside", "cpu", 1))
-            note(EpochEnded("beside", 1, {}))
-            note(ended("beside"))
-            note(TrialStarted("next", "cpu", 1))
-            note(ended("a"))
-            note(ended("next"))
+def test_a_trial_leaves_its_worker_when_the_next_is_given_to_it(tmp_path):
+    with journal.keeping(tmp_path, clock=itertools.count().__next__) as note:
+        note(TrialStarted("a", "cpu", 1))
+        note(TrialStarted("beside", "cpu", 1))
+        note(EpochEnded("beside", 1, {}))
+        note(ended("beside"))
+        note(TrialStarted("next", "cpu", 1))
+        note(ended("a"))
+        note(ended("next"))
     spans = journal.read(tmp_path).calls[0].spans
     assert [(span.start, span.end) for span in spans] == [(1, 5), (2, 4), (5, 7)]
 
@@ -109,15 +106,14 @@ def test_a_call_that_is_refused_leaves_the_run_as_it_was(tmp_path):
     assert journal.read(tmp_path) == before
 
 
-def test_a_run_on_another_host_lives_while_it_touches_its_journal(tmp_path, monkeypatch):
+def test_a_run_on_another_host_lives_while_it_touches_its_journal(tmp_path):
     path = tmp_path / journal.FILE
     path.write_text('{"event":"call","time":1,"host":"elsewhere","pid":1}\n')
     assert journal.read(tmp_path).state == "running"
     os.utime(path, (0, 0))
     assert journal.read(tmp_path).state == "killed"
 
-    monkeypatch.setattr(journal, "_SECONDS_BETWEEN_TOUCHES", 0.01)
-    with journal.keeping(tmp_path):
+    with journal.keeping(tmp_path, touch_every=0.01):
         os.utime(path, (0, 0))
         while journal.read(tmp_path).state != "running":
             time.sleep(0.01)

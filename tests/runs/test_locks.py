@@ -7,6 +7,7 @@ import sys
 import textwrap
 import threading
 import time
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -72,8 +73,8 @@ def test_an_hdf5_file_is_read_through_the_cache(start, tmp_path, error):
     written(tmp_path, hdf5(np.arange(1000), compression="gzip"), "data.h5")
     script = """
         import manyfit
-        from manyfit.data import allocation, placing
-        placing.WORTH_CHECKING = 0
+        from manyfit.data import allocation, memory_or_disk
+        memory_or_disk.WORTH_CHECKING = 0
         allocation.available_memory = lambda **_: (0, "")
         print(manyfit.load("data.h5").sum())
         """
@@ -88,27 +89,23 @@ def test_a_variable_that_demands_a_lock_of_hdf5_is_named(start, tmp_path):
     assert output == "[0 1 2]\n" or "has no locks, and the environment variable HDF5_" in errors
 
 
-def test_another_hosts_marker_holds_only_while_it_is_renewed(tmp_path, monkeypatch):
-    monkeypatch.setattr(locks, "_has_locks", lambda _: False)
-    monkeypatch.setattr(locks, "RENEWAL", 0.05)
+def test_another_hosts_marker_holds_only_while_it_is_renewed(tmp_path):
     path = tmp_path / "lock"
-    with locks.locked(path, wait=False):
+    with locks.marker_lock(path, wait=False, host="elsewhere", renewal=0.05):
         (marker,) = tmp_path.iterdir()
-        monkeypatch.setattr(locks, "_host", lambda: "elsewhere")
-        with pytest.raises(locks.Held), locks.locked(path, wait=False):
+        with pytest.raises(locks.Held), locks.marker_lock(path, wait=False):
             pass
     marker.touch()
     os.utime(marker, (time.time() - locks.EXPIRY + 0.2,) * 2)
-    with locks.locked(path, wait=False):
+    with locks.marker_lock(path, wait=False):
         assert not marker.exists()
 
 
-def test_contenders_that_wait_take_turns(tmp_path, monkeypatch):
-    monkeypatch.setattr(locks, "_has_locks", lambda _: False)
+def test_contenders_that_wait_take_turns(tmp_path):
     inside, seen = [], []
 
     def contend():
-        with locks.locked(tmp_path / "lock", wait=True):
+        with locks.marker_lock(tmp_path / "lock", wait=True):
             inside.append(1)
             time.sleep(0.02)
             seen.append(len(inside))
@@ -126,7 +123,7 @@ def test_a_file_that_cannot_be_locked_is_read_from_a_copy(tmp_path, monkeypatch)
     path = written(tmp_path, b"weights", "model.h5")
     with locks.lockable(path) as same:
         assert same == path
-    monkeypatch.setattr(locks, "_has_locks", lambda folder: folder != tmp_path)
+    monkeypatch.setattr("fcntl.flock", Mock(side_effect=OSError(errno.ENOLCK, "No locks")))
     with locks.lockable(path) as copy:
         assert (copy != path, copy.name, copy.read_bytes()) == (True, "model.h5", b"weights")
     assert not copy.exists()

@@ -105,11 +105,10 @@ def test_a_file_that_a_reader_holds_open_on_windows_is_replaced_once_it_is_free(
         os.replace(draft, path)
 
     monkeypatch.setattr(Path, "replace", replace)
-    monkeypatch.setattr(files, "_PAUSES", [0, 0])
-    files.write((tmp_path / "a", b"new"))
+    files.write((tmp_path / "a", b"new"), pauses=[0, 0])
     refusals += [PermissionError(errno.EACCES, "denied")] * 3
     with pytest.raises(PermissionError, match="the folder is read-only to you"):
-        files.write((tmp_path / "a", b"newer"))
+        files.write((tmp_path / "a", b"newer"), pauses=[0, 0])
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"new"]
 
 

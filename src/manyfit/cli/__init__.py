@@ -1,4 +1,11 @@
-"""The `manyfit` command. It imports no framework, unless the file of a user's model does."""
+"""The `manyfit` command. It imports no framework, unless the file of a user's model does.
+
+run           `manyfit run`; `translation` turns its options into the arguments of `fit`
+values        parses parameters; `references` finds models and data, and hides `startup_logs`
+show          `manyfit show` and `manyfit report`; `formats` has text, JSON and CSV
+doctor        `manyfit doctor`; `probe` tries a framework in a child process
+exits         exit codes and printing
+"""
 
 from typing import Annotated
 
@@ -16,7 +23,7 @@ for _command in (run, show, report, doctor):
     _app.command()(_command)
 
 
-def _tell_version(is_asked: bool) -> None:
+def _print_version(is_asked: bool) -> None:
     if is_asked:
         print(f"manyfit {manyfit.__version__}")
         raise typer.Exit
@@ -25,7 +32,7 @@ def _tell_version(is_asked: bool) -> None:
 @_app.callback()
 def _about(
     version: Annotated[
-        bool, typer.Option("--version", callback=_tell_version, help="Show the version and exit.")
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
     """Train many Keras models at once, on one copy of the data."""

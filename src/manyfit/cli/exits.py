@@ -11,7 +11,7 @@ import typer
 from manyfit.runs.text import printable
 
 
-class Code(enum.IntEnum):
+class ExitCode(enum.IntEnum):
     SOME_FAILED = 1
     BAD_USAGE = 2
     #: The machine is the cause: a full disk, a directory in use, no GPU with room, no Keras.
@@ -19,12 +19,12 @@ class Code(enum.IntEnum):
     INTERRUPTED = 130
 
 
-def leave(code: Code, message: str) -> NoReturn:
-    say(f"Error: {message}", sys.stderr)
+def fail(code: ExitCode, message: str) -> NoReturn:
+    print_escaped(f"Error: {message}", sys.stderr)
     raise typer.Exit(int(code))
 
 
-def say(text: str, stream: TextIO | None = None) -> None:
+def print_escaped(text: str, stream: TextIO | None = None) -> None:
     """Print text, escaping control characters and characters that the encoding lacks."""
     stream = stream or sys.stdout
     text, encoding = "\n".join(map(printable, text.split("\n"))), stream.encoding or "utf-8"

@@ -15,7 +15,7 @@ from manyfit.runs.journal import Unfinished
 from manyfit.runs.names import describe
 from manyfit.runs.overview import Overview
 from manyfit.runs.results import rows_of
-from manyfit.runs.table import ROWS, Table
+from manyfit.runs.table import ROWS, TextTable
 from manyfit.runs.text import format_metrics, headline, printable
 
 _TRIAL_FIELDS = (
@@ -34,7 +34,7 @@ def as_text(overview: Overview, everything: bool, by_trial: bool) -> str:
         rows = [_progress_row(overview, *item) for item in unfinished[:most]]
         note = f"and {len(unfinished) - len(rows):,} more" * (len(rows) < len(unfinished))
         header = ["unfinished", "state", "device", "epoch", "metrics"]
-        parts.append(Table(header, rows, note).as_text())
+        parts.append(TextTable(header, rows, note).as_text())
     return "\n\n".join(parts)
 
 

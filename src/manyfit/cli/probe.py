@@ -19,13 +19,14 @@ from manyfit.system.process.exit import Exit
 _PROGRAM = """
 import json, sys
 sys.path[:] = json.loads(sys.argv[1])
-from manyfit.cli.probe import answer
-answer(*sys.argv[2:])
+from manyfit.cli.probe import try_framework
+try_framework(*sys.argv[2:])
 """
 
 
-class Seen(NamedTuple):
+class ProbeResult(NamedTuple):
     """What a framework reports about itself."""
+
     version: str
     gpus: int
     cause: str = ""
@@ -35,13 +36,14 @@ class Seen(NamedTuple):
 
 class ProbeFailed(Exception):
     """A framework crashed, hung or raised when it was tried."""
+
     def __init__(self, what: str, remedy: str) -> None:
         self.what = what
         """The failure, in words that follow the framework's name in a sentence."""
         self.remedy = remedy
 
 
-def probe(name: str, timeout: float) -> Seen:
+def probe(name: str, timeout: float) -> ProbeResult:
     """Import and try a framework in a child process, and return what the framework sees."""
     # Files, not pipes: a process that hangs in the driver outlives a kill, and keeps those open.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -63,18 +65,18 @@ def probe(name: str, timeout: float) -> Seen:
             with suppress(subprocess.TimeoutExpired):
                 child.wait(5)
         if code == 0 and result.exists():
-            return Seen(*json.loads(result.read_text()))
+            return ProbeResult(*json.loads(result.read_text()))
         raise _failure(name, Exit(code), log.read_text(errors="replace"))
 
 
-def answer(name: str, path: str) -> None:
+def try_framework(name: str, path: str) -> None:
     """In the child, try the framework and write the result to `path`."""
     module = importlib.import_module(name)
-    seen = Seen(str(module.__version__), gpus_seen(name))
+    seen = ProbeResult(str(module.__version__), gpus_seen(name))
     if seen.gpus:
         _compute(name, module)
     else:
-        seen = Seen(seen.version, 0, *diagnose(name))
+        seen = ProbeResult(seen.version, 0, *diagnose(name))
     Path(path).write_text(json.dumps(seen))
     os._exit(0)
 

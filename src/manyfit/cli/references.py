@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from manyfit.cli import noise
+from manyfit.cli import startup_logs
 from manyfit.data import load
 
 _DRIVE = re.compile(r"(\\\\[?.]\\)?[A-Za-z]:[\\/]")
@@ -39,7 +39,7 @@ def split(reference: str) -> tuple[str, str]:
 def object_at(reference: str, default_name: str) -> Any:
     """Import the file or module of a reference, and return the object that the reference names."""
     place, name = split(reference)
-    with noise.filtered():
+    with startup_logs.filtered():
         module = _users_code(place, lambda: _import(place))
     name = name or default_name
     try:

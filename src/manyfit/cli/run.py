@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from manyfit.cli.exits import Code, leave, say
+from manyfit.cli.exits import ExitCode, fail, print_escaped
 
 if TYPE_CHECKING:
     from manyfit.runs import Results
     from manyfit.training.run.run import Run
 
-_DATA, _TRIALS, _KERAS, _RANKING, _KEEPING, _WHERE = (
+_DATA, _TRIALS, _KERAS, _RANKING, _STORAGE, _WHERE = (
     "Data", "Trials", "As in Keras", "Ranking", "Keeping and stopping", "Where to train",
 )  # fmt: skip
 
@@ -83,11 +83,11 @@ def run(
         _RANKING, "FILE.py:NAME", "A function of the trained model that returns more metrics."
     ),
     directory: str | None = _option(
-        _KEEPING, "DIR", "Where the run is kept, and resumed from.", "--directory", "-d"
+        _STORAGE, "DIR", "Where the run is kept, and resumed from.", "--directory", "-d"
     ),
-    keep_best: int | None = _option(_KEEPING, "N", "Keep the model files of only so many trials."),
-    timeout: float | None = _option(_KEEPING, "SECONDS", "For each trial."),
-    time_budget: float | None = _option(_KEEPING, "SECONDS", "For the whole run."),
+    keep_best: int | None = _option(_STORAGE, "N", "Keep the model files of only so many trials."),
+    timeout: float | None = _option(_STORAGE, "SECONDS", "For each trial."),
+    time_budget: float | None = _option(_STORAGE, "SECONDS", "For the whole run."),
     devices: str | None = _option(_WHERE, "cpu|1,2", "Default: every GPU, else the CPU."),
     processes: int | None = _option(_WHERE, "N", "Workers. With 0, train in this process."),
     per_gpu: str | None = _option(_WHERE, "auto|N", "Workers that share a GPU."),
@@ -109,17 +109,17 @@ def run(
     except typer.Exit:  # A RuntimeError too.
         raise
     except KeyboardInterrupt:  # The run has said how to resume.
-        raise typer.Exit(int(Code.INTERRUPTED)) from None
+        raise typer.Exit(int(ExitCode.INTERRUPTED)) from None
     except (ValueError, TypeError, KeyError) as error:
-        leave(Code.BAD_USAGE, _in_the_commands_words(str(error), options))
+        fail(ExitCode.BAD_USAGE, _with_option_names(str(error), options))
     except (OSError, RuntimeError, MemoryError, ImportError) as error:
         is_usage = isinstance(error, FileExistsError | NotADirectoryError)
-        code = Code.BAD_USAGE if is_usage else Code.CANNOT_RUN
-        leave(code, _in_the_commands_words(str(error), options))
-    say(f"\n{results}\n\nThe run is in {results.directory}")
+        code = ExitCode.BAD_USAGE if is_usage else ExitCode.CANNOT_RUN
+        fail(code, _with_option_names(str(error), options))
+    print_escaped(f"\n{results}\n\nThe run is in {results.directory}")
     if failed := [trial for trial in results if trial.error]:
         count, first = f"{len(failed)} of {len(results)} trials", failed[0]
-        leave(Code.SOME_FAILED, f"{count} failed. The first was {first.name}:\n{first.error}")
+        fail(ExitCode.SOME_FAILED, f"{count} failed. The first was {first.name}:\n{first.error}")
 
 
 def _train(options: dict[str, Any]) -> Results:
@@ -147,11 +147,11 @@ def _wait(run: Run, is_inline: bool) -> None:
     except Exception as error:
         if not is_inline:
             raise
-        say("".join(traceback.format_exception(error)).rstrip(), sys.stderr)
-        raise typer.Exit(int(Code.SOME_FAILED)) from None
+        print_escaped("".join(traceback.format_exception(error)).rstrip(), sys.stderr)
+        raise typer.Exit(int(ExitCode.SOME_FAILED)) from None
 
 
-def _in_the_commands_words(message: str, options: Collection[str]) -> str:
+def _with_option_names(message: str, options: Collection[str]) -> str:
     """Rewrite the Python in an error message of `fit` as the command's options."""
     if "Traceback (most recent call last)" in message:
         return message

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from manyfit.cli.exits import Code, leave, say
+from manyfit.cli.exits import ExitCode, fail, print_escaped
 
 if TYPE_CHECKING:
     from manyfit.runs.overview import Overview
@@ -35,16 +35,16 @@ def show(
     from manyfit.cli import formats
 
     if as_json and as_csv:
-        leave(Code.BAD_USAGE, "Pass --json or --csv, not both.")
+        fail(ExitCode.BAD_USAGE, "Pass --json or --csv, not both.")
     overview = _open(directory)
     if as_json:
-        say(formats.as_json(overview))
+        print_escaped(formats.as_json(overview))
     elif as_csv:
         # Bytes, since Windows would double the line ends, and use an encoding that lacks letters.
         sys.stdout.buffer.write(formats.as_csv(overview).encode())
         sys.stdout.buffer.flush()
     else:
-        say(formats.as_text(overview, everything, by_trial))
+        print_escaped(formats.as_text(overview, everything, by_trial))
 
 
 def report(
@@ -65,16 +65,17 @@ def report(
         path /= "report.html"
     try:
         if is_in_folder and path.exists() and not is_report(path):
-            leave(
-                Code.BAD_USAGE, f"{path} exists, and manyfit did not make it. Pass --output FILE."
+            fail(
+                ExitCode.BAD_USAGE,
+                f"{path} exists, and manyfit did not make it. Pass --output FILE.",
             )
         path.write_bytes(page_of(overview).encode())
     except ValueError as error:  # A damaged file of the run.
-        leave(Code.CANNOT_RUN, str(error))
+        fail(ExitCode.CANNOT_RUN, str(error))
     except OSError as error:
-        code = Code.BAD_USAGE if isinstance(error, FileNotFoundError) else Code.CANNOT_RUN
-        leave(code, f"Cannot write {path}: {error.strerror}. Pass another place as --output.")
-    say(str(path))
+        code = ExitCode.BAD_USAGE if isinstance(error, FileNotFoundError) else ExitCode.CANNOT_RUN
+        fail(code, f"Cannot write {path}: {error.strerror}. Pass another place as --output.")
+    print_escaped(str(path))
 
 
 def _open(directory: Path) -> Overview:
@@ -85,9 +86,9 @@ def _open(directory: Path) -> Overview:
     try:
         if not (directory / MANIFEST).is_file():
             if not (inside := list(directory.glob(f"*/{MANIFEST}"))):
-                leave(Code.BAD_USAGE, f"{directory} is no run directory: it has no {MANIFEST}.")
+                fail(ExitCode.BAD_USAGE, f"{directory} is no run directory: it has no {MANIFEST}.")
             directory = max(inside, key=os.path.getmtime).parent
-            say(f"The latest run there is {directory}", sys.stderr)
+            print_escaped(f"The latest run there is {directory}", sys.stderr)
         return Overview.of(directory)
     except (OSError, ValueError) as error:
-        leave(Code.CANNOT_RUN, str(error))
+        fail(ExitCode.CANNOT_RUN, str(error))

@@ -1,4 +1,15 @@
-"""Arrays that are in memory once, however many processes read them."""
+"""Arrays that are in memory once, however many processes read them.
+
+segments         the pieces of shared memory
+handles          where an array lies in a segment, which is all that travels to a worker
+sharing          `share`; `sliding_windows` keeps overlapping views small
+shared_copies    the copy by which a large plain array travels
+allocation       empty shared arrays, in memory or on disk
+loading          `load`; `readers/` describes a file's arrays, and `memory_or_disk` reads them
+cache            converted files for arrays beyond memory; `source_file` tells when one is outdated
+progress_bar     the bar of `load`, `images` and `tfrecords`
+threaded_ranges  reading and reserving with several threads
+"""
 
 from manyfit.data.allocation import allocate, for_filling
 from manyfit.data.handles import Handle, explain_read_only, freeze, handle_of, is_foreign_shared

@@ -33,7 +33,7 @@ def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     if size == 0:
         return np.zeros(shape, dtype)
     segment = None
-    if size < WORTH_CHECKING or size <= memory_to_spare() or must_squeeze_in(size):
+    if size < WORTH_CHECKING or size <= memory_to_spare() or fits_only_in_memory(size):
         with contextlib.suppress(MemoryError):  # The system may refuse all the same.
             segment = Segment.of_zeros(size)
     return np.ndarray(shape, dtype, (segment or nameless_on_disk(size)).view())
@@ -47,7 +47,7 @@ def for_filling(array: NDArray[Any]) -> NDArray[Any]:
 
 def replicate(id: str, size: int, needed: int) -> Segment:
     """Create a replica of another host's segment: in memory if `needed` bytes fit, else on disk."""
-    if needed < WORTH_CHECKING or needed <= memory_to_spare() or must_squeeze_in(needed):
+    if needed < WORTH_CHECKING or needed <= memory_to_spare() or fits_only_in_memory(needed):
         return Segment.replica(id, size)
     with room_on_disk(needed) as folder, tempfile.TemporaryFile(dir=folder) as file:
         return Segment.replica(id, size, file)
@@ -58,7 +58,7 @@ def memory_to_spare() -> int:
     return int(available_memory(with_swap=False)[0] * _SHARE_OF_MEMORY)
 
 
-def must_squeeze_in(size: int, *, for_disk: int | None = None) -> bool:
+def fits_only_in_memory(size: int, *, for_disk: int | None = None) -> bool:
     """Tell whether the disk has no room for `size` bytes, though all free memory has.
 
     Raises `MemoryError` if neither has room.

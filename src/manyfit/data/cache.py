@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyfit.data.allocation import room_on_disk
-from manyfit.data.readers.stored import Stored
+from manyfit.data.readers.stored import StoredArray
 from manyfit.data.segments import Segment
 from manyfit.system import disk, locks
 
@@ -30,9 +30,9 @@ _FORMAT = 2
 _TRAILER_BYTES = 4096
 
 
-def lacks(stored: Stored) -> bool:
+def needs_converting(stored: StoredArray) -> bool:
     """Tell whether the array has yet to be converted, after removing outdated entries."""
-    if stored.origin is None:
+    if stored.source_file is None:
         return True
     try:
         entry = _entry(stored)
@@ -43,13 +43,13 @@ def lacks(stored: Stored) -> bool:
         return not _is_complete(entry, stored)
 
 
-def converted(stored: Stored, fill: Callable[[NDArray[Any]], None]) -> tuple[Segment, bool]:
+def converted(stored: StoredArray, fill: Callable[[NDArray[Any]], None]) -> tuple[Segment, bool]:
     """Return the array's read-only segment, and whether this call had to convert the array."""
-    assert stored.origin is not None
+    assert stored.source_file is not None
     entry = _entry(stored)
     with _lock(entry):
         if is_new := not _is_complete(entry, stored):
-            stored.origin.settle()
+            stored.source_file.wait_for_next_timestamp()
             partial = entry.with_suffix(".partial")
             try:
                 _write(partial, stored, fill)
@@ -61,7 +61,7 @@ def converted(stored: Stored, fill: Callable[[NDArray[Any]], None]) -> tuple[Seg
         return Segment.of_file(str(entry)), is_new
 
 
-def _write(path: Path, stored: Stored, fill: Callable[[NDArray[Any]], None]) -> None:
+def _write(path: Path, stored: StoredArray, fill: Callable[[NDArray[Any]], None]) -> None:
     with room_on_disk(stored.nbytes), open(path, "w+b") as file:
         segment = Segment.of_zeros(stored.nbytes, file)
         fill(np.ndarray(stored.shape, stored.dtype, segment.view()))
@@ -72,9 +72,9 @@ def _write(path: Path, stored: Stored, fill: Callable[[NDArray[Any]], None]) -> 
         os.fsync(file.fileno())
 
 
-def _trailer(stored: Stored) -> bytes:
-    assert stored.origin is not None
-    source = json.dumps([socket.gethostname(), stored.origin.path]).encode()
+def _trailer(stored: StoredArray) -> bytes:
+    assert stored.source_file is not None
+    source = json.dumps([socket.gethostname(), stored.source_file.path]).encode()
     return source.ljust(_TRAILER_BYTES)[:_TRAILER_BYTES]
 
 
@@ -89,21 +89,21 @@ def _is_orphan(entry: Path) -> bool:
         return False
 
 
-def _entry(stored: Stored) -> Path:
-    assert stored.origin is not None
-    slot = _digest(stored.origin.path, stored.name)
-    version = _digest(_FORMAT, stored.origin.version(), stored.shape, stored.dtype)
-    return disk.array_folder() / f"{slot}-{version}.array"
+def _entry(stored: StoredArray) -> Path:
+    assert stored.source_file is not None
+    key = _digest(stored.source_file.path, stored.name)
+    version = _digest(_FORMAT, stored.source_file.version(), stored.shape, stored.dtype)
+    return disk.array_folder() / f"{key}-{version}.array"
 
 
-def _is_complete(entry: Path, stored: Stored) -> bool:
+def _is_complete(entry: Path, stored: StoredArray) -> bool:
     return entry.exists() and entry.stat().st_size == stored.nbytes + _TRAILER_BYTES
 
 
 def _sweep(entry: Path) -> None:
     """Remove the entry's other versions, orphans, and what a killed process left half written."""
     arrays = entry.parent.glob("*.array")
-    outdated = [path for path in arrays if _slot(path) == _slot(entry) or _is_orphan(path)]
+    outdated = [path for path in arrays if _key(path) == _key(entry) or _is_orphan(path)]
     for path in (*outdated, *entry.parent.glob("*.partial")):
         if path != entry:
             with contextlib.suppress(locks.Held), _lock(path, wait=False):
@@ -116,10 +116,10 @@ def _remove(path: Path) -> None:
 
 
 def _lock(path: Path, *, wait: bool = True) -> contextlib.AbstractContextManager[None]:
-    return locks.locked(path.with_name(f"{_slot(path)}.lock"), wait=wait)
+    return locks.locked(path.with_name(f"{_key(path)}.lock"), wait=wait)
 
 
-def _slot(path: Path) -> str:
+def _key(path: Path) -> str:
     return path.name.partition("-")[0]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyfit.data.segments import Segment, address_of
-from manyfit.data.windows import overlaps
+from manyfit.data.sliding_windows import overlaps
 from manyfit.system.memory import still_maps
 
 _files: weakref.WeakValueDictionary[tuple[int, ...], Segment] = weakref.WeakValueDictionary()
@@ -103,7 +103,7 @@ def _place_in_file(array: NDArray[Any]) -> tuple[Segment, int] | None:
             break
     else:
         return None
-    if whole.filename is None or whole.mode == "c":  # Its contents are in no file we can open.
+    if whole.filename is None or whole.mode == "c":  # No file that we can open has its bytes.
         return None
     path, mapping = os.fspath(whole.filename), whole.base
     if not still_maps(mapping, address_of(np.frombuffer(mapping, np.uint8)), path):

@@ -11,7 +11,7 @@ from typing import Any, overload
 
 from numpy.typing import NDArray
 
-from manyfit.data.readers.stored import Contents, Stored, Unreadable
+from manyfit.data.readers.stored import FileContents, StoredArray, Unreadable
 
 _NAMES_SHOWN = 20
 
@@ -44,7 +44,7 @@ def load(path: str | os.PathLike[str], *names: str) -> NDArray[Any] | tuple[NDAr
         ValueError: The file is damaged, or holds something other than arrays.
         MemoryError: Neither memory nor the disk has room.
     """
-    from manyfit.data.placing import bring_in
+    from manyfit.data.memory_or_disk import read_arrays
     from manyfit.data.readers.formats import opened
 
     if not isinstance(path, str | bytes | os.PathLike):
@@ -58,15 +58,15 @@ def load(path: str | os.PathLike[str], *names: str) -> NDArray[Any] | tuple[NDAr
             "`load(path, 'x', 'y')`."
         )
     file = os.path.expanduser(os.fsdecode(path))
-    with _blaming(file), opened(file) as contents:
+    with _naming_file(file), opened(file) as contents:
         stored = [_find(contents, name, file) for name in names or [_only_name(contents)]]
-        arrays = bring_in(stored, os.path.basename(file))
+        arrays = read_arrays(stored, os.path.basename(file))
     return arrays[0] if len(arrays) == 1 else tuple(arrays)
 
 
 def load_dataset(dataset: Any) -> NDArray[Any]:
     """Read an open `h5py.Dataset` into a shared array."""
-    from manyfit.data.placing import bring_in
+    from manyfit.data.memory_or_disk import read_arrays
     from manyfit.data.readers.hdf5 import describe
 
     if not dataset:
@@ -75,8 +75,8 @@ def load_dataset(dataset: Any) -> NDArray[Any]:
             "that opens it, or read it with `manyfit.load(path, name)`."
         )
     file = dataset.file.filename
-    with _blaming(file):
-        return bring_in([describe(dataset)], os.path.basename(file))[0]
+    with _naming_file(file):
+        return read_arrays([describe(dataset)], os.path.basename(file))[0]
 
 
 class _NoSuchArray(KeyError):
@@ -84,7 +84,7 @@ class _NoSuchArray(KeyError):
         return str(self.args[0])  # A KeyError's own would put the message in quotes.
 
 
-def _only_name(contents: Contents) -> str:
+def _only_name(contents: FileContents) -> str:
     names = contents.names()
     if not names:
         raise Unreadable("it holds no arrays.")
@@ -96,7 +96,7 @@ def _only_name(contents: Contents) -> str:
     return names[0]
 
 
-def _find(contents: Contents, name: str, file: str) -> Stored:
+def _find(contents: FileContents, name: str, file: str) -> StoredArray:
     if stored := contents.find(name):
         return stored
     names = contents.names()
@@ -118,7 +118,7 @@ def _listing(names: list[str]) -> str:
 
 
 @contextlib.contextmanager
-def _blaming(file: str) -> Iterator[None]:
+def _naming_file(file: str) -> Iterator[None]:
     """Name the file in every error. On damage, libraries raise nearly anything."""
     try:
         yield

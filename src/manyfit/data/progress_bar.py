@@ -16,7 +16,7 @@ _SECONDS_BETWEEN_DRAWINGS = 0.1
 _WIDTH = 20
 
 
-class Bar:
+class ProgressBar:
     def __init__(self, label: str, total: int) -> None:
         # A file's name may hold control characters.
         self._label = "".join(c if c.isprintable() else "?" for c in label)

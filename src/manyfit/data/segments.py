@@ -19,7 +19,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from manyfit.data.stretches import in_stretches
+from manyfit.data.threaded_ranges import for_each_range
 from manyfit.system.memory import Memory, available_memory, format_bytes
 
 #: Below this, asking how much memory is free takes longer than filling it.
@@ -91,7 +91,7 @@ class Segment:
         id = _new_id()
         with _refusal_explained(size):
             memory = Memory.create(id, size, file)
-            in_stretches(size, memory.reserve)
+            for_each_range(size, memory.reserve)
         segment = cls(id, size, memory, made_here=True)
         segment._writable = True
         return segment

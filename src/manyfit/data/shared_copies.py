@@ -17,14 +17,14 @@ from numpy.typing import NDArray
 from manyfit.data.handles import Handle
 from manyfit.data.segments import HUGE_BYTES, MANY_SEGMENTS, Segment, address_of
 from manyfit.data.sharing import copy_to_segment, handle_over, pieces
-from manyfit.data.windows import windows_in
+from manyfit.data.sliding_windows import windows_in
 
 #: A smaller array is sent as fast as it is mapped.
 LARGE = 2**20
 #: How many copies outlive their tasks, in case the next call passes the same arrays.
 _SPARES = 4
 
-_taken: weakref.WeakValueDictionary[Hashable, Segment] = weakref.WeakValueDictionary()
+_copies: weakref.WeakValueDictionary[Hashable, Segment] = weakref.WeakValueDictionary()
 _strides: weakref.WeakKeyDictionary[Segment, tuple[int, ...]] = weakref.WeakKeyDictionary()
 _spares: dict[Hashable, tuple[Segment, weakref.ref[Any]]] = {}
 _lock = threading.RLock()
@@ -39,23 +39,23 @@ def snapshot_of(array: NDArray[Any]) -> Handle | None:
         return None
     windows = windows_in(array)
     if windows is None:
-        return _snapshot(array, like=array)
-    base = _snapshot(windows.base, like=array)
+        return _current_copy(array, like=array)
+    base = _current_copy(windows.base, like=array)
     return None if base is None else handle_over(base, windows)
 
 
-def _snapshot(array: NDArray[Any], *, like: NDArray[Any]) -> Handle | None:
+def _current_copy(array: NDArray[Any], *, like: NDArray[Any]) -> Handle | None:
     """Return a current copy of `array`. `like` is the caller's array, which else would travel."""
     key = (address_of(array), array.shape, array.strides, array.dtype)
     with _lock:
-        segment = _taken.get(key)
-        if segment is None or not _agrees(segment, array):
+        segment = _copies.get(key)
+        if segment is None or not _is_current(segment, array):
             if len(_strides) >= MANY_SEGMENTS and like.nbytes < HUGE_BYTES:
                 return None
             del segment
             _spares.pop(key, None)
             handle = _copy(array)
-            segment = _taken[key] = handle.segment
+            segment = _copies[key] = handle.segment
             _strides[segment] = handle.strides
         _keep_spare(key, segment, like)
         return Handle(segment, 0, array.shape, _strides[segment], array.dtype)
@@ -76,7 +76,7 @@ def _copy(array: NDArray[Any]) -> Handle:
     return copy_to_segment(array, writable=False)
 
 
-def _agrees(segment: Segment, array: NDArray[Any]) -> bool:
+def _is_current(segment: Segment, array: NDArray[Any]) -> bool:
     """Tell whether the copy has the array's bits. As numbers, NaN != NaN and -0.0 == 0.0."""
     earlier, offset = segment.peek(), 0
     for piece in pieces(array):

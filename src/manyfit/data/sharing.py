@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from manyfit.data.handles import Handle, handle_of
 from manyfit.data.loading import load_dataset
 from manyfit.data.segments import Segment
-from manyfit.data.windows import Windows, windows_in
+from manyfit.data.sliding_windows import Windows, windows_in
 
 #: An array that is not contiguous is copied through a buffer of this size.
 _PIECE_BYTES = 4 * 2**20

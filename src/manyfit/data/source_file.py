@@ -44,7 +44,7 @@ class SourceFile(NamedTuple):
             digest.update(file.read(_SAMPLE_BYTES))
         return digest.hexdigest()
 
-    def settle(self) -> None:
+    def wait_for_next_timestamp(self) -> None:
         """Wait until a further write would get a later time stamp. Some disks count in seconds."""
         tick = 2.0 if self.status.st_mtime_ns % 10**9 == 0 else 0.05
         age = time.time() - max(self.status.st_mtime, self.status.st_ctime)

@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 from manyfit.decoding import classes, folders
 from manyfit.decoding.classes import listing
 
-Path = str | os.PathLike[str]
+AnyPath = str | os.PathLike[str]
 
 
 class Catalog(NamedTuple):
     """The image files in the order of their rows, with their labels and the classes' names."""
+
     paths: list[str]
     labels: NDArray[Any] | None
     class_names: list[str] | None
@@ -28,7 +29,7 @@ class Catalog(NamedTuple):
 
 
 def catalog_of(
-    source: Path | Iterable[Path],
+    source: AnyPath | Iterable[AnyPath],
     labels: Any,
     class_names: Sequence[str] | None,
     shuffle: bool | None,

@@ -26,7 +26,7 @@ class RecordFile(NamedTuple):
     records: int
 
 
-def survey(path: str) -> RecordFile:
+def scan(path: str) -> RecordFile:
     """Count a file's records by walking through them. Its name has no say in how it is read."""
     with open(path, "rb") as file:
         compression = _compression(path, file.read(_HEADER.size))
@@ -38,7 +38,7 @@ def survey(path: str) -> RecordFile:
                 if len(header) < _HEADER.size:
                     raise EOFError
                 length, checksum = _HEADER.unpack(header)
-                if checksum != _checksum_of(length):
+                if checksum != checksum_of(length):
                     raise damaged(path, count, "its length does not match its checksum")
                 _skip(stream, length + _FOOTER_BYTES)
                 count += 1
@@ -49,13 +49,14 @@ def survey(path: str) -> RecordFile:
     return RecordFile(path, compression, count)
 
 
-def place(path: str, index: int) -> str:
+def name_record(path: str, index: int) -> str:
     return f"record {index} (counting from 0) of {path}"
 
 
 def damaged(path: str, index: int, cause: str) -> ValueError:
     return ValueError(
-        f"Cannot read {place(path, index)}: {cause}. Copy or write the file again, or leave it out."
+        f"Cannot read {name_record(path, index)}: {cause}. "
+        "Copy or write the file again, or leave it out."
     )
 
 
@@ -63,7 +64,7 @@ def _compression(path: str, start: bytes) -> str:
     # A plain record is tried first, since its length can begin with the very bytes that gzip does.
     if len(start) == _HEADER.size:
         length, checksum = _HEADER.unpack(start)
-        if checksum == _checksum_of(length):
+        if checksum == checksum_of(length):
             return ""
     if start.startswith(b"\x1f\x8b\x08"):
         return "GZIP"
@@ -117,7 +118,7 @@ class _Inflated(io.RawIOBase):
 
 
 @functools.lru_cache(maxsize=4096)
-def _checksum_of(length: int) -> int:
+def checksum_of(length: int) -> int:
     """Return the CRC-32C of a record's length, masked as TensorFlow masks it."""
     crc = 0xFFFFFFFF
     for byte in length.to_bytes(8, "little"):

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyfit.data import for_filling
-from manyfit.decoding.framing import RecordFile, damaged, place
+from manyfit.decoding.framing import RecordFile, damaged, name_record
 
 Parse = Callable[[Any], Any]
 
@@ -103,14 +103,14 @@ def fill(
                 return [array for array in arrays if array.dtype.hasobject]
     except tf.errors.OpError as error:
         failure = error
-    _blame(parse, files, done, [array.shape[1:] for array in arrays])
+    _raise_first_error(parse, files, done, [array.shape[1:] for array in arrays])
     raise ValueError(
         f"Reading {', '.join(file.path for file in files)} gave another result the second time. "
         "Is something still writing to it?"
     ) from failure
 
 
-def _blame(
+def _raise_first_error(
     parse: Parse, files: Sequence[RecordFile], start: int, shapes: list[tuple[int, ...]]
 ) -> None:
     """Raise the error of the first bad record from row `start` on, by parsing one at a time."""
@@ -126,9 +126,9 @@ def _blame(
                 found = [tuple(tensor.shape) for tensor in tf.nest.flatten(record)]
                 if found != shapes:
                     raise ValueError(
-                        f"`parse` returns the shapes {found} for {place(file.path, index)}, and "
-                        f"{shapes} for the first record. All must be the same to fit in an array: "
-                        "resize or pad in `parse`."
+                        f"`parse` returns the shapes {found} for {name_record(file.path, index)}, "
+                        f"and {shapes} for the first record. All must be the same to fit in an "
+                        "array: resize or pad in `parse`."
                     )
                 index += 1
         except tf.errors.OpError as error:
@@ -148,7 +148,7 @@ def _records(files: Sequence[RecordFile]) -> Any:
 def _explained(error: Any, path: str, index: int) -> ValueError:
     if type(error).__name__ == "DataLossError" and "corrupted record" in error.message:
         return damaged(path, index, "its data does not match its checksum")
-    return ValueError(f"`parse` failed on {place(path, index)}: {error.message}")
+    return ValueError(f"`parse` failed on {name_record(path, index)}: {error.message}")
 
 
 def _operations_in(graph: Any) -> set[str]:

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyfit.data import allocate, share
-from manyfit.data.progress_bar import Bar
+from manyfit.data.progress_bar import ProgressBar
 from manyfit.decoding import classes
-from manyfit.decoding.catalog import Catalog, Path, catalog_of
+from manyfit.decoding.catalog import AnyPath, Catalog, catalog_of
 from manyfit.pool import Pool
 from manyfit.system.process.usage import usable_cores
 
@@ -35,7 +35,7 @@ class Images(tuple[NDArray[np.uint8], Any]):
 
 
 def images(
-    folder_or_paths: Path | Iterable[Path],
+    folder_or_paths: AnyPath | Iterable[AnyPath],
     labels: Any = None,
     *,
     size: int | tuple[int, int],
@@ -59,7 +59,8 @@ def images(
 
     Returns:
         The pair `(x, y)`. `x` holds uint8 pixels of shape `(images, height, width, channels)`, and
-        `y` holds the labels, or is None without any. The pair also has `class_names` and `file_paths`.
+        `y` holds the labels, or is None without any. The pair also has `class_names` and
+        `file_paths`.
 
     Raises:
         ValueError: Some files cannot be decoded. The message names them all.
@@ -74,16 +75,18 @@ def images(
     for note in notes:
         warnings.warn(note, stacklevel=2)
 
-    x, faults = _decode(catalog.paths, shape)
-    if faults:
-        lines = sorted(f"\n  {catalog.paths[row]}: {fault}" for row, fault in faults.items())
-        report = f"{len(faults)} of {len(x)} images cannot be read:{''.join(lines)}\n"
-        if len(faults) == len(x):
+    x, errors = _decode(catalog.paths, shape)
+    if errors:
+        lines = sorted(
+            f"\n  {catalog.paths[row]}: {error_text}" for row, error_text in errors.items()
+        )
+        report = f"{len(errors)} of {len(x)} images cannot be read:{''.join(lines)}\n"
+        if len(errors) == len(x):
             raise ValueError(f"{report}Check the paths, and that the files are whole.")
         if not skip_damaged:
             raise ValueError(f"{report}Replace them, or pass `skip_damaged=True`.")
         warnings.warn(f"{report}They are left out.", stacklevel=2)
-        x, catalog = _without(list(faults), x, catalog)
+        x, catalog = _without(list(errors), x, catalog)
 
     result = Images((x, None if catalog.labels is None else share(catalog.labels)))
     result.class_names, result.file_paths = catalog.class_names, catalog.paths
@@ -98,16 +101,18 @@ def _decode(paths: list[str], shape: tuple[int, ...]) -> tuple[NDArray[np.uint8]
         x = allocate((len(paths), *shape), np.uint8)
         parts = [slice(s, s + _FILES_PER_TASK) for s in range(0, len(paths), _FILES_PER_TASK)]
         done = pool.imap(_fill, [(x[part], paths[part]) for part in parts])
-        faults = {}
-        with contextlib.closing(Bar(f"{len(x):,} images", x.nbytes)) as bar:
+        errors = {}
+        with contextlib.closing(ProgressBar(f"{len(x):,} images", x.nbytes)) as bar:
             for part, found in zip(parts, done, strict=True):
-                faults.update({part.start + index: fault for index, fault in found.items()})
+                errors.update(
+                    {part.start + index: error_text for index, error_text in found.items()}
+                )
                 bar.advance(x[part].nbytes)
-    return x, faults
+    return x, errors
 
 
 def _fill(task: tuple[NDArray[np.uint8], list[str]]) -> dict[int, str]:
-    from manyfit.decoding import pixels  # It imports Pillow, which is optional.
+    from manyfit.decoding import pixels  # That module needs Pillow, which is optional.
 
     return pixels.fill(*task)
 

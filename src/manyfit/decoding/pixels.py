@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageFile
+from PIL import Image
 
 from manyfit.data import for_filling
-from manyfit.decoding import tiff
+from manyfit.decoding import patches, tiff
 
 Pixels = NDArray[np.uint8]
 
@@ -27,21 +27,21 @@ _END_OF_JPEG = b"\xff\xd9"
 
 def fill(rows: Pixels, paths: Sequence[str]) -> dict[int, str]:
     """Decode each file into its row of a shared array, and return the errors by row."""
-    ImageFile.LOAD_TRUNCATED_IMAGES = False  # The caller may have set it, for a loader of its own.
-    rows, faults = for_filling(rows), {}
+    patches.LOAD_TRUNCATED_IMAGES.install(lambda stock: False)
+    rows, errors = for_filling(rows), {}
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="PIL")  # It warns of metadata, which is not used.
+        warnings.filterwarnings("ignore", module="PIL")  # Pillow warns of unused metadata.
         for index, path in enumerate(paths):
             try:
                 with open(path, "rb") as file:
                     resize(decode(file.read(), rows.shape[-1]), rows[index])
             except Image.UnidentifiedImageError:
-                faults[index] = f"it is in none of the formats {', '.join(_FORMATS)}"
+                errors[index] = f"it is in none of the formats {', '.join(_FORMATS)}"
             except MemoryError:
                 raise
             except Exception as error:  # Pillow's decoders raise many kinds.
-                faults[index] = getattr(error, "strerror", None) or str(error) or repr(error)
-    return faults
+                errors[index] = getattr(error, "strerror", None) or str(error) or repr(error)
+    return errors
 
 
 def decode(data: bytes, channels: int) -> Pixels:

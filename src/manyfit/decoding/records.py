@@ -16,10 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyfit.data import ALIGNMENT, allocate
-from manyfit.data.progress_bar import Bar
+from manyfit.data.progress_bar import ProgressBar
 from manyfit.decoding import parsing
-from manyfit.decoding.catalog import Path
-from manyfit.decoding.framing import RecordFile, survey
+from manyfit.decoding.catalog import AnyPath
+from manyfit.decoding.framing import RecordFile, scan
 from manyfit.pool import Pool
 from manyfit.system.process.usage import usable_cores
 
@@ -31,7 +31,7 @@ _MOST_WORKERS = 8
 _TASKS_PER_WORKER = 4
 
 
-def tfrecords(paths: Path | Iterable[Path], parse: Callable[[Any], Any]) -> Any:
+def tfrecords(paths: AnyPath | Iterable[AnyPath], parse: Callable[[Any], Any]) -> Any:
     """Parse TFRecord files once, on every core, into arrays that all models share.
 
     Args:
@@ -64,7 +64,7 @@ def tfrecords(paths: Path | Iterable[Path], parse: Callable[[Any], Any]) -> Any:
     workers = min(len(found), usable_cores(), worth, _MOST_WORKERS)
 
     with Pool(workers, devices="cpu") as pool:
-        files = [file for file in pool.imap(survey, found) if file.records]
+        files = [file for file in pool.imap(scan, found) if file.records]
         if not files:
             raise ValueError(f"There is no record in {', '.join(found)}.")
         layout = pool.apply(parsing.layout_of, (parse, files[0]))
@@ -76,13 +76,13 @@ def tfrecords(paths: Path | Iterable[Path], parse: Callable[[Any], Any]) -> Any:
                 stacklevel=2,
             )
         arrays = _arrays(layout.columns, sum(file.records for file in files))
-        _fill(pool, parse, list(_runs(files, workers * _TASKS_PER_WORKER)), arrays)
+        _fill(pool, parse, list(_file_groups(files, workers * _TASKS_PER_WORKER)), arrays)
     return _with_arrays(layout.structure, arrays)
 
 
 def _matches(pattern: str) -> list[str]:
     pattern = os.path.expanduser(pattern)
-    if os.path.isfile(pattern):  # Its name may hold brackets.
+    if os.path.isfile(pattern):  # A file's name may hold brackets.
         return [pattern]
     if found := sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True))):
         return found
@@ -110,38 +110,38 @@ def _arrays(columns: list[parsing.Column], rows: int) -> list[NDArray[Any]]:
     ]
 
 
-def _runs(files: list[RecordFile], wanted: int) -> Iterator[tuple[list[RecordFile], slice]]:
+def _file_groups(files: list[RecordFile], wanted: int) -> Iterator[tuple[list[RecordFile], slice]]:
     """Yield groups of consecutive files with their rows, each group for one task.
 
     A task for each file would be slow, since every task traces `parse`.
     """
     least = sum(file.records for file in files) / wanted
-    run, start, end = [], 0, 0
+    group, start, end = [], 0, 0
     for file in files:
-        run.append(file)
+        group.append(file)
         end += file.records
         if end - start >= least:
-            yield run, slice(start, end)
-            run, start = [], end
-    if run:
-        yield run, slice(start, end)
+            yield group, slice(start, end)
+            group, start = [], end
+    if group:
+        yield group, slice(start, end)
 
 
 def _fill(
     pool: Pool,
     parse: parsing.Parse,
-    runs: list[tuple[list[RecordFile], slice]],
+    groups: list[tuple[list[RecordFile], slice]],
     arrays: list[NDArray[Any]],
 ) -> None:
     tasks = [
         pool.apply_async(parsing.fill, (parse, files, [array[rows] for array in arrays]))
-        for files, rows in runs
+        for files, rows in groups
     ]
     texts = [array for array in arrays if array.dtype.hasobject]
     label, total = f"{len(arrays[0]):,} records", sum(array.nbytes for array in arrays)
-    with contextlib.closing(Bar(label, total)) as bar:
+    with contextlib.closing(ProgressBar(label, total)) as bar:
         bar.advance(0)
-        for (_, rows), task in zip(runs, tasks, strict=True):
+        for (_, rows), task in zip(groups, tasks, strict=True):
             for array, text in zip(texts, task.get(), strict=True):
                 array[rows] = text
             bar.advance(sum(array[rows].nbytes for array in arrays))

@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, TiffImagePlugin
 
+from manyfit.decoding import patches
+
 SIGNATURES = tuple(TiffImagePlugin.PREFIXES)
 
 _BITS, _PHOTOMETRIC, _ORIENTATION, _SAMPLES = 258, 262, 274, 277
@@ -47,7 +49,6 @@ def decode(data: bytes) -> Any:
         changes[_PLANAR] = None
     has_planes = samples > 1 and directory.get(_PLANAR, 1) == (_SEPARATE_PLANES,)
     try:
-        # Without libtiff, Pillow takes separate planes to have 8 bits.
         image = _open(directory.file_with(changes), with_libtiff=has_planes and bits > 8)
     except Image.UnidentifiedImageError:
         raise ValueError(
@@ -62,11 +63,8 @@ def decode(data: bytes) -> Any:
 
 
 def _open(data: bytes, *, with_libtiff: bool) -> Any:
-    before, TiffImagePlugin.READ_LIBTIFF = TiffImagePlugin.READ_LIBTIFF, with_libtiff
-    try:
+    with patches.READ_LIBTIFF.applied(lambda stock: with_libtiff):
         return Image.open(io.BytesIO(data), formats=["TIFF"])
-    finally:
-        TiffImagePlugin.READ_LIBTIFF = before
 
 
 class _Directory:

@@ -29,20 +29,20 @@ def chosen_gpus(devices: Devices, among: Sequence[str] | None = None) -> dict[st
     `among` has the UUIDs of those to choose from, if not the visible ones.
     """
 
-    def on_offer() -> list[Gpu]:
+    def candidates() -> list[Gpu]:
         if among is None:
             return visible_gpus()
         return _select(installed_gpus(), ",".join(among)) if among else []
 
     if devices is None:
-        return {f"gpu:{index}": gpu for index, gpu in enumerate(on_offer())}
+        return {f"gpu:{index}": gpu for index, gpu in enumerate(candidates())}
     wanted = [devices] if isinstance(devices, str) or not isinstance(devices, Iterable) else devices
     wanted = list(wanted)
     if wanted == ["cpu"]:
         return {}
     if not wanted:
         raise ValueError('`devices` is empty. Pass "cpu" for no GPU, or None for all of them.')
-    visible = on_offer()
+    visible = candidates()
     chosen = {}
     for device in wanted:
         index = _index_of(device, visible)

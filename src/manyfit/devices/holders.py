@@ -13,6 +13,7 @@ _MOST_NAMED = 4
 
 class Holder(NamedTuple):
     """A process that holds some of a GPU's memory."""
+
     pid: int
     """The id is only for people to read: in a container it may be the host's number."""
     memory: int | None

@@ -15,6 +15,7 @@ _MODES: dict[int | None, Mode] = {1: "exclusive", 2: "prohibited", 3: "exclusive
 
 class Gpu(NamedTuple):
     """What the driver says of one GPU or MIG instance."""
+
     uuid: str
     name: str
     instances: tuple[Gpu, ...] = ()
@@ -36,7 +37,7 @@ def installed_gpus() -> list[Gpu]:
     import pynvml
 
     try:
-        with _session() as nvml:
+        with session() as nvml:
             found = [_at(nvml, index) for index in range(nvml.nvmlDeviceGetCount())]
     except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
         return []
@@ -53,7 +54,7 @@ def installed_gpus() -> list[Gpu]:
 def driver_version() -> str | None:
     import pynvml
 
-    with suppress(pynvml.NVMLError), _session() as nvml:
+    with suppress(pynvml.NVMLError), session() as nvml:
         return str(nvml.nvmlSystemGetDriverVersion())
     return None
 
@@ -62,8 +63,8 @@ def largest_total(uuids: Sequence[str]) -> int | None:
     """Return the size in bytes of the largest of these GPUs, if NVML tells."""
     import pynvml
 
-    with suppress(pynvml.NVMLError), _session() as nvml:
-        handles = _handles(nvml)
+    with suppress(pynvml.NVMLError), session() as nvml:
+        handles = handles_by_uuid(nvml)
         sizes = [nvml.nvmlDeviceGetMemoryInfo(handles[u]).total for u in uuids if u in handles]
         return max(map(int, sizes), default=None)
     return None
@@ -73,13 +74,13 @@ def failure(uuid: str) -> str | None:
     """Return how a GPU is broken now, in words that follow its name. None means no known fault."""
     import pynvml
 
-    with suppress(pynvml.NVMLError), _session() as nvml:
-        handle = _handles(nvml).get(uuid)
+    with suppress(pynvml.NVMLError), session() as nvml:
+        handle = handles_by_uuid(nvml).get(uuid)
         return "does not answer: the GPU is lost" if handle is None else _failure(nvml, handle)
     return None
 
 
-def _handles(nvml: Any) -> dict[str, Any]:
+def handles_by_uuid(nvml: Any) -> dict[str, Any]:
     """Return the handles of the GPUs that answer, by UUID.
 
     NVML's own search fails for all GPUs once one is lost.
@@ -93,14 +94,14 @@ def _handles(nvml: Any) -> dict[str, Any]:
 
 
 @contextmanager
-def _session() -> Iterator[Any]:
+def session() -> Iterator[Any]:
     import pynvml
 
     pynvml.nvmlInit()  # NVML counts these, so a session of the user's own stays open.
     try:
         yield pynvml
     finally:
-        _ask(pynvml, pynvml.nvmlShutdown)
+        try_query(pynvml, pynvml.nvmlShutdown)
 
 
 def _at(nvml: Any, index: int) -> Gpu | None:
@@ -120,29 +121,29 @@ def _at(nvml: Any, index: int) -> Gpu | None:
 
 
 def _describe(nvml: Any, handle: Any, default_name: str) -> Gpu:
-    memory = _ask(nvml, nvml.nvmlDeviceGetMemoryInfo, handle)
+    memory = try_query(nvml, nvml.nvmlDeviceGetMemoryInfo, handle)
     total, free = (memory.total, memory.free) if memory and memory.total else (None, None)
-    processes = _ask(nvml, nvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
+    processes = try_query(nvml, nvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
     return Gpu(
         nvml.nvmlDeviceGetUUID(handle),
-        _ask(nvml, nvml.nvmlDeviceGetName, handle) or default_name,
+        try_query(nvml, nvml.nvmlDeviceGetName, handle) or default_name,
         total=total,
         free=free,
-        mode=_MODES.get(_ask(nvml, nvml.nvmlDeviceGetComputeMode, handle), "shared"),
+        mode=_MODES.get(try_query(nvml, nvml.nvmlDeviceGetComputeMode, handle), "shared"),
         holders=tuple(Holder(process.pid, process.usedGpuMemory or None) for process in processes),
         failure=_failure(nvml, handle),
     )
 
 
 def _is_divided(nvml: Any, handle: Any) -> bool:
-    mode = _ask(nvml, nvml.nvmlDeviceGetMigMode, handle)
+    mode = try_query(nvml, nvml.nvmlDeviceGetMigMode, handle)
     return bool(mode and mode[0] == nvml.NVML_DEVICE_MIG_ENABLE)
 
 
 def _instances(nvml: Any, handle: Any) -> Iterator[Any]:
     if _is_divided(nvml, handle):
-        for index in range(_ask(nvml, nvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0):
-            if instance := _ask(nvml, nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index):
+        for index in range(try_query(nvml, nvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0):
+            if instance := try_query(nvml, nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index):
                 yield instance
 
 
@@ -154,11 +155,11 @@ def _failure(nvml: Any, handle: Any) -> str | None:
     except nvml.NVMLError:
         pass  # Sound GPUs give even "unknown error" for this, under some virtual drivers.
     # The count of ECC errors is of no use: it includes old ones, which a GPU survives.
-    rows = _ask(nvml, nvml.nvmlDeviceGetRemappedRows, handle)
+    rows = try_query(nvml, nvml.nvmlDeviceGetRemappedRows, handle)
     return "has faulty memory that it could not replace" if rows and rows[3] else None
 
 
-def _ask(nvml: Any, query: Callable[..., Any], *arguments: Any) -> Any:
+def try_query(nvml: Any, query: Callable[..., Any], *arguments: Any) -> Any:
     """Return a query's answer, or None: a driver may lack the query, or a card not support it."""
     try:
         return query(*arguments)

@@ -25,6 +25,7 @@ _THREAD_VARIABLES = (
 @dataclass(frozen=True)
 class Placement:
     """The devices, threads and memory that one worker gets."""
+
     devices: tuple[str, ...]
     """Either ("cpu",), or GPUs as the caller counts them, such as ("gpu:1",)."""
     threads: int
@@ -79,7 +80,7 @@ class Placement:
         return limits.limited(pinned, self.memory_limit, total or self.memory)
 
 
-#: By UUID, what stands in for `nvml.failure` for the GPUs of other hosts.
+#: The functions that stand in for `nvml.failure` for the GPUs of other hosts, by UUID.
 remote_probes: dict[str, Callable[[str, bool], str | None]] = {}
 
 

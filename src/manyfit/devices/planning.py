@@ -6,14 +6,14 @@ import itertools
 import operator
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from manyfit.devices.capacity import UNBOUNDED, gpu_capacity, host_capacity, is_mostly_held
 from manyfit.devices.frameworks import cpu_builds, tell_of_cpu_build
 from manyfit.devices.gpus import Devices, chosen_gpus
 from manyfit.devices.nvml import Gpu
 from manyfit.devices.placement import CONTEXT_BYTES, Placement
-from manyfit.devices.room import UNBOUNDED, is_mostly_held, room_on, room_on_host
 from manyfit.system.process.usage import usable_cores
 
 #: Past this, more processes on a GPU only wait for each other.
@@ -27,13 +27,13 @@ class Share(NamedTuple):
     uuids: tuple[str, ...]
 
 
-class _Group(NamedTuple):
+class _GpuGroup(NamedTuple):
     """The GPUs that a worker gets together."""
 
     devices: tuple[str, ...]
     uuids: tuple[str, ...]
     memory: int | None
-    room: int
+    capacity: int
     why: str
     """Why there is no more room, as sentences."""
 
@@ -72,16 +72,16 @@ def plan(
         count = min(processes, most) if processes else _fit_host(min(cores, most), at_least=1)
         return [Placement(("cpu",), _threads(cores, count), cpu_builds=lacking)] * count
     if processes:
-        seats = _seat_all(groups, min(processes, most))
+        assigned = _assign_exactly(groups, min(processes, most))
     elif packs:
-        seats = _seat_packed(groups, cores, most)
+        assigned = _assign_packed(groups, cores, most)
     else:
-        seats = _seat_each(groups, sharing, most)
-    limits = {group: None if packs else _limit(group, n) for group, n in Counter(seats).items()}
-    threads = _threads(cores, len(seats))
+        assigned = _assign_per_gpu(groups, sharing, most)
+    limits = {group: None if packs else _limit(group, n) for group, n in Counter(assigned).items()}
+    threads = _threads(cores, len(assigned))
     return [
         Placement(g.devices, threads, g.uuids, g.memory, limits[g], cpu_builds=lacking)
-        for g in seats
+        for g in assigned
     ]
 
 
@@ -114,7 +114,7 @@ def _threads(cores: int, workers: int) -> int:
 
 def _with_room(gpus: dict[str, Gpu], *, named: bool) -> dict[str, Gpu]:
     """Return the GPUs that admit a worker. Raise if one that the user named does not."""
-    full = {name: _why(name, gpu) for name, gpu in gpus.items() if not room_on(gpu).workers}
+    full = {name: _why(name, gpu) for name, gpu in gpus.items() if not gpu_capacity(gpu).workers}
     if full and (named or len(full) == len(gpus)):
         lines = [*full.values(), 'To run without a GPU, pass devices="cpu".']
         raise RuntimeError("\n".join(["There is no room for a worker.", *lines]))
@@ -127,11 +127,11 @@ def _with_room(gpus: dict[str, Gpu], *, named: bool) -> dict[str, Gpu]:
 
 
 def _why(name: str, gpu: Gpu) -> str:
-    room = room_on(gpu)
-    return f"{name} ({gpu.name}) {room.reason}. {room.remedy}"
+    capacity = gpu_capacity(gpu)
+    return f"{name} ({gpu.name}) {capacity.reason}. {capacity.remedy}"
 
 
-def _group(gpus: dict[str, Gpu], size: int) -> list[_Group]:
+def _group(gpus: dict[str, Gpu], size: int) -> list[_GpuGroup]:
     if size > 1 and len(gpus) < size:
         raise ValueError(
             f"gpus_per_task={size} needs {size} GPUs, and this pool has {len(gpus)}. "
@@ -146,62 +146,68 @@ def _group(gpus: dict[str, Gpu], size: int) -> list[_Group]:
     for start in range(0, len(gpus) - size + 1, size):
         names = tuple(gpus)[start : start + size]
         free = [free for name in names if (free := gpus[name].free) is not None]
-        room, tightest = min((room_on(gpus[name]).workers, name) for name in names)
+        capacity, tightest = min((gpu_capacity(gpus[name]).workers, name) for name in names)
         uuids = tuple(gpus[name].uuid for name in names)
         memory = min(free) if len(free) == size else None
-        groups.append(_Group(names, uuids, memory, room, _why(tightest, gpus[tightest])))
+        groups.append(_GpuGroup(names, uuids, memory, capacity, _why(tightest, gpus[tightest])))
     return groups
 
 
-def _seat_all(groups: Sequence[_Group], count: int) -> list[_Group]:
+def _assign_exactly(groups: Sequence[_GpuGroup], count: int) -> list[_GpuGroup]:
     """Return the GPUs of exactly `count` workers, or raise if there is no room for them."""
-    seats = _deal(groups, [group.room for group in groups], count)
-    if len(seats) < count:
-        lines = [f"There is room for {len(seats)} of the {count} workers."]
+    assigned = _round_robin(groups, [group.capacity for group in groups], count)
+    if len(assigned) < count:
+        lines = [f"There is room for {len(assigned)} of the {count} workers."]
         lines += [group.why for group in groups]
         raise RuntimeError("\n".join([*lines, 'Lower `processes`, or pass devices="cpu".']))
-    return seats
+    return assigned
 
 
-def _seat_each(groups: Sequence[_Group], per_gpu: int, most: int) -> list[_Group]:
+def _assign_per_gpu(groups: Sequence[_GpuGroup], per_gpu: int, most: int) -> list[_GpuGroup]:
     """Return the GPUs of `per_gpu` workers on each GPU, or of as many as have room."""
-    seats = _deal(groups, [min(group.room, per_gpu) for group in groups], most)
+    assigned = _round_robin(groups, [min(group.capacity, per_gpu) for group in groups], most)
     for group in groups:
-        if group.room < per_gpu and len(seats) < most:
-            _warn(f"{group.why} It gets {group.room} of the {per_gpu} workers of `per_gpu`.")
-    return seats
+        if group.capacity < per_gpu and len(assigned) < most:
+            _warn(f"{group.why} It gets {group.capacity} of the {per_gpu} workers of `per_gpu`.")
+    return assigned
 
 
-def _seat_packed(groups: Sequence[_Group], cores: int, most: int) -> list[_Group]:
+def _assign_packed(groups: Sequence[_GpuGroup], cores: int, most: int) -> list[_GpuGroup]:
     """Return the GPUs of as many workers as a caller that packs by measurement may use."""
-    rooms = [1 if group.memory is None else min(group.room, _MOST_PACKED) for group in groups]
-    count = min(sum(rooms), max(cores, len(groups)), most)
-    return _deal(groups, rooms, _fit_host(count, at_least=len(groups)))
+    capacities = [
+        1 if group.memory is None else min(group.capacity, _MOST_PACKED) for group in groups
+    ]
+    count = min(sum(capacities), max(cores, len(groups)), most)
+    return _round_robin(groups, capacities, _fit_host(count, at_least=len(groups)))
 
 
-def _deal(groups: Sequence[_Group], rooms: Sequence[int], count: int) -> list[_Group]:
+def _round_robin(
+    groups: Sequence[_GpuGroup], capacities: Sequence[int], count: int
+) -> list[_GpuGroup]:
     """Assign up to `count` workers, in rounds of one for each group that has room left."""
 
-    def rounds() -> Iterator[_Group]:
-        for seated in range(max(rooms)):
-            yield from (group for group, room in zip(groups, rooms, strict=True) if seated < room)
-
-    return list(itertools.islice(rounds(), count))
+    rounds = (
+        group
+        for taken in range(max(capacities))
+        for group, capacity in zip(groups, capacities, strict=True)
+        if taken < capacity
+    )
+    return list(itertools.islice(rounds, count))
 
 
 def _fit_host(count: int, *, at_least: int) -> int:
     """Cut a number of workers that the user has not chosen to what the host's memory holds."""
     if count <= at_least:
         return count
-    room = room_on_host()
-    fitting = max(at_least, room.workers)
+    capacity = host_capacity()
+    fitting = max(at_least, capacity.workers)
     if fitting < count:
         workers = "1 worker" if fitting == 1 else f"{fitting} workers"
-        _warn(f"Using {workers} instead of {count}: {room.reason}. {room.remedy}")
+        _warn(f"Using {workers} instead of {count}: {capacity.reason}. {capacity.remedy}")
     return min(count, fitting)
 
 
-def _limit(group: _Group, workers: int) -> int | None:
+def _limit(group: _GpuGroup, workers: int) -> int | None:
     """Return the memory limit of each of the workers that share a group of GPUs."""
     if workers == 1:
         return None

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from manyfit.devices import Placement
-from manyfit.display.board import Ranking
-from manyfit.display.lines import Lines, counted, say
-from manyfit.display.live import Live, Screen
+from manyfit.display.lines import LineDisplay, counted, print_line
+from manyfit.display.live import LiveDisplay, Screen
 from manyfit.display.notebook import Notebook, is_notebook
-from manyfit.display.summary import Summary
+from manyfit.display.run_state import Ranking
+from manyfit.display.time_breakdown import TimeBreakdown
 from manyfit.runs.progress import Progress
 from manyfit.runs.text import is_terminal, printable
 
@@ -44,20 +44,22 @@ def watching(
     if verbose == 0:
         yield lambda event: None
         return
-    say(printable(f"Training {counted(trials, 'model')}; the run is kept in {directory}"))
-    summary = Summary(time.monotonic())
+    print_line(printable(f"Training {counted(trials, 'model')}; the run is kept in {directory}"))
+    breakdown = TimeBreakdown(time.monotonic())
     with contextlib.ExitStack() as stack:
-        display: Lines | Live = Lines(trials)
+        display: LineDisplay | LiveDisplay = LineDisplay(trials)
         if verbose != 2 and may_redraw and (screen := _screen(stack)):
-            display = stack.enter_context(Live(screen, trials, ranking or _ByLoss(), placements))
+            display = stack.enter_context(
+                LiveDisplay(screen, trials, ranking or _ByLoss(), placements)
+            )
 
         def show(event: Progress) -> None:
-            summary.see(event, time.monotonic())
+            breakdown.update(event, time.monotonic())
             display.show(event)
 
         yield show
-    for line in summary.lines(time.monotonic()):
-        say(line)
+    for line in breakdown.lines(time.monotonic()):
+        print_line(line)
 
 
 def _screen(stack: contextlib.ExitStack) -> Screen | None:

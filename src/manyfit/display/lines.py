@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import sys
 
-from manyfit.display.board import known, position
+from manyfit.display.run_state import format_epoch, known_epochs
 from manyfit.runs import Trial, progress
 from manyfit.runs.text import format_metrics, headline, printable
 from manyfit.workers import output
 
 
-class Lines:
+class LineDisplay:
     def __init__(self, trials: int) -> None:
         self._total, self._added, self._ended = trials, 0, 0
         self._epochs: dict[str, int | None] = {}
@@ -21,30 +21,30 @@ class Lines:
                 self._added += len(epochs) + len(kept)
                 self._ended += len(kept)
                 if kept:
-                    say(resuming(event))
+                    print_line(kept_line(event))
             case progress.TrialStarted(name, _, epochs):
-                self._epochs[name] = known(epochs)
+                self._epochs[name] = known_epochs(epochs)
             case progress.EpochEnded(name, epoch, logs):
-                where = position(epoch, self._epochs.get(name))
-                say(f"{printable(name)}: epoch {where}  {format_metrics(logs)}")
+                where = format_epoch(epoch, self._epochs.get(name))
+                print_line(f"{printable(name)}: epoch {where}  {format_metrics(logs)}")
             case progress.TrialPostponed():
-                say(postponing(event))
+                print_line(postponed_line(event))
             case progress.TrialEnded(trial):
                 self._ended += 1
-                say(ending(trial, self._ended, max(self._total, self._added)))
+                print_line(ended_line(trial, self._ended, max(self._total, self._added)))
 
 
-def resuming(event: progress.TrialsAdded) -> str:
+def kept_line(event: progress.TrialsAdded) -> str:
     return f"Kept from an earlier call: {counted(len(event.kept), 'trial')}"
 
 
-def ending(trial: Trial, number: int, total: int) -> str:
+def ended_line(trial: Trial, number: int, total: int) -> str:
     details = headline(trial.error) if trial.error else format_metrics(trial.metrics)
     why = f" ({trial.stop_reason})" if trial.stop_reason else ""
     return printable(f"[{number}/{total}] {trial.name}: {trial.status}{why}  {details}".rstrip())
 
 
-def postponing(event: progress.TrialPostponed) -> str:
+def postponed_line(event: progress.TrialPostponed) -> str:
     return printable(f"{event.name}: {event.reason}")
 
 
@@ -52,7 +52,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def say(line: str) -> None:
+def print_line(line: str) -> None:
     """Print a line. A closed pipe, or an encoding that lacks a character, does not end the run."""
     output.show("stdout", f"{line}\n")
 

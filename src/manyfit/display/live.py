@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from manyfit.devices import Placement
-from manyfit.devices.load import Load, measuring
-from manyfit.display.board import Board, Ranking
-from manyfit.display.lines import ending, postponing, resuming
+from manyfit.devices.utilization import Utilization, measuring
+from manyfit.display.lines import ended_line, kept_line, postponed_line
+from manyfit.display.run_state import Ranking, RunState
 from manyfit.display.view import View, view_of
 from manyfit.runs import progress
 
@@ -26,21 +26,22 @@ Note = tuple[str, str]
 
 class Screen(Protocol):
     """A place where the live display is drawn: a terminal or a notebook."""
+
     @property
     def lines(self) -> int: ...
 
     def draw(self, notes: Sequence[Note], view: View) -> None: ...
 
-    def settle(self, notes: Sequence[Note], view: View) -> None:
+    def release(self, notes: Sequence[Note], view: View) -> None:
         """Print the notes, and leave the screen to the user's code."""
 
 
-class Live:
+class LiveDisplay:
     def __init__(
         self, screen: Screen, trials: int, ranking: Ranking, placements: Sequence[Placement]
     ) -> None:
         self._screen = screen
-        self._board = Board(trials, ranking, time.monotonic())
+        self._state = RunState(trials, ranking, time.monotonic())
         here = [where for where in placements if not where.is_remote]
         self._cpu = next((_name(where, "cpu") for where in here), None)
         self._uuids = {
@@ -50,78 +51,78 @@ class Live:
         }
         names = [_name(where, device) for where in placements for device in where.devices]
         self._devices = list(dict.fromkeys(filter(None, [*names, self._cpu])))
-        self._loads: dict[str, Load] = {}
+        self._loads: dict[str, Utilization] = {}
         self._notes: list[Note] = []
-        self._mishaps = 0
-        self._last_event_at = self._board.began
+        self._problems = 0
+        self._last_event_at = self._state.began
         #: This lock guards the run's state and the notes, and is never held while drawing.
         self._lock = threading.Lock()
         self._drawing = threading.Lock()
         self._is_over = threading.Event()
         self._thread = threading.Thread(target=self._run, name="manyfit-display", daemon=True)
 
-    def __enter__(self) -> Live:
+    def __enter__(self) -> LiveDisplay:
         self._thread.start()
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self._is_over.set()
-        self._draw(settles=True)
+        self._draw(releases=True)
         self._thread.join(timeout=2)  # The driver of a failed GPU may never answer.
 
     def show(self, event: progress.Progress) -> None:
         with self._lock:
             self._last_event_at = time.monotonic()
-            self._board.see(event, self._last_event_at)
-            self._take_note(event)
-        if self._board.is_at_rest and self._notes:  # Before the user's code prints or asks.
-            self._draw(settles=True)
+            self._state.update(event, self._last_event_at)
+            self._add_note(event)
+        if self._state.is_at_rest and self._notes:  # Before the user's code prints or asks.
+            self._draw(releases=True)
 
-    def _take_note(self, event: progress.Progress) -> None:
-        board = self._board
+    def _add_note(self, event: progress.Progress) -> None:
+        state = self._state
         match event:
-            case progress.TrialsAdded(_, kept) if kept and not board.has_workers:
-                self._notes.append((resuming(event), ""))
+            case progress.TrialsAdded(_, kept) if kept and not state.has_workers:
+                self._notes.append((kept_line(event), ""))
             case progress.TrialPostponed():
-                self._note_mishap((postponing(event), "yellow"))
-            case progress.TrialEnded(trial) if trial.error or board.total <= _MOST_NOTES:
-                note = ending(trial, board.ended_count, board.total), _STYLES[trial.status]
-                (self._note_mishap if trial.error else self._notes.append)(note)
+                self._note_problem((postponed_line(event), "yellow"))
+            case progress.TrialEnded(trial) if trial.error or state.total <= _MOST_NOTES:
+                note = ended_line(trial, state.ended_count, state.total), _STYLES[trial.status]
+                (self._note_problem if trial.error else self._notes.append)(note)
 
-    def _note_mishap(self, note: Note) -> None:
-        self._mishaps += 1
-        if self._mishaps <= _MOST_NOTES:
+    def _note_problem(self, note: Note) -> None:
+        self._problems += 1
+        if self._problems <= _MOST_NOTES:
             self._notes.append(note)
-        elif self._mishaps == _MOST_NOTES + 1:
+        elif self._problems == _MOST_NOTES + 1:
             self._notes.append(("Further failures are only counted; see `trial.error`.", "red"))
 
     def _run(self) -> None:
         """Redraw until the run is over. A table stays through a short rest, or it would flicker."""
-        settled = None
+        released = None
         with measuring(self._uuids) as read:
             while not self._is_over.wait(_SECONDS_BETWEEN_FRAMES):
                 last = self._last_event_at
-                if not self._board.is_at_rest:
+                if not self._state.is_at_rest:
                     self._loads = {
                         (self._cpu or "") if name == "cpu" else name: load
                         for name, load in read().items()
                     }
-                    self._draw(settles=False)
-                elif last != settled and time.monotonic() - last >= _SECONDS_BETWEEN_FRAMES:
-                    settled = last
-                    self._draw(settles=True)
+                    self._draw(releases=False)
+                elif last != released and time.monotonic() - last >= _SECONDS_BETWEEN_FRAMES:
+                    released = last
+                    self._draw(releases=True)
 
-    def _draw(self, *, settles: bool) -> None:
+    def _draw(self, *, releases: bool) -> None:
         # A terminal that has been closed is no reason to end the run.
         with self._drawing, contextlib.suppress(OSError, ValueError):
             lines, now = self._screen.lines, time.monotonic()
             with self._lock:
-                if not settles and (self._board.is_at_rest or self._is_over.is_set()):
+                if not releases and (self._state.is_at_rest or self._is_over.is_set()):
                     return
-                devices = () if settles else self._devices
-                view = view_of(self._board, devices, self._loads, now, lines)
+                devices = () if releases else self._devices
+                view = view_of(self._state, devices, self._loads, now, lines)
                 notes, self._notes = self._notes, []
-            (self._screen.settle if settles else self._screen.draw)(notes, view)
+            (self._screen.release if releases else self._screen.draw)(notes, view)
 
 
 def _name(where: Placement, device: str) -> str:

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 from html import escape
 
-from manyfit.display.lines import say
+from manyfit.display.lines import print_line
 from manyfit.display.live import Note
-from manyfit.display.view import Table, View
+from manyfit.display.view import LiveTable, View
 
 _CELL = 'style="text-align:left;white-space:pre;padding:1px 8px"'
 
@@ -30,7 +30,7 @@ class Notebook:
 
     def draw(self, notes: Sequence[Note], view: View) -> None:
         for text, _ in notes:
-            say(text)
+            print_line(text)
         status = ", ".join(view.status)
         # The classes keep Jupyter from reading `$...$` in a name as mathematics.
         page = (
@@ -39,10 +39,10 @@ class Notebook:
         )
         self._handle.update({"text/plain": status, "text/html": page}, raw=True)
 
-    settle = draw
+    release = draw
 
 
-def _table(table: Table) -> str:
+def _table(table: LiveTable) -> str:
     rows = [_row("th", table.header), *(_row("td", row) for row in table.rows)]
     if table.omitted:
         rows.append(_row("td", [f"and {table.omitted} more"]))

@@ -15,9 +15,10 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
+from manyfit.display import patches
 from manyfit.display.lines import encodable
 from manyfit.display.live import Note
-from manyfit.display.view import Table, View
+from manyfit.display.view import LiveTable, View
 from manyfit.runs.text import is_terminal
 
 _ERASE_BELOW, _ERASE_REST_OF_LINE = "\x1b[J", "\x1b[K"
@@ -33,7 +34,6 @@ class Terminal:
         self._console = Console(file=self._stream)
         self._lock = threading.RLock()
         self._is_drawn = self._is_in_mid_line = False
-        self._guards: dict[str, _Guard] = {}
 
     @property
     def can_redraw(self) -> bool:
@@ -44,16 +44,13 @@ class Terminal:
         return min(self._console.height - 2, _MOST_LINES)
 
     def __enter__(self) -> Terminal:
-        for name in ("stdout", "stderr"):
-            if is_terminal(stream := getattr(sys, name)):
-                self._guards[name] = _Guard(stream, self)
-                setattr(sys, name, self._guards[name])
+        for patch in (patches.STDOUT, patches.STDERR):
+            patch.install(self._wrapped)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        for name, guard in self._guards.items():
-            if getattr(sys, name) is guard:
-                setattr(sys, name, guard.stream)
+        for patch in (patches.STDOUT, patches.STDERR):
+            patch.install(self._unwrapped)
 
     def draw(self, notes: Sequence[Note], view: View) -> None:
         width = self._console.width - 1  # In the last column, some terminals wrap at once.
@@ -68,7 +65,7 @@ class Terminal:
                 self._is_drawn = True
                 self._write(f"{picture}{_ERASE_BELOW}\r\x1b[{len(lines) - 1}A")
 
-    def settle(self, notes: Sequence[Note], view: View) -> None:
+    def release(self, notes: Sequence[Note], view: View) -> None:
         with self._lock:
             self._print(notes)
             self._erase()
@@ -80,6 +77,14 @@ class Terminal:
             stream.flush()
             self._is_in_mid_line = not text.endswith("\n") if text else self._is_in_mid_line
         return count
+
+    def _wrapped(self, stream: Any) -> Any:
+        return _ErasingStream(stream, self) if is_terminal(stream) else stream
+
+    def _unwrapped(self, stream: Any) -> Any:
+        """Undo `_wrapped`, unless the user has put another stream in the place meanwhile."""
+        is_ours = isinstance(stream, _ErasingStream) and stream.terminal is self
+        return stream.stream if is_ours else stream
 
     def _print(self, notes: Sequence[Note]) -> None:
         if notes:
@@ -102,14 +107,14 @@ class Terminal:
         return captured.get()
 
 
-class _Guard:
+class _ErasingStream:
     """A stand-in for a standard stream, which erases the display before anything is printed."""
 
     def __init__(self, stream: TextIO, terminal: Terminal) -> None:
-        self.stream, self._terminal = stream, terminal
+        self.stream, self.terminal = stream, terminal
 
     def write(self, text: str) -> int:
-        return self._terminal.write_above(self.stream, text)
+        return self.terminal.write_above(self.stream, text)
 
     def writelines(self, lines: Iterable[str]) -> None:
         self.write("".join(lines))
@@ -118,7 +123,7 @@ class _Guard:
         return getattr(self.stream, name)
 
 
-def _lay_out(table: Table, width: int) -> list[Note]:
+def _lay_out(table: LiveTable, width: int) -> list[Note]:
     """Lay out a table in lines of at most `width`. A line that wrapped would move the cursor."""
     rows = [list(map(encodable, row)) for row in (table.header, *table.rows)]
     widths = {n: max(map(cell_len, cells)) for n, cells in enumerate(zip(*rows, strict=True))}
@@ -126,7 +131,7 @@ def _lay_out(table: Table, width: int) -> list[Note]:
     def room_for_names() -> int:
         return width - sum(size + len(_GAP) for n, size in widths.items() if n)
 
-    for column in table.spare:
+    for column in table.optional_columns:
         if room_for_names() < min(widths[0], _SHORT_NAME):
             del widths[column]
     widths[0] = min(widths[0], max(room_for_names(), 8))

@@ -10,8 +10,8 @@ from datetime import timedelta
 from numbers import Real
 from typing import Any
 
-from manyfit.devices.load import Load
-from manyfit.display.board import Board, Running, position
+from manyfit.devices.utilization import Utilization
+from manyfit.display.run_state import RunningTrial, RunState, format_epoch
 from manyfit.runs.text import format_number, printable
 
 #: More columns do not fit in a terminal.
@@ -23,24 +23,28 @@ _LINES_FOR_LEADERS, _LINES_FOR_DEVICES, _LINES_FOR_TRIALS = 18, 11, 4
 
 
 @dataclass(frozen=True)
-class Table:
+class LiveTable:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     #: The columns that may be left out for lack of room, in that order.
-    spare: Sequence[int] = ()
+    optional_columns: Sequence[int] = ()
     #: The rows that there was no room for.
     omitted: int = 0
 
 
 @dataclass(frozen=True)
 class View:
-    tables: Sequence[Table]
+    tables: Sequence[LiveTable]
     #: The parts of the status line, the more important first.
     status: Sequence[str]
 
 
 def view_of(
-    board: Board, devices: Sequence[str], loads: Mapping[str, Load], now: float, lines: int
+    state: RunState,
+    devices: Sequence[str],
+    loads: Mapping[str, Utilization],
+    now: float,
+    lines: int,
 ) -> View:
     """Return the view of a run that fits in `lines` lines.
 
@@ -48,70 +52,72 @@ def view_of(
     """
     room = lines - 1
     tables = []
-    if board.leaders and room >= _LINES_FOR_LEADERS:
-        tables.append(_leaders(board))
+    if state.leaders and room >= _LINES_FOR_LEADERS:
+        tables.append(_leaders(state))
     if devices and room >= _LINES_FOR_DEVICES:
-        tables.append(_devices(board, devices, loads, min(_MOST_DEVICES, room // 4)))
+        tables.append(_devices(state, devices, loads, min(_MOST_DEVICES, room // 4)))
     room -= sum(len(table.rows) + 2 + bool(table.omitted) for table in tables)
-    if (board.running or board.resting) and room >= _LINES_FOR_TRIALS:
-        tables.insert(0, _trials(board, room - 2))
-    return View(tables, _status(board, now))
+    if (state.running or state.resting) and room >= _LINES_FOR_TRIALS:
+        tables.insert(0, _trials(state, room - 2))
+    return View(tables, _status(state, now))
 
 
-def _trials(board: Board, room: int) -> Table:
-    count = len(board.running) + len(board.resting)
-    members = itertools.chain(board.running.items(), board.resting.items())
+def _trials(state: RunState, room: int) -> LiveTable:
+    count = len(state.running) + len(state.resting)
+    members = itertools.chain(state.running.items(), state.resting.items())
     shown = list(itertools.islice(members, count if count <= room else room - 1))
-    metrics = _columns([trial.logs for _, trial in shown], board.ranking.monitor)
+    metrics = _columns([trial.logs for _, trial in shown], state.ranking.monitor)
     rows = [
         [
             printable(name),
             printable(trial.device),
-            position(trial.epoch, trial.epochs),
+            format_epoch(trial.epoch, trial.epochs),
             *(_number(trial.logs.get(metric)) for metric in metrics),
-            _speed(trial) if name in board.running else "resting",
+            _speed(trial) if name in state.running else "resting",
         ]
         for name, trial in shown
     ]
     speed = 3 + len(metrics)
     header = ["trial", "device", "epoch", *map(printable, metrics), "speed"]
-    return Table(header, rows, [*range(speed - 1, 3, -1), speed, 1], count - len(shown))
+    return LiveTable(header, rows, [*range(speed - 1, 3, -1), speed, 1], count - len(shown))
 
 
-def _leaders(board: Board) -> Table:
-    metrics = _columns([trial.metrics for trial in board.leaders], board.ranking.monitor)
+def _leaders(state: RunState) -> LiveTable:
+    metrics = _columns([trial.metrics for trial in state.leaders], state.ranking.monitor)
     rows = [
         [printable(trial.name), *(_number(trial.metrics.get(metric)) for metric in metrics)]
-        for trial in board.leaders
+        for trial in state.leaders
     ]
-    return Table(["best so far", *map(printable, metrics)], rows, range(len(metrics), 1, -1))
+    return LiveTable(["best so far", *map(printable, metrics)], rows, range(len(metrics), 1, -1))
 
 
-def _devices(board: Board, devices: Sequence[str], loads: Mapping[str, Load], room: int) -> Table:
+def _devices(
+    state: RunState, devices: Sequence[str], loads: Mapping[str, Utilization], room: int
+) -> LiveTable:
     trials: Counter[str] = Counter()
-    for label, count in Counter(trial.device for trial in board.running.values()).items():
+    for label, count in Counter(trial.device for trial in state.running.values()).items():
         host, slash, names = label.rpartition("/")
         trials.update({host + slash + name: count for name in names.split(",")})
     rows = []
     for device in devices[:room]:
-        percent, used, total = loads.get(device, Load())
+        percent, used, total = loads.get(device, Utilization())
         busy = "-" if percent is None else f"{percent:.0f}%"
         memory = f"{used / 2**30:.1f} of {total / 2**30:.1f} GiB" if total and used else "-"
         rows.append([printable(device), busy, memory, str(trials[device])])
-    return Table(["device", "load", "memory", "trials"], rows, [3, 2], len(devices) - len(rows))
+    return LiveTable(["device", "load", "memory", "trials"], rows, [3, 2], len(devices) - len(rows))
 
 
-def _status(board: Board, now: float) -> list[str]:
-    parts = [f"{board.ended_count} of {board.total} ended"]
-    if board.ended_count < board.total and (left := board.seconds_left(now)) is not None:
+def _status(state: RunState, now: float) -> list[str]:
+    parts = [f"{state.ended_count} of {state.total} ended"]
+    if state.ended_count < state.total and (left := state.seconds_left(now)) is not None:
         parts.append(f"about {timedelta(seconds=max(round(left), 1))} left")
-    parts += [f"{board.ended[how]} {how}" for how in ("failed", "stopped") if board.ended[how]]
-    if board.running:
-        parts.append(f"{len(board.running)} running")
-    elif not board.has_workers and board.ended_count < board.total:
+    parts += [f"{state.ended[how]} {how}" for how in ("failed", "stopped") if state.ended[how]]
+    if state.running:
+        parts.append(f"{len(state.running)} running")
+    elif not state.has_workers and state.ended_count < state.total:
         parts.append("starting workers")
-    took = str(timedelta(seconds=round(now - board.began)))
-    return [*parts, took + " so far" * (board.ended_count < board.total)]
+    took = str(timedelta(seconds=round(now - state.began)))
+    return [*parts, took + " so far" * (state.ended_count < state.total)]
 
 
 def _columns(logs: Sequence[Mapping[str, Any]], monitor: str) -> list[str]:
@@ -126,9 +132,9 @@ def _number(value: Any) -> str:
     return format_number(float(value)) if isinstance(value, Real) else "-"
 
 
-def _speed(trial: Running) -> str:
-    if (pace := trial.pace) is None:
+def _speed(trial: RunningTrial) -> str:
+    if (seconds := trial.epoch_seconds) is None:
         return "-"
-    if pace < 0.9995:
-        return f"{pace * 1000:.0f} ms/epoch"
-    return f"{pace:.1f} s/epoch" if pace < 120 else f"{pace / 60:.1f} min/epoch"
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms/epoch"
+    return f"{seconds:.1f} s/epoch" if seconds < 120 else f"{seconds / 60:.1f} min/epoch"

@@ -1,4 +1,12 @@
-"""What a run leaves behind: trials, their ranking, and the directory that keeps them."""
+"""What a run leaves behind: trials, their ranking, and the directory that keeps them.
+
+trial      `Trial`; `framework` imports Keras to load its model
+results    `Results`, with `ranking`, `summary`, `table` and `plot`
+directory  the run directory, which holds `records`, `checkpoint`, `attachments`, `lineage`, `logs`
+files      atomic writes; `encoding` has the JSON
+progress   the events of a run; `journal` stores them, and `overview` joins that with the results
+names      the names of trials and folders; `text` has other words for people
+"""
 
 from manyfit.runs.directory import RunDirectory, open_run
 from manyfit.runs.results import Results

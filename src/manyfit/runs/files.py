@@ -8,19 +8,19 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from manyfit.runs.encoding import decode_object, encode
 
-_IS_FULL = "Free some space and call again: what has been saved is kept. `keep_best` saves room."
-_IS_SHUT = "Pass a `directory` that can be written to. `manyfit.open_run` reads this one."
+_IF_FULL = "Free some space and call again: what has been saved is kept. `keep_best` saves room."
+_IF_READ_ONLY = "Pass a `directory` that can be written to. `manyfit.open_run` reads this one."
 _REMEDIES = {
-    errno.ENOSPC: f"the disk is full. {_IS_FULL}",
-    errno.EDQUOT: f"your quota on the disk is used up. {_IS_FULL}",
-    errno.EROFS: f"the folder is read-only. {_IS_SHUT}",
-    errno.EACCES: f"permission is denied, so the folder is read-only to you. {_IS_SHUT}",
+    errno.ENOSPC: f"the disk is full. {_IF_FULL}",
+    errno.EDQUOT: f"your quota on the disk is used up. {_IF_FULL}",
+    errno.EROFS: f"the folder is read-only. {_IF_READ_ONLY}",
+    errno.EACCES: f"permission is denied, so the folder is read-only to you. {_IF_READ_ONLY}",
 }
 #: Five seconds in all outlast a reader that has the file open, such as `manyfit show`.
 _PAUSES = [0.01 * 2**n for n in range(9)] if sys.platform == "win32" else []
@@ -51,24 +51,24 @@ def read_json(path: str | Path) -> dict[str, Any]:
         return from_json(file.read(), path)
 
 
-def write(*files: tuple[Path, bytes]) -> None:
+def write(*files: tuple[Path, bytes], pauses: Sequence[float] = _PAUSES) -> None:
     """Write files as a set. The last one is absent while the others are being replaced."""
     with contextlib.ExitStack() as drafts:
         for path, content in reversed(files):
-            file = drafts.enter_context(writing(path))
+            file = drafts.enter_context(writing(path, pauses))
             file.write(content)
-            _settle(file)  # So that a full disk shows before anything is replaced.
+            _sync_and_close(file)  # A full disk then shows before anything is replaced.
         if len(files) > 1:
             remove(files[-1][0])
 
 
 def remove(path: Path) -> None:
     with explaining(path):
-        _patiently(lambda: path.unlink(missing_ok=True))
+        _retrying(lambda: path.unlink(missing_ok=True), _PAUSES)
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[BinaryIO]:
+def writing(path: Path, pauses: Sequence[float] = _PAUSES) -> Iterator[BinaryIO]:
     """Yield a draft, which takes the file's place at the end of the block."""
     draft = path.with_name(f".{path.name}.partial")
     with explaining(path):
@@ -76,8 +76,8 @@ def writing(path: Path) -> Iterator[BinaryIO]:
             with draft.open("wb") as file:
                 yield file
                 if not file.closed:
-                    _settle(file)
-            _patiently(lambda: draft.replace(path))
+                    _sync_and_close(file)
+            _retrying(lambda: draft.replace(path), pauses)
         except BaseException:
             with contextlib.suppress(OSError):
                 draft.unlink()
@@ -96,9 +96,9 @@ def explaining(path: Path) -> Iterator[None]:
         raise OSError(error.errno, text) from None
 
 
-def _patiently(change: Callable[[], object]) -> None:
+def _retrying(change: Callable[[], object], pauses: Sequence[float]) -> None:
     """Retry a change after each pause. Windows refuses to replace or remove an open file."""
-    for pause in _PAUSES:
+    for pause in pauses:
         try:
             change()
             return
@@ -107,7 +107,7 @@ def _patiently(change: Callable[[], object]) -> None:
     change()
 
 
-def _settle(file: BinaryIO) -> None:
+def _sync_and_close(file: BinaryIO) -> None:
     file.flush()
     os.fsync(file.fileno())
     file.close()

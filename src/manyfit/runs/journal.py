@@ -19,6 +19,7 @@ from typing import Any, Literal
 
 from manyfit.runs import progress
 from manyfit.runs.encoding import decode_object, encode
+from manyfit.system.process.exit import is_running
 
 FILE = "manyfit-journal.jsonl"
 # A reader on another host cannot see the process, and trying the lock could make a `fit` that
@@ -26,13 +27,18 @@ FILE = "manyfit-journal.jsonl"
 _SECONDS_BETWEEN_TOUCHES = 10.0
 _LONGEST_SILENCE = 120.0  # NFS caches a file's times for up to a minute.
 
-State = Literal["running", "ended", "interrupted", "killed"]
+CallState = Literal["running", "ended", "interrupted", "killed"]
 
 
 @contextlib.contextmanager
-def keeping(directory: Path) -> Iterator[Callable[[progress.Progress], None]]:
+def keeping(
+    directory: Path,
+    *,
+    clock: Callable[[], float] = time.time,
+    touch_every: float = _SECONDS_BETWEEN_TOUCHES,
+) -> Iterator[Callable[[progress.Progress], None]]:
     """Yield a function that appends events to the journal. Hold the directory's lock for this."""
-    with contextlib.closing(_Writer(directory / FILE)) as writer:
+    with contextlib.closing(_Writer(directory / FILE, clock, touch_every)) as writer:
         writer.write("call", host=platform.node(), pid=os.getpid())
         try:
             yield writer.note
@@ -43,20 +49,20 @@ def keeping(directory: Path) -> Iterator[Callable[[progress.Progress], None]]:
 
 
 class _Writer:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, clock: Callable[[], float], touch_every: float) -> None:
+        self._path, self._clock, self._touch_every = path, clock, touch_every
         self._file = None
         with contextlib.suppress(OSError):
             self._file = path.open("ab", buffering=0)
         #: Whether the file may end in the middle of a line.
         self._is_cut = bool(self._file and self._file.tell())
         self._closed = threading.Event()
-        self._pulse = threading.Thread(target=self._touch, name="manyfit-journal", daemon=True)
-        self._pulse.start()
+        self._heartbeat = threading.Thread(target=self._touch, name="manyfit-journal", daemon=True)
+        self._heartbeat.start()
 
     def close(self) -> None:
         self._closed.set()
-        self._pulse.join()
+        self._heartbeat.join()
         if self._file:
             with contextlib.suppress(OSError):
                 self._file.close()
@@ -83,14 +89,14 @@ class _Writer:
     def write(self, event: str, **fields: Any) -> None:
         if self._file is None:
             return
-        record = encode({"event": event, "time": round(time.time(), 3), **fields})
+        record = encode({"event": event, "time": round(self._clock(), 3), **fields})
         line = b"\n" * self._is_cut + json.dumps(record, separators=(",", ":")).encode() + b"\n"
         self._is_cut = True
         with contextlib.suppress(OSError):
             self._is_cut = self._file.write(line) != len(line)
 
     def _touch(self) -> None:
-        while not self._closed.wait(_SECONDS_BETWEEN_TOUCHES):
+        while not self._closed.wait(self._touch_every):
             with contextlib.suppress(OSError):
                 os.utime(self._path)
 
@@ -123,7 +129,7 @@ class Unfinished:
 
 
 @dataclass
-class Call:
+class FitCall:
     """One call of `fit`."""
 
     host: str
@@ -131,7 +137,7 @@ class Call:
     start: float
     #: The last time at which the call is known to have run.
     end: float
-    state: State = "killed"
+    state: CallState = "killed"
     #: The name of the exception that interrupted the call.
     error: str | None = None
     #: How many trials the call was given, and how many of those have ended.
@@ -139,17 +145,18 @@ class Call:
     ended: int = 0
     spans: list[Span] = field(default_factory=list)
     #: When each worker was given a trial, if it has ended no epoch since.
-    given: dict[int, float] = field(default_factory=dict)
+    assigned_at: dict[int, float] = field(default_factory=dict)
 
 
 @dataclass
 class Journal:
     """The calls on a run directory, and the trials that they left unfinished."""
-    calls: list[Call] = field(default_factory=list)
+
+    calls: list[FitCall] = field(default_factory=list)
     unfinished: dict[str, Unfinished] = field(default_factory=dict)
 
     @property
-    def state(self) -> State:
+    def state(self) -> CallState:
         return self.calls[-1].state if self.calls else "ended"
 
 
@@ -165,7 +172,7 @@ def read(directory: Path) -> Journal:
             touched = os.fstat(lines.fileno()).st_mtime
     except OSError:
         return journal
-    if journal.state == "killed" and _lives(last := journal.calls[-1], touched):
+    if journal.state == "killed" and _is_alive(last := journal.calls[-1], touched):
         last.state, last.end = "running", max(last.end, time.time())
     for call in journal.calls:
         for span in call.spans:
@@ -178,7 +185,7 @@ def _apply(record: dict[str, Any], journal: Journal) -> None:
     if event == "call":
         for trial in journal.unfinished.values():
             _close(trial.span, journal.calls[-1], "cut")
-        journal.calls.append(Call(str(record["host"]), int(record["pid"]), now, now))
+        journal.calls.append(FitCall(str(record["host"]), int(record["pid"]), now, now))
     call, unfinished = journal.calls[-1], journal.unfinished
     now = call.end = max(call.end, now)  # A clock may be set back.
     match event:
@@ -194,14 +201,14 @@ def _apply(record: dict[str, Any], journal: Journal) -> None:
             if earlier := unfinished.get(name):
                 _close(earlier.span, call, "rested")
             call.spans.append(span)
-            call.given[span.worker] = now
+            call.assigned_at[span.worker] = now
             unfinished[name] = Unfinished(span, record["epochs"], earlier.logs if earlier else {})
         case "epoch":
             logs, epoch = unfinished[record["trial"]].logs, record["epoch"]
             while logs and next(reversed(logs)) >= epoch:  # The trial went back to a checkpoint.
                 logs.popitem()
             logs[epoch] = record["logs"]
-            call.given.pop(unfinished[record["trial"]].span.worker, None)
+            call.assigned_at.pop(unfinished[record["trial"]].span.worker, None)
         case "left":
             _close(unfinished[record["trial"]].span, call, record["outcome"], record.get("reason"))
         case "ended":
@@ -209,8 +216,8 @@ def _apply(record: dict[str, Any], journal: Journal) -> None:
             span = unfinished.pop(record["trial"]).span
             _close(span, call, record["outcome"])
             # A worker gets its next trial first, and then the files of this one are written.
-            if span.start < call.given.get(span.worker, 0) < span.end:
-                span.end = call.given[span.worker]
+            if span.start < call.assigned_at.get(span.worker, 0) < span.end:
+                span.end = call.assigned_at[span.worker]
         case "return":
             call.error = record["error"]
             call.state = "interrupted" if call.error else "ended"
@@ -218,22 +225,13 @@ def _apply(record: dict[str, Any], journal: Journal) -> None:
                 journal.calls.pop()  # The call was refused, and left the run as it was.
 
 
-def _close(span: Span, call: Call, outcome: str, reason: str | None = None) -> None:
+def _close(span: Span, call: FitCall, outcome: str, reason: str | None = None) -> None:
     if span.outcome == "running":
         span.end, span.outcome, span.reason = call.end, outcome, reason
 
 
-def _lives(call: Call, touched: float) -> bool:
+def _is_alive(call: FitCall, touched: float) -> bool:
     """Tell whether a call that has not recorded its return is still running."""
-    import psutil
-
     if time.time() - touched > _LONGEST_SILENCE:
         return False
-    if call.host != platform.node():
-        return True
-    try:
-        process = psutil.Process(call.pid)
-        is_the_same = process.create_time() < call.start + 2  # Ids are used again.
-        return is_the_same and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error as error:
-        return isinstance(error, psutil.AccessDenied)
+    return call.host != platform.node() or is_running(call.pid, call.start)

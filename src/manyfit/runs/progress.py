@@ -15,6 +15,7 @@ ENDLESS = 10**9
 @dataclass(frozen=True)
 class TrialsAdded:
     """The run has been given trials."""
+
     #: The name of each trial that is to be trained, and its last epoch.
     epochs: Mapping[str, int]
     #: The trials that an earlier call has finished.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from manyfit.runs.ranking import can_rank, ranked
 from manyfit.runs.summary import Summary, summarise
-from manyfit.runs.table import ROWS, Table, table_of_points, table_of_trials
+from manyfit.runs.table import ROWS, TextTable, table_of_points, table_of_trials
 from manyfit.runs.trial import Trial
 
 if TYPE_CHECKING:
@@ -136,7 +136,7 @@ class Results(Sequence[Trial]):
     def _repr_html_(self) -> str:
         return self._table().as_html()
 
-    def _table(self, most: int | None = ROWS, *, by_trial: bool = False) -> Table:
+    def _table(self, most: int | None = ROWS, *, by_trial: bool = False) -> TextTable:
         if self._has_groups() and not by_trial:
             return table_of_points(self.summary(), self._monitor, most)
         return table_of_trials(self._in_order(), self._monitor, most)

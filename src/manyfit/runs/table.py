@@ -32,18 +32,18 @@ _USUAL_OUTCOME = len("stopped: pruned")
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     #: A line below the rows.
     note: str = ""
     #: The columns that a narrow terminal goes without, the last one first.
-    spare: Sequence[int] = ()
+    optional_columns: Sequence[int] = ()
 
     def as_text(self) -> str:
         rows = [_shortened(map(printable, row)) for row in [self.header, *self.rows]]
         widths = {n: max(map(_width, cells)) for n, cells in enumerate(zip(*rows, strict=True))}
-        for column in reversed(self.spare):
+        for column in reversed(self.optional_columns):
             *others, last = widths.values()
             if sum(others) + 2 * len(others) + min(last, _USUAL_OUTCOME) > _room():
                 del widths[column]
@@ -67,7 +67,7 @@ class Table:
         )
 
 
-def table_of_trials(in_order: Sequence[Trial], monitor: str, most: int | None) -> Table:
+def table_of_trials(in_order: Sequence[Trial], monitor: str, most: int | None) -> TextTable:
     """Return the table of trials that are given best first, and unranked ones last."""
     columns = metric_names(in_order, monitor)[:_MOST_METRICS]
     ranks = sum(map(can_rank, in_order))
@@ -80,10 +80,10 @@ def table_of_trials(in_order: Sequence[Trial], monitor: str, most: int | None) -
         rows.append([rank, _fitting(trial), *cells, outcome(trial)])
     note = f"{len(rows)} of {len(in_order):,} trials are shown. In all: {tally(in_order)}."
     header = ["rank", "trial", *columns, "status"]
-    return Table(header, rows, note * (len(rows) < len(in_order)), range(3, len(header) - 1))
+    return TextTable(header, rows, note * (len(rows) < len(in_order)), range(3, len(header) - 1))
 
 
-def table_of_points(points: Sequence[Summary], monitor: str, most: int | None) -> Table:
+def table_of_points(points: Sequence[Summary], monitor: str, most: int | None) -> TextTable:
     trials = [trial for point in points for trial in point.trials]
     columns = metric_names(trials, monitor)[1 : _MOST_METRICS - 1]
     ranks = sum(point.mean is not None for point in points)
@@ -99,7 +99,7 @@ def table_of_points(points: Sequence[Summary], monitor: str, most: int | None) -
     if len(rows) < len(points):
         note += f" {len(rows)} of {len(points):,} points are shown. In all: {tally(trials)}."
     header = ["rank", "point", monitor, "std", *columns, "trials"]
-    return Table(header, rows, note, range(4, len(header) - 1))
+    return TextTable(header, rows, note, range(4, len(header) - 1))
 
 
 def metric_names(trials: Iterable[Trial], monitor: str) -> list[str]:

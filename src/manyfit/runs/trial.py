@@ -40,7 +40,7 @@ class Trial:
     #: group, and "keras" is `Model.fit`.
     engine: str | None = None
     engine_reason: str | None = None
-    #: Whether the steps ran under XLA or `torch.compile`.
+    #: This is true if the steps ran under XLA or `torch.compile`.
     jit_compile: bool | None = None
     #: The reason why the trial failed or was stopped, as a traceback where there is one.
     error: str | None = None

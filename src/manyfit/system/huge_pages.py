@@ -74,9 +74,9 @@ def _map(*arguments: int | None) -> int:
 @functools.cache
 def libc() -> Any:
     library: Any = ctypes.CDLL(None, use_errno=True)
-    stretch, number = [ctypes.c_void_p, ctypes.c_size_t], ctypes.c_int
-    library.mmap.argtypes = [*stretch, number, number, number, ctypes.c_int64]
+    address_and_size, number = [ctypes.c_void_p, ctypes.c_size_t], ctypes.c_int
+    library.mmap.argtypes = [*address_and_size, number, number, number, ctypes.c_int64]
     library.mmap.restype = ctypes.c_ssize_t
-    library.munmap.argtypes = stretch
-    library.madvise.argtypes = [*stretch, number]
+    library.munmap.argtypes = address_and_size
+    library.madvise.argtypes = [*address_and_size, number]
     return library

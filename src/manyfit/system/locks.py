@@ -24,14 +24,14 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from manyfit.system.process.exit import is_running
+
 #: What a call to lock a file gives where there are no locks. 524 is Linux's internal ENOTSUPP.
 UNSUPPORTED = {errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, 524}
 #: The seconds between two renewals of a marker, and those after which another host's has expired.
 RENEWAL, EXPIRY = 2.0, 60.0
 #: Two processes that arrive together see each other, and both step back. So they try again.
 _ATTEMPTS = 3
-#: How many seconds the system's figure for the start of a process may be off.
-_CLOCK_ERROR = 5.0
 #: The end of a marker's name: its host, its process's id, the time, and a random part.
 _OWNER = re.compile(r"\.(\w+)-(\d+)-(\d+)-\w+")
 
@@ -45,7 +45,7 @@ def locked(path: Path, *, wait: bool) -> Iterator[None]:
     """Hold the lock that is named `path`. Without `wait`, raise `Held` if it is taken."""
     with contextlib.ExitStack() as stack:
         if not _take_system_lock(path, stack, wait=wait):
-            stack.enter_context(_marker_lock(path, wait=wait))
+            stack.enter_context(marker_lock(path, wait=wait))
         yield
 
 
@@ -94,14 +94,18 @@ def _has_locks(folder: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _marker_lock(path: Path, *, wait: bool) -> Iterator[None]:
-    owner = f"{_host()}-{os.getpid()}-{int(time.time())}-{secrets.token_hex(4)}"
+def marker_lock(
+    path: Path, *, wait: bool, host: str | None = None, renewal: float = RENEWAL
+) -> Iterator[None]:
+    """Hold the lock by a marker file, which names its `host` and is renewed every so often."""
+    host = host or _host()
+    owner = f"{host}-{os.getpid()}-{int(time.time())}-{secrets.token_hex(4)}"
     marker = path.with_name(f"{path.name}.{owner}")
     attempts = 0
     while True:
-        with _renewed(marker):
+        with _renewed(marker, renewal):
             others = (each for each in path.parent.glob(f"{path.name}.*") if each != marker)
-            if not any(_is_held(other, marker) for other in others):
+            if not any(_is_held(other, marker, host) for other in others):
                 yield
                 return
         attempts += 1
@@ -111,12 +115,12 @@ def _marker_lock(path: Path, *, wait: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _renewed(marker: Path) -> Iterator[None]:
+def _renewed(marker: Path, renewal: float) -> Iterator[None]:
     """Keep a marker in place, with a fresh modification time, as long as the block lasts."""
     done = threading.Event()
 
     def renew() -> None:
-        while not done.wait(RENEWAL):
+        while not done.wait(renewal):
             with contextlib.suppress(OSError):  # A full disk is for the lock's holder to report.
                 marker.write_text(socket.gethostname())
 
@@ -132,30 +136,16 @@ def _renewed(marker: Path) -> Iterator[None]:
             marker.unlink()
 
 
-def _is_held(marker: Path, own: Path) -> bool:
+def _is_held(marker: Path, own: Path, own_host: str) -> bool:
     """Tell whether a marker's process still runs, and remove the marker if it does not."""
     if not (owner := _OWNER.fullmatch(marker.suffix)):
         return False
     host, pid, since = owner.groups()
-    if _is_running(int(pid), int(since)) if host == _host() else _is_renewed(marker, own):
+    if is_running(int(pid), int(since)) if host == own_host else _is_renewed(marker, own):
         return True
     with contextlib.suppress(OSError):
         marker.unlink()
     return False
-
-
-def _is_running(pid: int, since: int) -> bool:
-    """Tell whether a process that existed at the time `since` still runs. Ids are reused."""
-    import psutil
-
-    try:
-        process = psutil.Process(pid)
-        is_same = process.create_time() < since + _CLOCK_ERROR
-        return bool(is_same and process.status() != psutil.STATUS_ZOMBIE)
-    except psutil.NoSuchProcess:
-        return False
-    except psutil.AccessDenied:
-        return True
 
 
 def _is_renewed(marker: Path, own: Path) -> bool:

@@ -30,7 +30,7 @@ _CGROUP_V1 = (
 _MFD_CLOEXEC = 1
 
 
-class _DescribedMemory:
+class _DescriptorMemory:
     """Memory behind a file descriptor: a memfd on Linux, an unlinked file on macOS."""
 
     def __init__(self, name: str, size: int, descriptor: int | None) -> None:
@@ -41,7 +41,7 @@ class _DescribedMemory:
         self.descriptor: int | None = descriptor
 
     @classmethod
-    def create(cls, name: str, size: int, file: IO[bytes] | None = None) -> _DescribedMemory:
+    def create(cls, name: str, size: int, file: IO[bytes] | None = None) -> _DescriptorMemory:
         """Create new memory or, with an empty `file`, memory that is that file's contents."""
         memory = cls(name, size, _nameless_file(name) if file is None else os.dup(file.fileno()))
         memory._is_on_disk = file is not None
@@ -49,7 +49,7 @@ class _DescribedMemory:
         return memory
 
     @classmethod
-    def of_file(cls, name: str, size: int, path: str) -> _DescribedMemory:
+    def of_file(cls, name: str, size: int, path: str) -> _DescriptorMemory:
         return cls(name, size, os.open(path, os.O_RDONLY))
 
     def write(self, offset: int, data: memoryview) -> None:
@@ -134,7 +134,7 @@ if sys.platform == "win32":
 
     Memory = _NamedMemory
 else:
-    Memory = _DescribedMemory
+    Memory = _DescriptorMemory
 
 
 def _nameless_file(name: str) -> int:

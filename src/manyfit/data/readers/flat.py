@@ -8,9 +8,9 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from manyfit.data.readers.stored import Advance, Stored, Unreadable
+from manyfit.data.readers.stored import Advance, StoredArray, Unreadable
 from manyfit.data.source_file import SourceFile
-from manyfit.data.stretches import in_stretches
+from manyfit.data.threaded_ranges import for_each_range
 
 #: Deflate packs no tighter than this, so a larger claim is false.
 BEST_COMPRESSION = 1032
@@ -49,26 +49,30 @@ class FlatLayout(NamedTuple):
         )
 
 
-def in_file(name: str, layout: FlatLayout, origin: SourceFile, offset: int) -> Stored:
+def in_file(name: str, layout: FlatLayout, source_file: SourceFile, offset: int) -> StoredArray:
     """Describe an array that lies uncompressed in a file. Several threads will read it."""
 
     def fill(out: NDArray[Any], advance: Advance) -> None:
         data = _bytes_of(out)
 
         def read(start: int, length: int) -> None:
-            with open(origin.path, "rb", buffering=0) as file:
+            with open(source_file.path, "rb", buffering=0) as file:
                 file.seek(offset + start)
                 _read_into(file, data[start : start + length])
             _swap(data[start : start + length], layout)
 
-        in_stretches(len(data), read, advance)
+        for_each_range(len(data), read, advance)
 
     can_be_mapped = not layout.needs_swap and offset % layout.dtype.alignment == 0
     where = offset if can_be_mapped else None
-    return Stored(name, layout.shape, _dtype(layout), fill, origin, where, layout.is_transposed)
+    return StoredArray(
+        name, layout.shape, _dtype(layout), fill, source_file, where, layout.is_transposed
+    )
 
 
-def in_stream(name: str, layout: FlatLayout, origin: SourceFile, stream: IO[bytes]) -> Stored:
+def in_stream(
+    name: str, layout: FlatLayout, source_file: SourceFile, stream: IO[bytes]
+) -> StoredArray:
     """Describe an array that is the rest of a stream."""
 
     def fill(out: NDArray[Any], advance: Advance) -> None:
@@ -80,7 +84,9 @@ def in_stream(name: str, layout: FlatLayout, origin: SourceFile, stream: IO[byte
             advance(len(piece))
         layout.require(len(data) + count_rest(stream))  # At its end a stream tests its checksum.
 
-    return Stored(name, layout.shape, _dtype(layout), fill, origin, None, layout.is_transposed)
+    return StoredArray(
+        name, layout.shape, _dtype(layout), fill, source_file, None, layout.is_transposed
+    )
 
 
 def count_rest(stream: IO[bytes]) -> int:

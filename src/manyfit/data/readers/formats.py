@@ -11,7 +11,7 @@ from typing import IO, cast
 
 from manyfit.data.readers import flat, matlab, npz
 from manyfit.data.readers.headers import layout_of
-from manyfit.data.readers.stored import Contents, Stored, Unreadable
+from manyfit.data.readers.stored import FileContents, StoredArray, Unreadable
 from manyfit.data.source_file import SourceFile
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
@@ -30,64 +30,66 @@ _OTHERS = {
 
 
 @contextlib.contextmanager
-def opened(path: str) -> Iterator[Contents]:
-    origin = SourceFile.of(path)
-    if stat.S_ISDIR(origin.status.st_mode):
+def opened(path: str) -> Iterator[FileContents]:
+    source_file = SourceFile.of(path)
+    if stat.S_ISDIR(source_file.status.st_mode):
         hint = "`load` reads one file; for a folder of images there is `manyfit.images`"
         raise IsADirectoryError(errno.EISDIR, f"Is a directory. {hint}", path)
-    if not stat.S_ISREG(origin.status.st_mode):
+    if not stat.S_ISREG(source_file.status.st_mode):
         raise Unreadable("it is a pipe or a device. Save its contents to a file first.")
-    with open(path, "rb") as file, _reader(file, origin) as contents:
+    with open(path, "rb") as file, _reader(file, source_file) as contents:
         yield contents
 
 
-def _reader(file: IO[bytes], origin: SourceFile) -> contextlib.AbstractContextManager[Contents]:
+def _reader(
+    file: IO[bytes], source_file: SourceFile
+) -> contextlib.AbstractContextManager[FileContents]:
     try:
         head = file.read(512)
     except PermissionError:  # On Windows, a writer's lock keeps readers out.
         from manyfit.data.readers.hdf5 import locked
 
-        raise locked(origin.path) from None
+        raise locked(source_file.path) from None
     file.seek(0)
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        return npz.opened(file, origin)
+        return npz.opened(file, source_file)
     if head.startswith(b"\x1f\x8b"):
-        return _gzipped(file, origin)
+        return _gzipped(file, source_file)
     if layout := layout_of(file):
-        layout.require(origin.status.st_size - file.tell())
+        layout.require(source_file.status.st_size - file.tell())
         return contextlib.nullcontext(
-            Contents.of_one(flat.in_file("", layout, origin, file.tell()))
+            FileContents.of_one(flat.in_file("", layout, source_file, file.tell()))
         )
     version = matlab.version_of(head)
     if version in ("4", "5"):
         return contextlib.nullcontext(matlab.older(file, version))
-    if version or _is_hdf5(file, origin.status.st_size):
+    if version or _is_hdf5(file, source_file.status.st_size):
         from manyfit.data.readers import hdf5
 
-        return hdf5.opened(origin.path, is_matlab=version is not None)
+        return hdf5.opened(source_file.path, is_matlab=version is not None)
     raise Unreadable(f"it is {_kind_of(head)}. {_FORMATS}")
 
 
 @contextlib.contextmanager
-def _gzipped(file: IO[bytes], origin: SourceFile) -> Iterator[Contents]:
-    size = origin.status.st_size
+def _gzipped(file: IO[bytes], source_file: SourceFile) -> Iterator[FileContents]:
+    size = source_file.status.st_size
     file.seek(max(0, size - 4))
     unpacked = int.from_bytes(file.read(4), "little")  # Modulo 2**32, and of the last part only.
     file.seek(0)
     with gzip.GzipFile(fileobj=file) as unzipped:
-        yield Contents.of_one(_unzipped(cast("IO[bytes]", unzipped), origin, unpacked))
+        yield FileContents.of_one(_unzipped(cast("IO[bytes]", unzipped), source_file, unpacked))
 
 
-def _unzipped(stream: IO[bytes], origin: SourceFile, unpacked: int) -> Stored:
+def _unzipped(stream: IO[bytes], source_file: SourceFile, unpacked: int) -> StoredArray:
     layout = layout_of(stream)
     if layout is None:
         raise Unreadable(
             f"it is gzipped, and holds neither IDX nor npy. Unpack it first: {_FORMATS}"
         )
-    is_possible = 0 < layout.nbytes <= origin.status.st_size * flat.BEST_COMPRESSION
+    is_possible = 0 < layout.nbytes <= source_file.status.st_size * flat.BEST_COMPRESSION
     if not is_possible or (stream.tell() + layout.nbytes) % 2**32 != unpacked:
         layout.require(flat.count_rest(stream))
-    return flat.in_stream("", layout, origin, stream)
+    return flat.in_stream("", layout, source_file, stream)
 
 
 def _is_hdf5(file: IO[bytes], size: int) -> bool:

@@ -25,7 +25,7 @@ def check(dataset: Any, open_file: Callable[[str], Any]) -> str | None:
         with contextlib.ExitStack() as held:
             for _ in range(_SPARE_DESCRIPTORS * dataset.is_virtual):
                 held.callback(os.close, os.open(os.devnull, os.O_RDONLY))
-            doubts = list(_doubts(dataset, open_file, held))
+            warnings = list(_warnings(dataset, open_file, held))
     except OSError as error:
         if error.errno != errno.EMFILE:
             raise
@@ -33,27 +33,27 @@ def check(dataset: Any, open_file: Callable[[str], Any]) -> str | None:
             f"{dataset.name!r} is a virtual data set with more parts than this process may have "
             "open. Raise the limit with `ulimit -n`."
         ) from None
-    return next(filter(None, doubts), None)
+    return next(filter(None, warnings), None)
 
 
-def _doubts(
+def _warnings(
     dataset: Any, open_file: Callable[[str], Any], held: contextlib.ExitStack
 ) -> Iterator[str | None]:
     if not dataset.is_virtual and not dataset.external:
         yield _never_written(dataset)
-    elif dataset.file.swmr_mode:  # Its parts are still being written.
+    elif dataset.file.swmr_mode:  # The parts are still being written.
         return
     elif dataset.is_virtual and "HDF5_VDS_PREFIX" not in os.environ:
-        holders = {".": dataset.file}
+        part_files = {".": dataset.file}
         for part in dataset.virtual_sources():
             if "%" in part.file_name + part.dset_name:  # A pattern, for any number of parts.
                 continue
-            if part.file_name not in holders:
-                holder = _open_part(dataset, part.file_name, open_file)
-                holders[part.file_name] = held.enter_context(holder)
-            source = _source(dataset, part, holders[part.file_name])
+            if part.file_name not in part_files:
+                part_file = _open_part(dataset, part.file_name, open_file)
+                part_files[part.file_name] = held.enter_context(part_file)
+            source = _source(dataset, part, part_files[part.file_name])
             require_plug_ins(source)
-            yield from _doubts(source, open_file, held)
+            yield from _warnings(source, open_file, held)
     elif dataset.external and dataset.file.mode == "r":
         _require_raw_files(dataset)
 
@@ -86,7 +86,7 @@ def _open_part(dataset: Any, name: str, open_file: Callable[[str], Any]) -> Any:
     whole, subject = dataset.file, f"{dataset.name!r} is a virtual data set, and its part"
     if whole.driver == "fileobj":  # HDF5 would take that object for each part, and never end.
         raise Unreadable(f"{subject} {name} is another file. Open this one by its path.")
-    path = next(filter(os.path.exists, _places(name, whole.filename)), None)
+    path = next(filter(os.path.exists, _search_paths(name, whole.filename)), None)
     if path is None:
         raise Unreadable(f"{subject} {name} is missing. Put it back, relative to this file.")
     mode = h5py.h5f.ACC_RDONLY if whole.mode == "r" else h5py.h5f.ACC_RDWR
@@ -104,14 +104,14 @@ def _open_part(dataset: Any, name: str, open_file: Callable[[str], Any]) -> Any:
     )
 
 
-def _source(dataset: Any, part: Any, holder: Any) -> Any:
+def _source(dataset: Any, part: Any, part_file: Any) -> Any:
     subject = f"{dataset.name!r} is a virtual data set, and its part {part.dset_name!r}"
-    source = holder.get(part.dset_name)
+    source = part_file.get(part.dset_name)
     if not isinstance(source, h5py.Dataset):
-        raise Unreadable(f"{subject} is missing from {holder.filename}.")
+        raise Unreadable(f"{subject} is missing from {part_file.filename}.")
     if _is_short(source, part) and not _may_have_gaps(dataset):
         raise Unreadable(
-            f"{subject} in {holder.filename} is too short, with the shape {source.shape}. Check "
+            f"{subject} in {part_file.filename} is too short, with the shape {source.shape}. Check "
             "that the program that wrote it ran to its end."
         )
     return source
@@ -125,13 +125,13 @@ def _is_short(source: Any, part: Any) -> bool:
         return False
     if taken.is_regular_hyperslab():
         _, _, counts, blocks = taken.get_regular_hyperslab()
-        if h5py.h5s.UNLIMITED in (*counts, *blocks):  # As much as there is.
+        if h5py.h5s.UNLIMITED in (*counts, *blocks):  # The part may have any length.
             return False
     _, lasts = taken.get_select_bounds()
     return any(last >= length for last, length in zip(lasts, source.shape, strict=False))
 
 
-def _places(part: str, whole: str) -> list[str]:
+def _search_paths(part: str, whole: str) -> list[str]:
     """List the paths at which HDF5 looks for a part, in its order."""
     beside, behind_links = os.path.dirname(whole), os.path.dirname(os.path.realpath(whole))
     name = os.path.basename(part) if os.path.isabs(part) else part

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from manyfit.data.readers import bit_fields, flat, gaps, matlab
 from manyfit.data.readers.blocks import blocks, with_plug_ins
-from manyfit.data.readers.stored import Advance, Contents, Stored, Unreadable, already_read
+from manyfit.data.readers.stored import Advance, FileContents, StoredArray, Unreadable, already_read
 from manyfit.data.source_file import SourceFile
 from manyfit.system import locks
 
@@ -25,10 +25,10 @@ _COPIED_BYTES = 4 * 2**20
 
 
 @contextlib.contextmanager
-def opened(path: str, *, is_matlab: bool) -> Iterator[Contents]:
+def opened(path: str, *, is_matlab: bool) -> Iterator[FileContents]:
     with _open(path) as file:
 
-        def find(name: str) -> Stored | None:
+        def find(name: str) -> StoredArray | None:
             node = file.get(name) if name else None
             if node is None and name and name in file:
                 link = file.get(name, getlink=True)
@@ -42,15 +42,15 @@ def opened(path: str, *, is_matlab: bool) -> Iterator[Contents]:
                 return None
             return _variable(node, name) if is_matlab else describe(node)
 
-        yield Contents(lambda: list(_names(file, is_matlab=is_matlab)), find)
+        yield FileContents(lambda: list(_names(file, is_matlab=is_matlab)), find)
 
 
-def describe(dataset: Any) -> Stored:
+def describe(dataset: Any) -> StoredArray:
     """Describe a data set with h5py's shape, this machine's byte order, and text as `str`."""
     name, dtype = dataset.name or "", _dtype(dataset)
     if dataset.shape is None:
         raise Unreadable(f"{name!r} is a placeholder, without a shape or any data.")
-    doubt = gaps.check(dataset, _open)
+    warning = gaps.check(dataset, _open)
     if h5py.check_string_dtype(dtype):
         return already_read(name, _text(dataset))
     if dtype.hasobject:
@@ -60,11 +60,11 @@ def describe(dataset: Any) -> Stored:
         )
     if has_bit_fields := bit_fields.are_in(dataset):
         dtype = bit_fields.dtype_of(dataset)
-    origin = _origin(dataset)
-    if origin and (offset := _offset(dataset)) is not None:
+    source_file = _source_file_of(dataset)
+    if source_file and (offset := _offset(dataset)) is not None:
         layout = flat.FlatLayout(dataset.shape, dtype)
-        layout.require(min(layout.nbytes, max(0, origin.status.st_size - offset)), repr(name))
-        return flat.in_file(name, layout, origin, offset)
+        layout.require(min(layout.nbytes, max(0, source_file.status.st_size - offset)), repr(name))
+        return flat.in_file(name, layout, source_file, offset)
 
     def fill(out: NDArray[Any], advance: Advance) -> None:
         with with_plug_ins(dataset):
@@ -79,7 +79,9 @@ def describe(dataset: Any) -> Stored:
                 advance(out[(*block, ...)].nbytes)
 
     shape = dataset.shape + dtype.shape
-    return Stored(name, shape, dtype.base.newbyteorder("="), fill, origin, doubt=doubt)
+    return StoredArray(
+        name, shape, dtype.base.newbyteorder("="), fill, source_file, warning=warning
+    )
 
 
 def locked(path: str) -> OSError:
@@ -151,17 +153,17 @@ def _names(group: Any, *, is_matlab: bool, above: tuple[Any, ...] = ()) -> Itera
             yield str(key)
 
 
-def _origin(dataset: Any) -> SourceFile | None:
+def _source_file_of(dataset: Any) -> SourceFile | None:
     """Return the one file that holds the data set's values, unless the file may be changing."""
     file = dataset.file
     is_settled = file.driver in ("sec2", "windows") and file.mode == "r" and not file.swmr_mode
     if not is_settled or dataset.is_virtual or dataset.external:
         return None
     with contextlib.suppress(OSError, NotImplementedError):
-        origin = SourceFile.of(file.filename)
+        source_file = SourceFile.of(file.filename)
         # Since it was opened, the file may have been replaced, or the working directory changed.
-        if os.path.samestat(origin.status, os.fstat(file.id.get_vfd_handle())):
-            return origin
+        if os.path.samestat(source_file.status, os.fstat(file.id.get_vfd_handle())):
+            return source_file
     return None
 
 
@@ -184,7 +186,7 @@ def _text(dataset: Any) -> NDArray[Any]:
         return encoded
 
 
-def _variable(dataset: Any, name: str) -> Stored:
+def _variable(dataset: Any, name: str) -> StoredArray:
     """Describe a MATLAB variable with the shape that MATLAB shows. HDF5 has its axes reversed."""
     kind = dataset.attrs.get("MATLAB_class", "double")
     kind = kind.decode() if isinstance(kind, bytes) else kind
@@ -216,4 +218,4 @@ def _variable(dataset: Any, name: str) -> Stored:
                     part[...] = values
                 advance(part.nbytes)
 
-    return Stored(dataset.name, dataset.shape[::-1], dtype, fill, _origin(dataset))
+    return StoredArray(dataset.name, dataset.shape[::-1], dtype, fill, _source_file_of(dataset))

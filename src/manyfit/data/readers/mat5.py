@@ -14,7 +14,7 @@ from manyfit.data.readers.stored import Unreadable
 
 _COMPRESSED = 15
 _NUMBERS_AND_TEXT = {1, 2, 3, 4, 5, 6, 7, 9, 12, 13, 16, 17, 18}
-#: By class: the elements behind the flags. They are the shape, the name and the real values.
+#: How many elements follow the flags, by class. They are the shape, the name and the real values.
 _PARTS = {4: 3, 5: 5, **dict.fromkeys(range(6, 16), 3)}  # A sparse matrix adds two of indices.
 _IS_COMPLEX = 0x800
 _PIECE_BYTES = 2**14

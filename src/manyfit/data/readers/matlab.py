@@ -8,7 +8,7 @@ from typing import IO, Any
 import numpy as np
 
 from manyfit.data.readers import mat5
-from manyfit.data.readers.stored import Contents, Stored, Unreadable, already_read
+from manyfit.data.readers.stored import FileContents, StoredArray, Unreadable, already_read
 
 #: MATLAB's classes of arrays, and their dtypes.
 CLASSES = {
@@ -44,7 +44,7 @@ def no_array(name: str, kind: str) -> Unreadable:
     )
 
 
-def older(file: IO[bytes], version: str) -> Contents:
+def older(file: IO[bytes], version: str) -> FileContents:
     try:
         from scipy.io import loadmat, whosmat
     except ImportError:
@@ -57,7 +57,7 @@ def older(file: IO[bytes], version: str) -> Contents:
     classes = {name: kind for name, _, kind in listed if not name.startswith("__")}
     elements = mat5.variables(file) if version == "5" else []
 
-    def find(name: str) -> Stored | None:
+    def find(name: str) -> StoredArray | None:
         if name not in classes:
             return None
         if classes[name] not in CLASSES:
@@ -74,4 +74,4 @@ def older(file: IO[bytes], version: str) -> Contents:
             array = array.astype(CLASSES[classes[name]], copy=False)
         return already_read(name, array)
 
-    return Contents(lambda: list(classes), find)
+    return FileContents(lambda: list(classes), find)

@@ -9,14 +9,14 @@ from typing import IO
 
 from manyfit.data.readers import flat
 from manyfit.data.readers.headers import layout_of
-from manyfit.data.readers.stored import Contents, Stored, Unreadable
+from manyfit.data.readers.stored import FileContents, StoredArray, Unreadable
 from manyfit.data.source_file import SourceFile
 
 _BEST_COMPRESSION = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: flat.BEST_COMPRESSION}
 
 
 @contextlib.contextmanager
-def opened(file: IO[bytes], origin: SourceFile) -> Iterator[Contents]:
+def opened(file: IO[bytes], source_file: SourceFile) -> Iterator[FileContents]:
     if not zipfile.is_zipfile(file):
         raise Unreadable(
             "it is cut short: it begins as an npz file, but lacks the index at the end. "
@@ -40,24 +40,24 @@ def opened(file: IO[bytes], origin: SourceFile) -> Iterator[Contents]:
                 "Unpack it first, or read it with the library that wrote it."
             )
 
-        def find(name: str) -> Stored | None:
+        def find(name: str) -> StoredArray | None:
             member = members.get(name) or members.get(name.removesuffix(".npy"))
             if member is None:
                 return None
-            return _describe(member, streams.enter_context(archive.open(member)), origin)
+            return _describe(member, streams.enter_context(archive.open(member)), source_file)
 
-        yield Contents(lambda: list(members), find)
+        yield FileContents(lambda: list(members), find)
 
 
-def _describe(member: zipfile.ZipInfo, stream: IO[bytes], origin: SourceFile) -> Stored:
+def _describe(member: zipfile.ZipInfo, stream: IO[bytes], source_file: SourceFile) -> StoredArray:
     subject = f"its array {member.filename[:-4]!r}"
     layout = layout_of(stream, subject)
     if layout is None:
         raise ValueError(f"{subject} has no npy header")
     layout.require(member.file_size - stream.tell(), subject)
-    packed = min(member.compress_size, origin.status.st_size)
+    packed = min(member.compress_size, source_file.status.st_size)
     if layout.nbytes == 0 or layout.nbytes > packed * _BEST_COMPRESSION.get(
         member.compress_type, 1
     ):
         layout.require(flat.count_rest(stream), subject)
-    return flat.in_stream(member.filename, layout, origin, stream)
+    return flat.in_stream(member.filename, layout, source_file, stream)

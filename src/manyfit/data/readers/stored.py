@@ -22,7 +22,7 @@ class Unreadable(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class StoredArray:
     """An array that has not been read yet, in a file that has been found able to hold it."""
 
     name: str
@@ -31,35 +31,35 @@ class Stored:
     #: Writes the values to an array of that shape and dtype, in C order.
     fill: Callable[[NDArray[Any], Advance], None]
     #: The file that decides the values, if there is one such file and nobody is writing to it.
-    origin: SourceFile | None
+    source_file: SourceFile | None
     #: Where the very bytes lie in that file, if they can be mapped from there.
     offset: int | None = None
     #: Whether the user gets the transpose, which is in Fortran order.
     is_transposed: bool = False
     #: The warning to give once the array has been read.
-    doubt: str | None = None
+    warning: str | None = None
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class Contents(NamedTuple):
+class FileContents(NamedTuple):
     """The arrays of an open file. In a format without names, the one array is called ""."""
 
     names: Callable[[], list[str]]
-    find: Callable[[str], Stored | None]
+    find: Callable[[str], StoredArray | None]
 
     @classmethod
-    def of_one(cls, stored: Stored) -> Contents:
+    def of_one(cls, stored: StoredArray) -> FileContents:
         return cls(lambda: [""], {"": stored}.get)
 
 
-def already_read(name: str, array: NDArray[Any]) -> Stored:
+def already_read(name: str, array: NDArray[Any]) -> StoredArray:
     """Describe an array that had to be read before its size was known."""
 
     def fill(out: NDArray[Any], advance: Advance) -> None:
         out[...] = array
         advance(out.nbytes)
 
-    return Stored(name, array.shape, array.dtype.newbyteorder("="), fill, None)
+    return StoredArray(name, array.shape, array.dtype.newbyteorder("="), fill, None)

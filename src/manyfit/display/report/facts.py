@@ -131,7 +131,9 @@ def _curve_names(trials: Sequence[Trial], monitor: str) -> list[str]:
     """List the metrics to draw, in pairs of validation and training, the monitored pair first."""
     names = dict.fromkeys(name for trial in trials for name in trial.history)
     stems = dict.fromkeys(name.removeprefix("val_") for name in [monitor, "loss", *names])
-    return [name for stem in stems for name in (f"val_{stem}", stem) if name in names][:_MOST_CHARTS]
+    return [name for stem in stems for name in (f"val_{stem}", stem) if name in names][
+        :_MOST_CHARTS
+    ]
 
 
 def _drawn(trials: Sequence[Trial]) -> set[Trial]:

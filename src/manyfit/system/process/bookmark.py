@@ -1,4 +1,4 @@
-"""A number that a child sets as it works, and that its caller can still read after its death.
+"""The progress counter: a number that a child sets, and that its caller can read after its death.
 
 It is the position in a file that both have open through one description. So setting it is one
 cheap system call that wakes nobody, and there is nothing to create or to clean up.

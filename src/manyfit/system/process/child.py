@@ -15,7 +15,7 @@ else:
 _PROGRAM = """\
 __import__("sys").path[:] = {path!r}
 (lambda link: __import__({module!r}, fromlist=["main"]).main(link))(
-    __import__("manyfit.system.process.keeper", fromlist=["attach"]).attach(
+    __import__("manyfit.system.process.supervisor", fromlist=["attach"]).attach(
         *map(int, __import__("sys").argv[1:])))
 """
 

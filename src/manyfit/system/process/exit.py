@@ -1,4 +1,4 @@
-"""How a process ended."""
+"""Tells whether a process has ended, and how."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import signal
 import sys
 from typing import NamedTuple
 
+#: How many seconds the system's figure for the start of a process may be off.
+_CLOCK_ERROR = 5.0
 # Windows has no signals: these statuses mean the same as the signals beside them.
 _WINDOWS_STATUS = {
     0xC0000005: "SIGSEGV",  # access violation
@@ -18,6 +20,7 @@ _WINDOWS_STATUS = {
 
 class Exit(NamedTuple):
     """The status of a process that has ended."""
+
     code: int
     """The exit code, as in `subprocess.Popen.returncode`."""
     peak_memory: int | None = None
@@ -41,3 +44,15 @@ class Exit(NamedTuple):
     def killed(self) -> bool:
         """True if the end came from outside, and so says nothing about the code that ran."""
         return self.signal in ("SIGKILL", "SIGTERM")
+
+
+def is_running(pid: int, since: float) -> bool:
+    """Tell whether the process that had this id at the time `since` still runs. Ids are reused."""
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        is_same = process.create_time() < since + _CLOCK_ERROR
+        return bool(is_same and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error as error:
+        return isinstance(error, psutil.AccessDenied)

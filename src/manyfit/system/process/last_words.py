@@ -9,7 +9,7 @@ import sys
 import time
 
 #: A launcher that has not read the output in so many seconds will not.
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 
 
 def deliver(text: str = "") -> None:
@@ -18,7 +18,7 @@ def deliver(text: str = "") -> None:
     The launcher reads output from pipes, and an abort from a socket, in any order. What it has
     not read when it ends the job is lost.
     """
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _TIMEOUT
     for descriptor, stream, last in ((2, sys.stderr, text), (1, sys.stdout, "")):
         with contextlib.suppress(OSError, ValueError, AttributeError):  # The script has closed it.
             stream.write(last)

@@ -1,4 +1,4 @@
-"""A child on Linux and macOS: the caller's handle on a keeper (see `keeper`)."""
+"""A child on Linux and macOS: the caller's handle on a supervisor (see `supervisor`)."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from manyfit.system.process.link import Link, NativeLink, readable_pipes
 
 assert sys.platform != "win32"
 
-#: The seconds that a keeper gets to end the worker's descendants and to report.
-_KEEPER_PATIENCE = 1.0
+#: The seconds that a supervisor gets to end the worker's descendants and to report.
+_SUPERVISOR_TIMEOUT = 1.0
 
 # A fork by another thread, as `multiprocessing.Manager()` makes, must wait while we hold a child's
 # ends of the pipes. It would keep them open, and neither `Popen` nor we would ever see them close.
@@ -53,17 +53,17 @@ class Child:
             near, far = socket.socketpair()
             ours.enter_context(near)
             theirs.enter_context(far)
-            self._bookmark = bookmark.create()
-            ours.callback(os.close, self._bookmark)
-            passed = (far.fileno(), report, self._bookmark)
-            self._keeper = subprocess.Popen(
+            self._counter = bookmark.create()
+            ours.callback(os.close, self._counter)
+            passed = (far.fileno(), report, self._counter)
+            self._supervisor = subprocess.Popen(
                 [sys.executable, *arguments, *map(str, (os.getpid(), *passed))],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 stderr=stderr,
                 pass_fds=passed,
-                # Ctrl-C is then the caller's alone, and a signal to its group spares the keeper.
+                # Then Ctrl-C, or any signal to the caller's group, spares the supervisor.
                 start_new_session=True,
             )
             ours.pop_all()
@@ -73,27 +73,27 @@ class Child:
     def kill(self) -> None:
         """End the child and its descendants, without waiting."""
         with self._reaping, suppress(ProcessLookupError, PermissionError):
-            if self._keeper.returncode is not None:
+            if self._supervisor.returncode is not None:
                 return
-            if readable_pipes([self._report], 0):  # The keeper is done, or was killed itself.
-                os.killpg(self._keeper.pid, signal.SIGKILL)
+            if readable_pipes([self._report], 0):  # The supervisor is done, or was killed itself.
+                os.killpg(self._supervisor.pid, signal.SIGKILL)
             else:
-                os.kill(self._keeper.pid, signal.SIGTERM)
-                os.kill(self._keeper.pid, signal.SIGCONT)
+                os.kill(self._supervisor.pid, signal.SIGTERM)
+                os.kill(self._supervisor.pid, signal.SIGCONT)
 
     def finish(self, grace: float) -> Exit:
         """Wait until all is gone, killing it after `grace` seconds, and release the link."""
         if not readable_pipes([self._report], grace):
             self.kill()
         report = b""
-        if readable_pipes([self._report], _KEEPER_PATIENCE):
+        if readable_pipes([self._report], _SUPERVISOR_TIMEOUT):
             report = os.read(self._report, 64)
         with self._reaping:
-            # The keeper may have failed to. Until it is reaped, its id names no other group.
+            # The supervisor may have failed to. Until it is reaped, its id names no other group.
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._keeper.pid, signal.SIGKILL)
-            code = self._keeper.wait()
+                os.killpg(self._supervisor.pid, signal.SIGKILL)
+            code = self._supervisor.wait()
         os.close(self._report)
         self.link.close()
         status = Exit(*map(int, report.split())) if report else Exit(code)
-        return status._replace(bookmark=bookmark.collect(self._bookmark))
+        return status._replace(bookmark=bookmark.collect(self._counter))

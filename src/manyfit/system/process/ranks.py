@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import importlib.util
 import os
 import stat
 import sys
+import threading
+from collections.abc import Mapping
+from typing import NoReturn
 
-TYPE_CHECKING = False  # Every worker imports this.
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-    from typing import NoReturn
-
-_RANKS = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "MV2_COMM_WORLD_RANK")
+_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "MV2_COMM_WORLD_RANK")
 #: With these, a child that imports MPI would pose as its parent.
-_IDENTITY = ("OMPI_", "PMI_", "PMIX_", "MV2_COMM_WORLD_", "MPI_LOCAL", "HYDI_", "MPIR_CVAR_CH3_")
+_RANK_PREFIXES = (
+    "OMPI_",
+    "PMI_",
+    "PMIX_",
+    "MV2_COMM_WORLD_",
+    "MPI_LOCAL",
+    "HYDI_",
+    "MPIR_CVAR_CH3_",
+)
 #: The name under which a rank tells MPI that it has left the script before joining the others.
 FAREWELL = "manyfit-farewell"
 
 
 def rank() -> int | None:
     """Return this process's number in its job, or None if no launcher has started it."""
-    for name in (*_RANKS, "SLURM_PROCID"):
+    for name in (*_RANK_VARIABLES, "SLURM_PROCID"):
         if (value := os.environ.get(name, "")).isdecimal():
             return int(value)
     return None
@@ -34,9 +42,11 @@ def is_of_hydra() -> bool:
 
 def without_identity(environment: Mapping[str, str]) -> Mapping[str, str]:
     """Return the environment for a rank's child, without the variables that identify the rank."""
-    if not any(name in environment for name in _RANKS):
+    if not any(name in environment for name in _RANK_VARIABLES):
         return environment
-    return {name: value for name, value in environment.items() if not name.startswith(_IDENTITY)}
+    return {
+        name: value for name, value in environment.items() if not name.startswith(_RANK_PREFIXES)
+    }
 
 
 def cores_of_the_job() -> set[int]:
@@ -64,20 +74,20 @@ def bind_to(cores: set[int]) -> None:
 def end_all_after_an_error() -> None:
     """Have a rank that ends with an error abort its job, or the ranks would wait for each other."""
     if rank() is not None:
+        from manyfit.system.process.patches import SYS_EXIT  # Not at the top: few are ranks.
+
         atexit.register(_abort_after_an_error)
-        atexit.register(_say_farewell, os.getpid())
-        sys.exit = _exit
+        atexit.register(_publish_early_exit, os.getpid())
+        SYS_EXIT.install(lambda stock: _exit)
 
 
 def all_have_met() -> None:
     """Note that all ranks have joined the cluster, so that this one cannot leave early any more."""
-    atexit.unregister(_say_farewell)
+    atexit.unregister(_publish_early_exit)
 
 
-def _say_farewell(owner: int) -> None:
+def _publish_early_exit(owner: int) -> None:
     """Publish that this rank has left, for any rank that waits for it inside manyfit."""
-    import contextlib
-
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is None or owner != os.getpid() or not is_of_hydra():
         return
@@ -104,15 +114,11 @@ class _Failure(SystemExit):
 
 
 def _exit(status: object = None, /) -> NoReturn:
-    import threading
-
     is_failure = status not in (None, 0) and threading.current_thread() is threading.main_thread()
     raise (_Failure if is_failure else SystemExit)(*([] if status is None else [status]))
 
 
 def _abort_after_an_error() -> None:
-    import importlib.util
-
     from manyfit.system.process import last_words
 
     last = getattr(sys, "last_traceback", None)

@@ -67,11 +67,11 @@ class Child:
             self.stderr, stderr = pipe(ours, theirs)
             incoming, their_outgoing = pipe(ours, theirs)
             their_incoming, outgoing = pipe(theirs, ours)
-            self._bookmark = bookmark.create()
-            ours.callback(os.close, self._bookmark)
-            theirs.callback(os.close, their_bookmark := os.dup(self._bookmark))
+            self._counter = bookmark.create()
+            ours.callback(os.close, self._counter)
+            theirs.callback(os.close, their_counter := os.dup(self._counter))
             passed = list(
-                map(msvcrt.get_osfhandle, (their_incoming, their_outgoing, their_bookmark))
+                map(msvcrt.get_osfhandle, (their_incoming, their_outgoing, their_counter))
             )
             for handle in passed:
                 os.set_handle_inheritable(handle, True)
@@ -115,7 +115,7 @@ class Child:
                 _winapi.CloseHandle(self._job)
                 self._job = None
         self.link.close()
-        return Exit(code, bookmark=bookmark.collect(self._bookmark))
+        return Exit(code, bookmark=bookmark.collect(self._counter))
 
 
 def _new_job() -> int:

@@ -110,9 +110,9 @@ class Folds:
             rows = np.arange(length) if rows is None else rows
             self._check_groups(length)
             if self.groups is None:
-                is_held_out = _deal_rows(rows, y, self.count, seed) == fold
+                is_held_out = _assign_rows(rows, y, self.count, seed) == fold
             else:
-                is_held_out = _deal_groups(self.groups[rows], self.count, seed) == fold
+                is_held_out = _assign_groups(self.groups[rows], self.count, seed) == fold
             train, held_out = rows[~is_held_out], rows[is_held_out]
         return _interned(train), _interned(held_out)
 
@@ -121,14 +121,14 @@ class Folds:
             raise ValueError(f"`groups` has {len(self.groups)} values, and `x` has {length} rows.")
 
 
-def _deal_rows(rows: Rows, y: Any, count: int, seed: int) -> Rows:
+def _assign_rows(rows: Rows, y: Any, count: int, seed: int) -> Rows:
     """Return the fold of each row.
 
     The rows are shuffled, and assigned class by class, so each part has its share of each class.
     A row that is listed twice lands in one part.
     """
     distinct, places = np.unique(rows, return_inverse=True)
-    _check_suffice(count, len(distinct), "rows")
+    _check_enough(count, len(distinct), "rows")
     # RandomState, since NumPy promises that its streams never change.
     order = np.random.RandomState(seed).permutation(len(distinct))
     outputs = nest.leaves(y)
@@ -140,11 +140,11 @@ def _deal_rows(rows: Rows, y: Any, count: int, seed: int) -> Rows:
     return folds[places]
 
 
-def _deal_groups(groups: Any, count: int, seed: int) -> Rows:
+def _assign_groups(groups: Any, count: int, seed: int) -> Rows:
     """Return the fold of each row. Each group, the largest first, joins the smallest fold."""
     keys = groups.astype(str) if groups.dtype.hasobject else groups
     _, places, sizes = np.unique(keys, return_inverse=True, return_counts=True)
-    _check_suffice(count, len(sizes), "groups")
+    _check_enough(count, len(sizes), "groups")
     order = np.random.RandomState(seed).permutation(len(sizes))
     folds, filled = np.empty(len(sizes), np.intp), np.zeros(count, np.intp)
     for group in order[np.argsort(-sizes[order], kind="stable")]:
@@ -153,7 +153,7 @@ def _deal_groups(groups: Any, count: int, seed: int) -> Rows:
     return folds[places]
 
 
-def _check_suffice(count: int, available: int, what: str) -> None:
+def _check_enough(count: int, available: int, what: str) -> None:
     if available < count:
         raise ValueError(f"folds={count} needs at least as many {what}, but there are {available}.")
 

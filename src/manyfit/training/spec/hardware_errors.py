@@ -17,7 +17,7 @@ _OUT_OF_MEMORY = re.compile(
 _OTHER_RESOURCE = re.compile(r"No space left on device|Too many open files|Disk quota exceeded")
 _ABORTED = re.compile(r"CUDA_ERROR_OUT_OF_MEMORY|RESOURCE_EXHAUSTED|CUDA error: out of memory")
 # A library that finds no room for its own buffers. A broken installation says the same.
-_DISGUISED = re.compile(
+_LIBRARY_ALLOCATION_FAILED = re.compile(
     r"CUBLAS_STATUS_(NOT_INITIALIZED|ALLOC_FAILED)"
     r"|CUDNN_STATUS_(INTERNAL_ERROR|NOT_INITIALIZED|ALLOC_FAILED)"
     r"|Failed to get convolution algorithm|DNN library initialization failed"
@@ -30,13 +30,15 @@ _GPU_FAILURE = re.compile(
 
 
 def may_be_out_of_memory(text: str) -> bool:
-    is_suspect = _OUT_OF_MEMORY.search(text) or _DISGUISED.search(text)
+    is_suspect = _OUT_OF_MEMORY.search(text) or _LIBRARY_ALLOCATION_FAILED.search(text)
     return bool(is_suspect) and not _OTHER_RESOURCE.search(text)
 
 
 def aborted_for_gpu_memory(death: str) -> bool:
     """Tell whether a worker's death is TensorFlow's or XLA's abort after a failed allocation."""
-    return "SIGABRT" in death and bool(_ABORTED.search(death) or _DISGUISED.search(death))
+    return "SIGABRT" in death and bool(
+        _ABORTED.search(death) or _LIBRARY_ALLOCATION_FAILED.search(death)
+    )
 
 
 def gpu_failure_in(text: str) -> str | None:

@@ -117,14 +117,14 @@ class Planner:
         self._models, self._repeats, self._folds = models, repeats, folds
         self._options, self._names_model, self._pack = options, names_model, pack
         hooks = {
-            role: _Taker(f"`{role}`", value, options, leading=int(role == "after"))
+            role: _Signature(f"`{role}`", value, options, leading=int(role == "after"))
             for role, value in arguments.items()
             if callable(value)
         }
-        self._takers = [
+        self._signatures = [
             hooks
             if is_model(model)
-            else {**hooks, "model": _Taker(f"The builder `{name}`", model, options)}
+            else {**hooks, "model": _Signature(f"The builder `{name}`", model, options)}
             for name, model in models
         ]
         self._recipes = [pack(Recipe(model, arguments)) for _, model in models]
@@ -132,10 +132,10 @@ class Planner:
         self._titles: dict[str, int] = {}
 
     def plan(self, points: Sequence[dict[str, Any]]) -> list[PlannedTrial]:
-        everyone = [taker for takers in self._takers for taker in takers.values()]
-        has_builder = any("model" in takers for takers in self._takers)
+        signatures = [each for by_role in self._signatures for each in by_role.values()]
+        has_builder = any("model" in by_role for by_role in self._signatures)
         for name in dict.fromkeys(name for point in points for name in point):
-            _check_is_taken(name, everyone, self._options, has_builder)
+            _check_is_taken(name, signatures, self._options, has_builder)
         packed = [self._pack(point) for point in points]
         values = {id(value): value for point in points for value in point.values()}
         texts = {key: names.brief(value) for key, value in values.items()}
@@ -167,7 +167,9 @@ class Planner:
                 order_seed=seed,
                 recipe=self._recipes[m],
                 params=params,
-                takes={role: each.takes(point, has_fold) for role, each in self._takers[m].items()},
+                takes={
+                    role: each.takes(point, has_fold) for role, each in self._signatures[m].items()
+                },
                 options=options,
                 is_in_place=is_model(model),
                 fold=fold,
@@ -184,7 +186,7 @@ class Planner:
         return free
 
 
-class _Taker:
+class _Signature:
     """The parameters that a user's function takes. `**kwargs` takes all but `fit`'s own."""
 
     def __init__(
@@ -215,16 +217,16 @@ def arguments_for(
     label: str, function: Callable[..., Any], params: Mapping[str, Any], fold: int | None
 ) -> dict[str, Any]:
     """Return the keyword arguments that a trial with these parameters gives to a function."""
-    names = _Taker(label, function, reserved=()).takes(params, has_fold=fold is not None)
+    names = _Signature(label, function, reserved=()).takes(params, has_fold=fold is not None)
     return {name: {"fold": fold, **params}[name] for name in names}
 
 
 def _check_is_taken(
-    name: str, takers: Sequence[_Taker], options: Iterable[str], has_builder: bool
+    name: str, signatures: Sequence[_Signature], options: Iterable[str], has_builder: bool
 ) -> None:
-    if name in options or any(taker.accepts(name) for taker in takers):
+    if name in options or any(signature.accepts(name) for signature in signatures):
         return
-    known = list(dict.fromkeys(name for taker in takers for name in taker.names))
+    known = list(dict.fromkeys(name for signature in signatures for name in signature.names))
     guess = difflib.get_close_matches(str(name), [*known, *options], n=1)
     raise TypeError(
         f"Nobody takes the parameter {name!r}. "

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-_NOISE = re.compile(
+_STARTUP_LOG = re.compile(
     rb"I\d{4} [\d:.]+ |[\d-]{10} [\d:.]+: I "  # Information, in either format of the C++ log.
     rb"|WARNING: All log messages before absl::InitializeLog|To enable the following instructions"
     rb"|.*(Unable to register cu\w+ factory|computation placer already registered|TF-TRT Warning)"
@@ -28,11 +28,11 @@ def filtered() -> Iterator[None]:
             screen = stack.enter_context(open(os.dup(2), "wb"))
 
             @stack.callback
-            def give_back() -> None:
+            def restore() -> None:
                 sys.stderr.flush()
                 os.dup2(screen.fileno(), 2)
                 held.seek(0)
-                screen.writelines(line for line in held if not _NOISE.match(line))
+                screen.writelines(line for line in held if not _STARTUP_LOG.match(line))
 
             os.dup2(held.fileno(), 2)
         yield

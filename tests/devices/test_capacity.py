@@ -9,12 +9,12 @@ import pytest
 
 import manyfit
 from gpus import A100, GIB, MIB, T4
-from manyfit.devices import CONTEXT_BYTES, failure_of, plan, planning, room
+from manyfit.devices import CONTEXT_BYTES, capacity, failure_of, plan, planning
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 
-def seats(*args, **kwargs):
+def workers(*args, **kwargs):
     return "".join(placement.devices[0][-1] for placement in plan(*args, **kwargs))
 
 
@@ -26,7 +26,7 @@ def limits(*args, **kwargs):
 def host(monkeypatch):
     def set_up(cores, memory=2**40):
         monkeypatch.setattr(planning, "usable_cores", lambda: cores)
-        monkeypatch.setattr(room, "available_memory", lambda: (memory, "here"))
+        monkeypatch.setattr(capacity, "available_memory", lambda: (memory, "here"))
 
     return set_up
 
@@ -64,7 +64,7 @@ def test_packing_may_use_the_workers_that_gpus_and_cores_admit(
 ):
     machine(gpus)
     host(cores)
-    assert seats(per_gpu="auto", may_pack=True, **arguments) == expected
+    assert workers(per_gpu="auto", may_pack=True, **arguments) == expected
     assert {p.memory_limit for p in plan(per_gpu="auto", may_pack=True, **arguments)} == {None}
 
 
@@ -73,8 +73,8 @@ def test_packing_stops_at_the_hosts_memory_but_leaves_no_gpu_out(machine, host):
     for memory, expected in ((2400 * MIB, "010"), (100 * MIB, "01")):
         host(16, memory)
         with pytest.warns(UserWarning, match=f"Using {len(expected)} workers instead of 16"):
-            assert seats(per_gpu="auto", may_pack=True) == expected
-    assert seats(per_gpu=2) == seats(4) == "0101"
+            assert workers(per_gpu="auto", may_pack=True) == expected
+    assert workers(per_gpu=2) == workers(4) == "0101"
 
 
 @pytest.mark.parametrize(
@@ -107,8 +107,8 @@ def test_only_free_memory_is_planned_with_and_its_holder_is_named(machine, gpus,
 def test_a_gpu_without_room_is_left_out_but_never_for_the_cpu(machine, gpus, spoil, words):
     spoil(machine(gpus + "t"))
     with pytest.warns(UserWarning, match=f"gpu:0 .*{words}.* not used"):
-        assert seats(per_gpu=2) == "11"
-    assert seats(devices=[1]) == "1"
+        assert workers(per_gpu=2) == "11"
+    assert workers(devices=[1]) == "1"
     with pytest.raises(RuntimeError, match=words):
         manyfit.Pool(devices=[0, 1])
     spoil(machine(gpus))
@@ -119,11 +119,11 @@ def test_a_gpu_without_room_is_left_out_but_never_for_the_cpu(machine, gpus, spo
 def test_a_gpu_gets_no_more_workers_than_it_admits(machine):
     machine("xtt").resize(1, 2 * GIB)
     with pytest.warns(UserWarning, match="workers of `per_gpu`") as caught:
-        assert seats(per_gpu=3) == "012122"
+        assert workers(per_gpu=3) == "012122"
     exclusive, small = (str(warning.message) for warning in caught)
     assert re.search("exclusive mode.* gets 1 of the 3", exclusive)
     assert re.search("2.0 GiB free.* gets 2 of the 3", small)
-    assert seats(7) == "0121222"
+    assert workers(7) == "0121222"
     with pytest.raises(RuntimeError, match="room for 3 of the 4 workers"):
         manyfit.Pool(4, devices=[0, 1])
 
@@ -131,7 +131,7 @@ def test_a_gpu_gets_no_more_workers_than_it_admits(machine):
 def test_under_mps_an_exclusive_gpu_can_be_shared(machine):
     machine("x").run_mps()
     machine.hold(0, 30 * MIB)  # Its server.
-    assert seats(per_gpu=3) == "000"
+    assert workers(per_gpu=3) == "000"
 
 
 def test_workers_on_a_gpu_of_unknown_size_are_told_that_they_have_no_limit(machine):

@@ -14,14 +14,16 @@ _LEADERS = 3
 
 class Ranking(Protocol):
     """The metric by which a run ranks its trials."""
+
     monitor: str
     #: None until a model has shown which way is better.
     mode: str | None
 
 
 @dataclass
-class Running:
+class RunningTrial:
     """The progress of a trial that has started and not ended."""
+
     device: str
     #: None where no end is known.
     epochs: int | None
@@ -30,27 +32,28 @@ class Running:
     epoch: int | None = None
     logs: dict[str, Any] = field(default_factory=dict)
     #: Since `began`: how many epochs ended, and when the first and the last did.
-    seen: int = 0
+    epochs_seen: int = 0
     first_at: float = 0.0
     last_at: float = 0.0
     #: The seconds for an epoch in a member's last generation.
-    earlier_pace: float | None = None
+    earlier_epoch_seconds: float | None = None
 
     @property
-    def pace(self) -> float | None:
+    def epoch_seconds(self) -> float | None:
         """The seconds for an epoch. The first epoch compiles, so it counts only while alone."""
-        if self.seen > 1:
-            return (self.last_at - self.first_at) / (self.seen - 1)
-        return self.first_at - self.began if self.seen else self.earlier_pace
+        if self.epochs_seen > 1:
+            return (self.last_at - self.first_at) / (self.epochs_seen - 1)
+        return self.first_at - self.began if self.epochs_seen else self.earlier_epoch_seconds
 
 
-class Board:
+class RunState:
     """The running, waiting and ended trials of a run, as a live display shows them."""
+
     def __init__(self, trials: int, ranking: Ranking, now: float) -> None:
         self.total, self.ranking, self.began = trials, ranking, now
-        self.running: dict[str, Running] = {}
+        self.running: dict[str, RunningTrial] = {}
         #: Members of a population between two generations.
-        self.resting: dict[str, Running] = {}
+        self.resting: dict[str, RunningTrial] = {}
         #: The number of ended trials by status, with those of earlier calls.
         self.ended: Counter[str] = Counter()
         self.leaders: list[Trial] = []
@@ -75,40 +78,40 @@ class Board:
         """True between two generations, when the user's own code may be running."""
         return bool(self.resting) and not self.running
 
-    def see(self, event: progress.Progress, now: float) -> None:
+    def update(self, event: progress.Progress, now: float) -> None:
         match event:
             case progress.EpochEnded(name, epoch, logs) if name in self.running:
                 trial = self.running[name]
                 trial.epoch, trial.logs, trial.last_at = epoch, logs, now
-                trial.first_at = trial.first_at if trial.seen else now
-                trial.seen += 1
+                trial.first_at = trial.first_at if trial.epochs_seen else now
+                trial.epochs_seen += 1
                 self._epochs_done += 1
             case progress.TrialsAdded(epochs, kept):
                 self._added += len(epochs) + len(kept)
                 self.total = max(self.total, self._added)
-                self._is_open_ended |= not all(map(known, epochs.values()))
+                self._is_open_ended |= not all(map(known_epochs, epochs.values()))
                 self._planned += len(epochs)
                 self._epochs_planned += sum(epochs.values())
                 for name, count in epochs.items():
-                    self._wait(name, count)
+                    self._set_waiting(name, count)
                 for earlier in kept:
                     self._count(earlier)
             case progress.WorkerStarted() if not self.has_workers:
                 self.has_workers, self._working_since = True, now
             case progress.TrialStarted(name, device, epochs):
-                self._wait(name, 0)
-                trial = Running(device, known(epochs), now)
+                self._set_waiting(name, 0)
+                trial = RunningTrial(device, known_epochs(epochs), now)
                 if before := self.resting.pop(name, None):
                     trial.epoch, trial.logs = before.epoch, before.logs
-                    trial.earlier_pace = before.pace
+                    trial.earlier_epoch_seconds = before.epoch_seconds
                 self.running[name] = trial
             case progress.TrialRested(name) if name in self.running:
                 self.resting[name] = self.running.pop(name)
             case progress.TrialPostponed(name) if name in self.running:
                 trial = self.running.pop(name)
-                self._wait(name, max((trial.epochs or 0) - (trial.epoch or 0), 0))
+                self._set_waiting(name, max((trial.epochs or 0) - (trial.epoch or 0), 0))
             case progress.TrialEnded(ended):
-                self._wait(ended.name, 0)
+                self._set_waiting(ended.name, 0)
                 self.resting.pop(ended.name, None)
                 if last := self.running.pop(ended.name, None):
                     self._epochs_used += last.epoch or 0
@@ -120,7 +123,11 @@ class Board:
         if self._is_open_ended or not self._epochs_done:
             return None
         ahead = [(t, max((t.epochs or 0) - (t.epoch or 0), 0)) for t in self.running.values()]
-        own = [max(left * t.pace - (now - t.last_at), 0) for t, left in ahead if t.pace is not None]
+        own = [
+            max(left * t.epoch_seconds - (now - t.last_at), 0)
+            for t, left in ahead
+            if t.epoch_seconds is not None
+        ]
         to_come = (self.total - self._added) * self._epochs_planned / max(self._planned, 1)
         share = self._epochs_used / self._epochs_allowed if self._epochs_used else 1.0
         waiting = (self._epochs_waiting + to_come) * share
@@ -129,7 +136,7 @@ class Board:
         each = (now - self._working_since) / self._epochs_done
         return max([(waiting + share * sum(left for _, left in ahead)) * each, *own])
 
-    def _wait(self, name: str, epochs: int) -> None:
+    def _set_waiting(self, name: str, epochs: int) -> None:
         self._epochs_waiting += epochs - self._waiting.pop(name, 0)
         if epochs:
             self._waiting[name] = epochs
@@ -140,11 +147,11 @@ class Board:
             self.leaders = ranked([*self.leaders, trial], self.ranking.mode)[:_LEADERS]
 
 
-def known(epochs: int) -> int | None:
+def known_epochs(epochs: int) -> int | None:
     """Return the number of epochs, or None if the trial has no known end."""
     return epochs if 0 < epochs < progress.ENDLESS else None
 
 
-def position(epoch: int | None, epochs: int | None) -> str:
+def format_epoch(epoch: int | None, epochs: int | None) -> str:
     done = "-" if epoch is None else str(epoch)
     return done if epochs is None else f"{done}/{epochs}"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from manyfit.devices import nvml
 
 
-class Load(NamedTuple):
+class Utilization(NamedTuple):
     """How busy a device is, and its memory in bytes. A figure that it does not tell is None."""
 
     percent: float | None = None
@@ -18,7 +18,7 @@ class Load(NamedTuple):
 
 
 @contextlib.contextmanager
-def measuring(uuids: Mapping[str, str]) -> Iterator[Callable[[], dict[str, Load]]]:
+def measuring(uuids: Mapping[str, str]) -> Iterator[Callable[[], dict[str, Utilization]]]:
     """Yield a function that measures "cpu" and these GPUs. It may wait for the driver."""
     import psutil
 
@@ -27,13 +27,13 @@ def measuring(uuids: Mapping[str, str]) -> Iterator[Callable[[], dict[str, Load]
         with contextlib.suppress(OSError):
             psutil.cpu_percent()  # Each call tells of the time since the last.
 
-        def read() -> dict[str, Load]:
+        def read() -> dict[str, Utilization]:
             found = {name: handles[uuid] for name, uuid in uuids.items() if uuid in handles}
             loads = {name: _of_gpu(library, handle) for name, handle in found.items()}
             with contextlib.suppress(OSError):
                 memory = psutil.virtual_memory()
                 used = memory.total - memory.available
-                loads["cpu"] = Load(psutil.cpu_percent(), used, memory.total)
+                loads["cpu"] = Utilization(psutil.cpu_percent(), used, memory.total)
             return loads
 
         yield read
@@ -43,13 +43,17 @@ def _open(stack: contextlib.ExitStack) -> tuple[Any, dict[str, Any]]:
     import pynvml
 
     try:
-        return pynvml, nvml._handles(stack.enter_context(nvml._session()))
+        return pynvml, nvml.handles_by_uuid(stack.enter_context(nvml.session()))
     except pynvml.NVMLError:
         return None, {}
 
 
-def _of_gpu(library: Any, handle: Any) -> Load:
-    rates = nvml._ask(library, library.nvmlDeviceGetUtilizationRates, handle)
-    memory = nvml._ask(library, library.nvmlDeviceGetMemoryInfo, handle)
+def _of_gpu(library: Any, handle: Any) -> Utilization:
+    rates = nvml.try_query(library, library.nvmlDeviceGetUtilizationRates, handle)
+    memory = nvml.try_query(library, library.nvmlDeviceGetMemoryInfo, handle)
     percent = None if rates is None else rates.gpu
-    return Load(percent, memory.used, memory.total) if memory and memory.total else Load(percent)
+    return (
+        Utilization(percent, memory.used, memory.total)
+        if memory and memory.total
+        else Utilization(percent)
+    )

@@ -4,36 +4,35 @@ A task may hold the GIL for good or ignore signals, so no thread beside it can b
 that. On Windows the caller's job object does it. Elsewhere the new interpreter, still bare and
 without threads, splits in two:
 
-    caller -- keeper -- worker -- whatever the task starts
+    caller -- supervisor -- worker -- whatever the task starts
 
-The keeper only waits. When the worker ends, the caller ends, or the caller sends SIGTERM, it kills
-all that is below it and reports how the worker ended.
+The supervisor only waits. When the worker ends, the caller ends, or the caller sends SIGTERM, it
+kills all that is below it and reports how the worker ended.
 """
 
 from __future__ import annotations
 
 import os
 import sys
+from contextlib import suppress
+from types import FrameType
+from typing import TYPE_CHECKING, NoReturn
 
-TYPE_CHECKING = False  # `typing` would be loaded into every keeper.
 if TYPE_CHECKING:
-    from types import FrameType
-    from typing import NoReturn
-
     from manyfit.system.process.link import Link
 
 if sys.platform == "win32":
 
-    def attach(incoming: int, outgoing: int, mark: int) -> Link:
+    def attach(incoming: int, outgoing: int, counter: int) -> Link:
         """Return the link to the caller, from the handles that it passed."""
         import msvcrt
 
         from manyfit.system.process import bookmark
         from manyfit.system.process.link import NativeLink
 
-        for handle in (incoming, outgoing, mark):
+        for handle in (incoming, outgoing, counter):
             os.set_handle_inheritable(handle, False)
-        bookmark.adopt(msvcrt.open_osfhandle(mark, os.O_RDONLY | os.O_NOINHERIT))
+        bookmark.adopt(msvcrt.open_osfhandle(counter, os.O_RDONLY | os.O_NOINHERIT))
         return NativeLink(
             msvcrt.open_osfhandle(incoming, os.O_RDONLY | os.O_NOINHERIT),
             msvcrt.open_osfhandle(outgoing, os.O_WRONLY | os.O_NOINHERIT),
@@ -47,13 +46,13 @@ else:
     _PR_SET_PDEATHSIG = 1
     _PR_SET_CHILD_SUBREAPER = 36
     _CHECK_CALLER_EVERY = 0.25
-    # This is enough for multiprocessing's resource tracker to unlink what a task's children left behind.
+    # In this time, multiprocessing's resource tracker unlinks what a task's children left behind.
     _GRACE_FOR_ORPHANS = 0.3
-    _ALREADY_KEPT = "MANYFIT_KEPT"
+    _HAS_SUPERVISOR = "MANYFIT_HAS_SUPERVISOR"
 
-    def attach(caller: int, link: int, report: int, mark: int) -> Link:
-        """Split off the keeper, and return in the worker with its link to the caller."""
-        if not os.environ.pop(_ALREADY_KEPT, None):
+    def attach(caller: int, link: int, report: int, counter: int) -> Link:
+        """Split off the supervisor, and return in the worker with its link to the caller."""
+        if not os.environ.pop(_HAS_SUPERVISOR, None):
             _split(caller, link, report)
 
         import socket
@@ -62,8 +61,8 @@ else:
         from manyfit.system.process.link import NativeLink
 
         os.set_inheritable(link, False)
-        os.set_inheritable(mark, False)
-        bookmark.adopt(mark)
+        os.set_inheritable(counter, False)
+        bookmark.adopt(counter)
         attached = NativeLink(socket.socket(fileno=link))
         # A forked child must neither answer for the worker nor hide its death by holding the link.
         os.register_at_fork(after_in_child=attached.close)
@@ -75,22 +74,23 @@ else:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If ignored, there is no status to wait for.
         signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGTERM])
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-        keeper = os.getpid()
+        supervisor = os.getpid()
         if worker := os.fork():
             os.close(link)
-            _keep(worker, caller, report)
+            _supervise(worker, caller, report)
 
         os.close(report)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != keeper:
+        if os.getppid() != supervisor:
             os._exit(1)
         if sys.platform == "darwin":
             # Apple's frameworks refuse to run in a forked process that has not called exec.
-            os.execve(sys.executable, sys.orig_argv, {**os.environ, _ALREADY_KEPT: "1"})
+            os.execve(sys.executable, sys.orig_argv, {**os.environ, _HAS_SUPERVISOR: "1"})
 
-    def _keep(worker: int, caller: int, report: int) -> NoReturn:
+    def _supervise(worker: int, caller: int, report: int) -> NoReturn:
         """Wait for the worker to end, end its descendants, and report its status to the caller."""
+
         def on_signal(number: int, frame: FrameType | None) -> None:
             # The caller's end of a pipe would not do: any fork of the caller keeps it open.
             if number == signal.SIGTERM or os.getppid() != caller:
@@ -145,10 +145,8 @@ else:
         return children
 
     def _send(pid: int, number: int) -> None:
-        try:  # noqa: SIM105 - `contextlib` would be loaded into every keeper.
+        with suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
-        except (ProcessLookupError, PermissionError):
-            pass
 
     def _prctl(option: int, value: int) -> None:
         if sys.platform == "linux":

@@ -42,15 +42,15 @@ class _Worker:
     busy: float = 0.0
 
 
-class Summary:
+class TimeBreakdown:
     def __init__(self, now: float) -> None:
         self._began = now
         self._workers: dict[int, _Worker] = {}
-        self._places: dict[str, _Worker] = {}
+        self._worker_of: dict[str, _Worker] = {}
         #: Why trials ran Keras's own loop.
         self._reasons: Counter[str] = Counter()
 
-    def see(self, event: progress.Progress, now: float) -> None:
+    def update(self, event: progress.Progress, now: float) -> None:
         match event:
             case progress.WorkerStarted(number, _, seconds):
                 self._began = min(self._began, now - seconds)
@@ -60,7 +60,7 @@ class Summary:
                     self._workers[number].spent[activity] += seconds
             case progress.TrialStarted(name, _, _, number) if number in self._workers:
                 self._leave(name, now)
-                worker = self._places[name] = self._workers[number]
+                worker = self._worker_of[name] = self._workers[number]
                 worker.busy_since = worker.busy_since if worker.trials else now
                 worker.trials += 1
             case progress.TrialRested(name) | progress.TrialPostponed(name):
@@ -111,6 +111,6 @@ class Summary:
         return f"{cause} It pays for Python at each step, so a larger `batch_size` helps."
 
     def _leave(self, name: str, now: float) -> None:
-        if worker := self._places.pop(name, None):
+        if worker := self._worker_of.pop(name, None):
             worker.trials -= 1
             worker.busy += 0.0 if worker.trials else now - worker.busy_since

@@ -1,22 +1,14 @@
 """A worker's second counts once."""
 
 import threading
-from types import SimpleNamespace
 
-import pytest
-
-from manyfit.system import stopwatch
+from manyfit.system.stopwatch import Stopwatch
 
 
-@pytest.fixture
-def wait(monkeypatch):
-    now = [0.0]
-    stopwatch.take_seconds()
-    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-    return lambda seconds: now.append(now.pop() + seconds)
+def test_a_second_counts_for_the_innermost_block_and_input_on_any_thread():
+    waits = []
+    stopwatch, wait = Stopwatch(clock=lambda: sum(waits)), waits.append
 
-
-def test_a_second_counts_for_the_innermost_block_and_input_on_any_thread(wait):
     def fetch():
         with stopwatch.spending("input"):
             wait(4)
