@@ -1,4 +1,4 @@
-"""How the command ends, and how it prints."""
+"""The command's exit codes, and the functions with which it prints and fails."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import typer
 from manyfit.runs.text import printable
 
 
-class Code(enum.IntEnum):
+class ExitCode(enum.IntEnum):
     SOME_FAILED = 1
     BAD_USAGE = 2
     #: The machine is the cause: a full disk, a directory in use, no GPU with room, no Keras.
@@ -19,13 +19,13 @@ class Code(enum.IntEnum):
     INTERRUPTED = 130
 
 
-def leave(code: Code, message: str) -> NoReturn:
-    say(f"Error: {message}", sys.stderr)
+def fail(code: ExitCode, message: str) -> NoReturn:
+    print_escaped(f"Error: {message}", sys.stderr)
     raise typer.Exit(int(code))
 
 
-def say(text: str, stream: TextIO | None = None) -> None:
-    """Print text that a terminal must not obey, and of which its encoding may lack a character."""
+def print_escaped(text: str, stream: TextIO | None = None) -> None:
+    """Print text, escaping control characters and characters that the encoding lacks."""
     stream = stream or sys.stdout
     text, encoding = "\n".join(map(printable, text.split("\n"))), stream.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)

@@ -1,4 +1,4 @@
-"""What `manyfit show` prints."""
+"""Formats a run as text, JSON or CSV, for `manyfit show`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from manyfit.runs.journal import Unfinished
 from manyfit.runs.names import describe
 from manyfit.runs.overview import Overview
 from manyfit.runs.results import rows_of
-from manyfit.runs.table import ROWS, Table
+from manyfit.runs.table import ROWS, TextTable
 from manyfit.runs.text import format_metrics, headline, printable
 
 _TRIAL_FIELDS = (
@@ -34,7 +34,7 @@ def as_text(overview: Overview, everything: bool, by_trial: bool) -> str:
         rows = [_progress_row(overview, *item) for item in unfinished[:most]]
         note = f"and {len(unfinished) - len(rows):,} more" * (len(rows) < len(unfinished))
         header = ["unfinished", "state", "device", "epoch", "metrics"]
-        parts.append(Table(header, rows, note).as_text())
+        parts.append(TextTable(header, rows, note).as_text())
     return "\n\n".join(parts)
 
 
@@ -88,7 +88,7 @@ def _fields(record: object, names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """As JSON that every parser reads, in which NaN and infinity are null."""
+    """Convert a value to JSON that every parser reads, in which NaN and infinity are null."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if value is None or isinstance(value, int | str):
@@ -103,7 +103,7 @@ def _plain(value: Any) -> Any:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet runs text that begins as a formula does, unless an apostrophe leads it."""
+    """Convert a value to a cell that a spreadsheet will not run as a formula."""
     if value is None or isinstance(value, Real):
         return value
     value = value.tolist() if isinstance(value, np.ndarray) else value

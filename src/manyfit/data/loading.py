@@ -1,4 +1,4 @@
-"""`load`: the arrays of a file, read straight into shared memory."""
+"""`manyfit.load`, which reads the arrays of a file straight into shared memory."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, overload
 
 from numpy.typing import NDArray
 
-from manyfit.data.readers.stored import Contents, Stored, Unreadable
+from manyfit.data.readers.stored import FileContents, StoredArray, Unreadable
 
 _NAMES_SHOWN = 20
 
@@ -28,12 +28,13 @@ def load(path: str | os.PathLike[str], *names: str) -> NDArray[Any] | tuple[NDAr
         images = manyfit.load("train-images-idx3-ubyte.gz")
         low, high = manyfit.load("data.h5", "LOW", "HIGH")
 
-    The file may be HDF5, MATLAB, npy, npz or IDX, whatever it is called. The arrays are as those
-    of `manyfit.share`. One that is too large for memory is mapped from disk, and is read-only.
+    The file may be HDF5, MATLAB, npy, npz or IDX, whatever it is called. The arrays behave like
+    those of `manyfit.share`. An array that is too large for memory is mapped from disk, and is
+    read-only.
 
     Args:
-        path: The file.
-        names: Which arrays, such as `"train/x"`. A file that holds only one needs no name.
+        path: The file to read.
+        names: The arrays to read, such as `"train/x"`. A file with only one array needs no name.
 
     Returns:
         The array or, for several names, a tuple of them.
@@ -43,7 +44,7 @@ def load(path: str | os.PathLike[str], *names: str) -> NDArray[Any] | tuple[NDAr
         ValueError: The file is damaged, or holds something other than arrays.
         MemoryError: Neither memory nor the disk has room.
     """
-    from manyfit.data.placing import bring_in
+    from manyfit.data.memory_or_disk import read_arrays
     from manyfit.data.readers.formats import opened
 
     if not isinstance(path, str | bytes | os.PathLike):
@@ -57,15 +58,15 @@ def load(path: str | os.PathLike[str], *names: str) -> NDArray[Any] | tuple[NDAr
             "`load(path, 'x', 'y')`."
         )
     file = os.path.expanduser(os.fsdecode(path))
-    with _blaming(file), opened(file) as contents:
+    with _naming_file(file), opened(file) as contents:
         stored = [_find(contents, name, file) for name in names or [_only_name(contents)]]
-        arrays = bring_in(stored, os.path.basename(file))
+        arrays = read_arrays(stored, os.path.basename(file))
     return arrays[0] if len(arrays) == 1 else tuple(arrays)
 
 
 def load_dataset(dataset: Any) -> NDArray[Any]:
-    """An open `h5py.Dataset`, shared."""
-    from manyfit.data.placing import bring_in
+    """Read an open `h5py.Dataset` into a shared array."""
+    from manyfit.data.memory_or_disk import read_arrays
     from manyfit.data.readers.hdf5 import describe
 
     if not dataset:
@@ -74,8 +75,8 @@ def load_dataset(dataset: Any) -> NDArray[Any]:
             "that opens it, or read it with `manyfit.load(path, name)`."
         )
     file = dataset.file.filename
-    with _blaming(file):
-        return bring_in([describe(dataset)], os.path.basename(file))[0]
+    with _naming_file(file):
+        return read_arrays([describe(dataset)], os.path.basename(file))[0]
 
 
 class _NoSuchArray(KeyError):
@@ -83,7 +84,7 @@ class _NoSuchArray(KeyError):
         return str(self.args[0])  # A KeyError's own would put the message in quotes.
 
 
-def _only_name(contents: Contents) -> str:
+def _only_name(contents: FileContents) -> str:
     names = contents.names()
     if not names:
         raise Unreadable("it holds no arrays.")
@@ -95,7 +96,7 @@ def _only_name(contents: Contents) -> str:
     return names[0]
 
 
-def _find(contents: Contents, name: str, file: str) -> Stored:
+def _find(contents: FileContents, name: str, file: str) -> StoredArray:
     if stored := contents.find(name):
         return stored
     names = contents.names()
@@ -117,7 +118,7 @@ def _listing(names: list[str]) -> str:
 
 
 @contextlib.contextmanager
-def _blaming(file: str) -> Iterator[None]:
+def _naming_file(file: str) -> Iterator[None]:
     """Name the file in every error. On damage, libraries raise nearly anything."""
     try:
         yield

@@ -1,4 +1,4 @@
-"""Which file some data comes from, and whether that file is still the same."""
+"""Identifies the file that data comes from, and tells whether that file is still the same."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class SourceFile(NamedTuple):
         )
 
     def version(self) -> str:
-        """Differs after any change to the file.
+        """Return a digest that differs after any change to the file.
 
         A program can set the modification time back, but not `st_ctime`. On Windows that is the
         time of creation, so there the file's two ends have to tell.
@@ -44,7 +44,7 @@ class SourceFile(NamedTuple):
             digest.update(file.read(_SAMPLE_BYTES))
         return digest.hexdigest()
 
-    def settle(self) -> None:
+    def wait_for_next_timestamp(self) -> None:
         """Wait until a further write would get a later time stamp. Some disks count in seconds."""
         tick = 2.0 if self.status.st_mtime_ns % 10**9 == 0 else 0.05
         age = time.time() - max(self.status.st_mtime, self.status.st_ctime)

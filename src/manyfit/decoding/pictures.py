@@ -1,4 +1,4 @@
-"""`manyfit.images`."""
+"""`manyfit.images`, which has workers decode image files into one shared array."""
 
 from __future__ import annotations
 
@@ -14,28 +14,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyfit.data import allocate, share
-from manyfit.data.progress_bar import Bar
+from manyfit.data.progress_bar import ProgressBar
 from manyfit.decoding import classes
-from manyfit.decoding.catalog import Catalog, Path, catalog_of
+from manyfit.decoding.catalog import AnyPath, Catalog, catalog_of
 from manyfit.pool import Pool
 from manyfit.system.process.usage import usable_cores
 
 _CHANNELS = {"grayscale": 1, "rgb": 3, "rgba": 4}
-#: About a tenth of a second of photos: the workers end together, and a task's cost is slight.
+#: So many photos take a tenth of a second: the workers end together, and a task costs little.
 _FILES_PER_TASK = 64
 
 
 class Images(tuple[NDArray[np.uint8], Any]):
-    """The pair `(x, y)`, with the attributes that Keras gives its data set of images."""
+    """The pair `(x, y)` that `images` returns, with the attributes of Keras's image data sets."""
 
-    #: The name of each class number; None if the labels came as numbers, or there are none.
+    #: The name of each class, by its number. It is None if the labels are numbers or absent.
     class_names: list[str] | None
-    #: The file of each row.
+    #: The path of the file that each row came from.
     file_paths: list[str]
 
 
 def images(
-    folder_or_paths: Path | Iterable[Path],
+    folder_or_paths: AnyPath | Iterable[AnyPath],
     labels: Any = None,
     *,
     size: int | tuple[int, int],
@@ -48,20 +48,22 @@ def images(
 
     Args:
         folder_or_paths: A folder with a subfolder for each class, or a list of image files.
-        labels: A number, a row of numbers or a class's name for each file.
-        size: `(height, width)`, or one number for both. Resizing is TensorFlow's bilinear.
-        color_mode: As in Keras: one, three or four channels.
+        labels: The label of each file, which is a number, a row of numbers or a class's name.
+        size: The `(height, width)` to resize to, or one number for both. Resizing is bilinear, as
+            in TensorFlow.
+        color_mode: Whether the images get one, three or four channels, as in Keras.
         class_names: The classes in the order of their numbers. By default they are sorted.
         shuffle: Whether rows get a fixed random order in which each class is spread evenly, as
-            `validation_split` needs. By default only if the labels come from class folders.
-        skip_damaged: Leave out the files that cannot be decoded, with a warning.
+            `validation_split` needs. By default, only images from class folders are shuffled.
+        skip_damaged: Whether to leave out the files that cannot be decoded, with a warning.
 
     Returns:
-        `(x, y)`: uint8 pixels of shape `(images, height, width, channels)`, and the labels, or
-        None without any. The pair also has `class_names` and `file_paths`.
+        The pair `(x, y)`. `x` holds uint8 pixels of shape `(images, height, width, channels)`, and
+        `y` holds the labels, or is None without any. The pair also has `class_names` and
+        `file_paths`.
 
     Raises:
-        ValueError: Some files cannot be decoded. It names them all.
+        ValueError: Some files cannot be decoded. The message names them all.
     """
     if color_mode not in _CHANNELS:
         raise ValueError(f"`color_mode` must be one of {list(_CHANNELS)}, not {color_mode!r}.")
@@ -73,16 +75,18 @@ def images(
     for note in notes:
         warnings.warn(note, stacklevel=2)
 
-    x, faults = _decode(catalog.paths, shape)
-    if faults:
-        lines = sorted(f"\n  {catalog.paths[row]}: {fault}" for row, fault in faults.items())
-        report = f"{len(faults)} of {len(x)} images cannot be read:{''.join(lines)}\n"
-        if len(faults) == len(x):
+    x, errors = _decode(catalog.paths, shape)
+    if errors:
+        lines = sorted(
+            f"\n  {catalog.paths[row]}: {error_text}" for row, error_text in errors.items()
+        )
+        report = f"{len(errors)} of {len(x)} images cannot be read:{''.join(lines)}\n"
+        if len(errors) == len(x):
             raise ValueError(f"{report}Check the paths, and that the files are whole.")
         if not skip_damaged:
             raise ValueError(f"{report}Replace them, or pass `skip_damaged=True`.")
         warnings.warn(f"{report}They are left out.", stacklevel=2)
-        x, catalog = _without(list(faults), x, catalog)
+        x, catalog = _without(list(errors), x, catalog)
 
     result = Images((x, None if catalog.labels is None else share(catalog.labels)))
     result.class_names, result.file_paths = catalog.class_names, catalog.paths
@@ -97,16 +101,18 @@ def _decode(paths: list[str], shape: tuple[int, ...]) -> tuple[NDArray[np.uint8]
         x = allocate((len(paths), *shape), np.uint8)
         parts = [slice(s, s + _FILES_PER_TASK) for s in range(0, len(paths), _FILES_PER_TASK)]
         done = pool.imap(_fill, [(x[part], paths[part]) for part in parts])
-        faults = {}
-        with contextlib.closing(Bar(f"{len(x):,} images", x.nbytes)) as bar:
+        errors = {}
+        with contextlib.closing(ProgressBar(f"{len(x):,} images", x.nbytes)) as bar:
             for part, found in zip(parts, done, strict=True):
-                faults.update({part.start + index: fault for index, fault in found.items()})
+                errors.update(
+                    {part.start + index: error_text for index, error_text in found.items()}
+                )
                 bar.advance(x[part].nbytes)
-    return x, faults
+    return x, errors
 
 
 def _fill(task: tuple[NDArray[np.uint8], list[str]]) -> dict[int, str]:
-    from manyfit.decoding import pixels  # Here, since Pillow is optional.
+    from manyfit.decoding import pixels  # That module needs Pillow, which is optional.
 
     return pixels.fill(*task)
 
@@ -114,7 +120,7 @@ def _fill(task: tuple[NDArray[np.uint8], list[str]]) -> dict[int, str]:
 def _without(
     rows: list[int], x: NDArray[np.uint8], catalog: Catalog
 ) -> tuple[NDArray[np.uint8], Catalog]:
-    """Close the gaps in place, since there may be no room for a copy."""
+    """Remove rows by closing the gaps in place, since there may be no room for a copy."""
     kept = np.delete(np.arange(len(x)), rows)
     for row in range(min(rows), len(kept)):
         x[row] = x[kept[row]]

@@ -1,4 +1,4 @@
-"""TIFF files, decoded to the same pixels as any other format would give.
+"""Decodes TIFF files to the same pixels as any other format would give.
 
 Pillow turns a TIFF image by its orientation tag, in a way that depends on Pillow's version, and
 misreads some signed and inverted samples. So Pillow gets a copy of the file without those tags,
@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 from PIL import Image, TiffImagePlugin
+
+from manyfit.decoding import patches
 
 SIGNATURES = tuple(TiffImagePlugin.PREFIXES)
 
@@ -47,7 +49,6 @@ def decode(data: bytes) -> Any:
         changes[_PLANAR] = None
     has_planes = samples > 1 and directory.get(_PLANAR, 1) == (_SEPARATE_PLANES,)
     try:
-        # Without libtiff, Pillow takes separate planes to have 8 bits.
         image = _open(directory.file_with(changes), with_libtiff=has_planes and bits > 8)
     except Image.UnidentifiedImageError:
         raise ValueError(
@@ -62,11 +63,8 @@ def decode(data: bytes) -> Any:
 
 
 def _open(data: bytes, *, with_libtiff: bool) -> Any:
-    before, TiffImagePlugin.READ_LIBTIFF = TiffImagePlugin.READ_LIBTIFF, with_libtiff
-    try:
+    with patches.READ_LIBTIFF.applied(lambda stock: with_libtiff):
         return Image.open(io.BytesIO(data), formats=["TIFF"])
-    finally:
-        TiffImagePlugin.READ_LIBTIFF = before
 
 
 class _Directory:

@@ -1,4 +1,4 @@
-"""A ranking as plain text and as HTML."""
+"""Lays out a ranking as plain text and as HTML."""
 
 from __future__ import annotations
 
@@ -32,18 +32,18 @@ _USUAL_OUTCOME = len("stopped: pruned")
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     #: A line below the rows.
     note: str = ""
     #: The columns that a narrow terminal goes without, the last one first.
-    spare: Sequence[int] = ()
+    optional_columns: Sequence[int] = ()
 
     def as_text(self) -> str:
         rows = [_shortened(map(printable, row)) for row in [self.header, *self.rows]]
         widths = {n: max(map(_width, cells)) for n, cells in enumerate(zip(*rows, strict=True))}
-        for column in reversed(self.spare):
+        for column in reversed(self.optional_columns):
             *others, last = widths.values()
             if sum(others) + 2 * len(others) + min(last, _USUAL_OUTCOME) > _room():
                 del widths[column]
@@ -51,7 +51,7 @@ class Table:
         return "\n".join([*lines, printable(self.note)] if self.note else lines)
 
     def as_html(self) -> str:
-        """Bare, so that it takes the notebook's theme."""
+        """Return the table as HTML without colours, so that it takes the notebook's theme."""
 
         def line(tag: str, cells: Sequence[str]) -> str:
             opening = f'<{tag} style="text-align:left">'
@@ -67,8 +67,8 @@ class Table:
         )
 
 
-def table_of_trials(in_order: Sequence[Trial], monitor: str, most: int | None) -> Table:
-    """`in_order` has the best first, and those that cannot be ranked last."""
+def table_of_trials(in_order: Sequence[Trial], monitor: str, most: int | None) -> TextTable:
+    """Return the table of trials that are given best first, and unranked ones last."""
     columns = metric_names(in_order, monitor)[:_MOST_METRICS]
     ranks = sum(map(can_rank, in_order))
     rows = []
@@ -80,10 +80,10 @@ def table_of_trials(in_order: Sequence[Trial], monitor: str, most: int | None) -
         rows.append([rank, _fitting(trial), *cells, outcome(trial)])
     note = f"{len(rows)} of {len(in_order):,} trials are shown. In all: {tally(in_order)}."
     header = ["rank", "trial", *columns, "status"]
-    return Table(header, rows, note * (len(rows) < len(in_order)), range(3, len(header) - 1))
+    return TextTable(header, rows, note * (len(rows) < len(in_order)), range(3, len(header) - 1))
 
 
-def table_of_points(points: Sequence[Summary], monitor: str, most: int | None) -> Table:
+def table_of_points(points: Sequence[Summary], monitor: str, most: int | None) -> TextTable:
     trials = [trial for point in points for trial in point.trials]
     columns = metric_names(trials, monitor)[1 : _MOST_METRICS - 1]
     ranks = sum(point.mean is not None for point in points)
@@ -99,11 +99,11 @@ def table_of_points(points: Sequence[Summary], monitor: str, most: int | None) -
     if len(rows) < len(points):
         note += f" {len(rows)} of {len(points):,} points are shown. In all: {tally(trials)}."
     header = ["rank", "point", monitor, "std", *columns, "trials"]
-    return Table(header, rows, note, range(4, len(header) - 1))
+    return TextTable(header, rows, note, range(4, len(header) - 1))
 
 
 def metric_names(trials: Iterable[Trial], monitor: str) -> list[str]:
-    """Those that are numbers, the most telling first."""
+    """List the metrics that are numbers, the most telling first."""
     names = {name for trial in trials for name in numbers_in(trial.metrics)}
     return [monitor, *sorted(names - {monitor}, key=_interest)]
 
@@ -113,7 +113,7 @@ def _room() -> int:
 
 
 def _shown(ranks: int, total: int, most: int | None) -> list[int]:
-    """The best, and some of those without a rank, so that a long table hides no failure."""
+    """Return the rows to show: the best, and some unranked ones, so that no failure is hidden."""
     if most is None or total <= most:
         return list(range(total))
     best = min(ranks, most - min(total - ranks, _UNRANKED_ROWS, most // 4))
@@ -133,7 +133,7 @@ def _interest(name: str) -> tuple[bool, bool, str]:
 
 
 def _shortened(cells: Iterable[str]) -> list[str]:
-    """Names differ at their ends, so they lose their middles. The last cell is a sentence."""
+    """Shorten a row's cells. Names lose their middles, and the last cell, a sentence, its end."""
     *others, last = cells
     others = [c if len(c) <= _WIDEST_CELL else _cut(c, _WIDEST_CELL - 20) + c[-20:] for c in others]
     return [*others, _cut(last, _WIDEST_CELL)]

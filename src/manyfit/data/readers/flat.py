@@ -1,4 +1,4 @@
-"""Arrays whose bytes follow one another, in a file or in a compressed stream."""
+"""Reads arrays whose bytes follow one another, in a file or in a compressed stream."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from manyfit.data.readers.stored import Advance, Stored, Unreadable
+from manyfit.data.readers.stored import Advance, StoredArray, Unreadable
 from manyfit.data.source_file import SourceFile
-from manyfit.data.stretches import in_stretches
+from manyfit.data.threaded_ranges import for_each_range
 
 #: Deflate packs no tighter than this, so a larger claim is false.
 BEST_COMPRESSION = 1032
@@ -18,7 +18,7 @@ _PIECE_BYTES = 2**20
 
 
 class FlatLayout(NamedTuple):
-    """What a header claims. For Fortran order, `shape` is that of the transpose."""
+    """The shape and dtype that a header claims. In Fortran order, `shape` is the transpose's."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -49,27 +49,31 @@ class FlatLayout(NamedTuple):
         )
 
 
-def in_file(name: str, layout: FlatLayout, origin: SourceFile, offset: int) -> Stored:
-    """An array that lies in a file as it is. Several threads read it."""
+def in_file(name: str, layout: FlatLayout, source_file: SourceFile, offset: int) -> StoredArray:
+    """Describe an array that lies uncompressed in a file. Several threads will read it."""
 
     def fill(out: NDArray[Any], advance: Advance) -> None:
         data = _bytes_of(out)
 
         def read(start: int, length: int) -> None:
-            with open(origin.path, "rb", buffering=0) as file:
+            with open(source_file.path, "rb", buffering=0) as file:
                 file.seek(offset + start)
                 _read_into(file, data[start : start + length])
             _swap(data[start : start + length], layout)
 
-        in_stretches(len(data), read, advance)
+        for_each_range(len(data), read, advance)
 
     can_be_mapped = not layout.needs_swap and offset % layout.dtype.alignment == 0
     where = offset if can_be_mapped else None
-    return Stored(name, layout.shape, _dtype(layout), fill, origin, where, layout.is_transposed)
+    return StoredArray(
+        name, layout.shape, _dtype(layout), fill, source_file, where, layout.is_transposed
+    )
 
 
-def in_stream(name: str, layout: FlatLayout, origin: SourceFile, stream: IO[bytes]) -> Stored:
-    """An array that is the rest of a stream."""
+def in_stream(
+    name: str, layout: FlatLayout, source_file: SourceFile, stream: IO[bytes]
+) -> StoredArray:
+    """Describe an array that is the rest of a stream."""
 
     def fill(out: NDArray[Any], advance: Advance) -> None:
         data = _bytes_of(out)
@@ -80,11 +84,13 @@ def in_stream(name: str, layout: FlatLayout, origin: SourceFile, stream: IO[byte
             advance(len(piece))
         layout.require(len(data) + count_rest(stream))  # At its end a stream tests its checksum.
 
-    return Stored(name, layout.shape, _dtype(layout), fill, origin, None, layout.is_transposed)
+    return StoredArray(
+        name, layout.shape, _dtype(layout), fill, source_file, None, layout.is_transposed
+    )
 
 
 def count_rest(stream: IO[bytes]) -> int:
-    """How many bytes are left. The stream stays where it is."""
+    """Count the bytes that are left in a stream, and keep the stream's position."""
     start = stream.tell()
     count = sum(map(len, iter(lambda: stream.read(_PIECE_BYTES), b"")))
     if count:

@@ -14,7 +14,7 @@ from manyfit.data.readers.stored import Unreadable
 
 _COMPRESSED = 15
 _NUMBERS_AND_TEXT = {1, 2, 3, 4, 5, 6, 7, 9, 12, 13, 16, 17, 18}
-#: By class: the elements behind the flags. They are the shape, the name and the real values.
+#: How many elements follow the flags, by class. They are the shape, the name and the real values.
 _PARTS = {4: 3, 5: 5, **dict.fromkeys(range(6, 16), 3)}  # A sparse matrix adds two of indices.
 _IS_COMPLEX = 0x800
 _PIECE_BYTES = 2**14
@@ -28,7 +28,7 @@ class Element(NamedTuple):
 
 
 def variables(file: IO[bytes]) -> list[Element]:
-    """SciPy lists the variables of a file that is cut short as if there were no more."""
+    """List the file's variables, and raise if it is cut short, which SciPy would overlook."""
     size = file.seek(0, 2)
     file.seek(126)
     order, position, found = "<" if file.read(2) == b"IM" else ">", 128, []
@@ -42,7 +42,7 @@ def variables(file: IO[bytes]) -> list[Element]:
 
 
 def require_sound(file: IO[bytes], variable: Element) -> None:
-    """Values of an unknown type would end this process with a segmentation fault in SciPy."""
+    """Raise if a variable is damaged. Values of an unknown type make SciPy crash the process."""
     if variable.type == _COMPRESSED:
         _test_checksum(file, variable)
         return

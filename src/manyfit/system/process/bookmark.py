@@ -1,4 +1,4 @@
-"""A number that a child sets as it works, and that its caller can still read after its death.
+"""The progress counter: a number that a child sets, and that its caller can read after its death.
 
 It is the position in a file that both have open through one description. So setting it is one
 cheap system call that wakes nobody, and there is nothing to create or to clean up.
@@ -13,12 +13,12 @@ _number = 0
 
 
 def create() -> int:
-    """In the caller: the descriptor to pass on. Any file will do, since nobody reads it."""
+    """In the caller, return the descriptor to pass on. Any file will do, since nobody reads it."""
     return os.open(__file__, os.O_RDONLY)
 
 
 def collect(descriptor: int) -> int:
-    """In the caller, once the child is gone: its last number. This closes the descriptor."""
+    """In the caller, return the last number of a child that has ended, and close the descriptor."""
     try:
         return os.lseek(descriptor, 0, os.SEEK_CUR)
     finally:
@@ -26,6 +26,7 @@ def collect(descriptor: int) -> int:
 
 
 def adopt(descriptor: int | None) -> None:
+    """In the child, use the descriptor that the caller passed, or with None use none."""
     global _own
     _own = descriptor
 

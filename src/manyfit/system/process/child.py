@@ -1,4 +1,4 @@
-"""A fresh interpreter that ends, with all that it started, no later than its caller."""
+"""Starts a fresh interpreter that ends, with all that it started, no later than its caller."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ if sys.platform == "win32":
 else:
     from manyfit.system.process.posix import Child
 
-# It binds no name in `__main__`, where a task's globals will go.
+# The program binds no name in `__main__`, where a task's globals will go.
 _PROGRAM = """\
 __import__("sys").path[:] = {path!r}
 (lambda link: __import__({module!r}, fromlist=["main"]).main(link))(
-    __import__("manyfit.system.process.keeper", fromlist=["attach"]).attach(
+    __import__("manyfit.system.process.supervisor", fromlist=["attach"]).attach(
         *map(int, __import__("sys").argv[1:])))
 """
 

@@ -44,7 +44,9 @@ class _JobLimits(ctypes.Structure):
 
 
 class Child:
-    """`kill` may be called from any thread; the rest belongs to the thread that owns the child.
+    """A child interpreter and the link to it.
+
+    `kill` may be called from any thread; the rest belongs to the thread that owns the child.
 
     `stdout` and `stderr` are pipes' descriptors, which their reader closes.
     """
@@ -65,11 +67,11 @@ class Child:
             self.stderr, stderr = pipe(ours, theirs)
             incoming, their_outgoing = pipe(ours, theirs)
             their_incoming, outgoing = pipe(theirs, ours)
-            self._bookmark = bookmark.create()
-            ours.callback(os.close, self._bookmark)
-            theirs.callback(os.close, their_bookmark := os.dup(self._bookmark))
+            self._counter = bookmark.create()
+            ours.callback(os.close, self._counter)
+            theirs.callback(os.close, their_counter := os.dup(self._counter))
             passed = list(
-                map(msvcrt.get_osfhandle, (their_incoming, their_outgoing, their_bookmark))
+                map(msvcrt.get_osfhandle, (their_incoming, their_outgoing, their_counter))
             )
             for handle in passed:
                 os.set_handle_inheritable(handle, True)
@@ -88,7 +90,7 @@ class Child:
                 creationflags=subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW,
             )
             ours.callback(self._process.kill)
-            # In time: the child starts nothing before it has heard from us.
+            # This is in time, since the child starts nothing before it has heard from us.
             process = wintypes.HANDLE(int(self._process._handle))  # type: ignore[attr-defined]
             _check(_kernel32.AssignProcessToJobObject(wintypes.HANDLE(job), process))
             ours.pop_all()
@@ -113,7 +115,7 @@ class Child:
                 _winapi.CloseHandle(self._job)
                 self._job = None
         self.link.close()
-        return Exit(code, bookmark=bookmark.collect(self._bookmark))
+        return Exit(code, bookmark=bookmark.collect(self._counter))
 
 
 def _new_job() -> int:

@@ -1,4 +1,4 @@
-"""Errors that are about the hardware, as only their messages tell, and what to say of them."""
+"""Recognizes errors of the hardware, which only their messages reveal, and explains them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _OUT_OF_MEMORY = re.compile(
 _OTHER_RESOURCE = re.compile(r"No space left on device|Too many open files|Disk quota exceeded")
 _ABORTED = re.compile(r"CUDA_ERROR_OUT_OF_MEMORY|RESOURCE_EXHAUSTED|CUDA error: out of memory")
 # A library that finds no room for its own buffers. A broken installation says the same.
-_DISGUISED = re.compile(
+_LIBRARY_ALLOCATION_FAILED = re.compile(
     r"CUBLAS_STATUS_(NOT_INITIALIZED|ALLOC_FAILED)"
     r"|CUDNN_STATUS_(INTERNAL_ERROR|NOT_INITIALIZED|ALLOC_FAILED)"
     r"|Failed to get convolution algorithm|DNN library initialization failed"
@@ -30,26 +30,28 @@ _GPU_FAILURE = re.compile(
 
 
 def may_be_out_of_memory(text: str) -> bool:
-    is_suspect = _OUT_OF_MEMORY.search(text) or _DISGUISED.search(text)
+    is_suspect = _OUT_OF_MEMORY.search(text) or _LIBRARY_ALLOCATION_FAILED.search(text)
     return bool(is_suspect) and not _OTHER_RESOURCE.search(text)
 
 
 def aborted_for_gpu_memory(death: str) -> bool:
-    """TensorFlow and XLA end the process where some allocations fail."""
-    return "SIGABRT" in death and bool(_ABORTED.search(death) or _DISGUISED.search(death))
+    """Tell whether a worker's death is TensorFlow's or XLA's abort after a failed allocation."""
+    return "SIGABRT" in death and bool(
+        _ABORTED.search(death) or _LIBRARY_ALLOCATION_FAILED.search(death)
+    )
 
 
 def gpu_failure_in(text: str) -> str | None:
-    """The words that blame the GPU, and not the program that ran on it."""
+    """Return the words of an error that blame the GPU and not the program, if it has any."""
     found = _GPU_FAILURE.search(text)
     return found and found[0]
 
 
 def too_large(spec: TrialSpec, placement: Placement, error: BaseException) -> BaseException:
-    """The error of a trial that had all there is. It quotes the framework's own."""
+    """Return the error of a trial that ran out of memory alone, which quotes the framework's."""
     text = f"{type(error).__name__}: {error}".strip()
     if not (_OUT_OF_MEMORY.search(text) or _ABORTED.search(text)):
-        return error  # Alone, such an error is a broken installation.
+        return error  # For a trial that ran alone, this means a broken installation.
     where = ", ".join(placement.devices)
     if not placement.uuids:
         free, bound = available_memory()

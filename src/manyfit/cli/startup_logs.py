@@ -1,4 +1,4 @@
-"""Keeps what a framework says as it starts off the screen, when a user's file imports one."""
+"""Hides a framework's start-up logs when a user's file imports the framework."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-_NOISE = re.compile(
+_STARTUP_LOG = re.compile(
     rb"I\d{4} [\d:.]+ |[\d-]{10} [\d:.]+: I "  # Information, in either format of the C++ log.
     rb"|WARNING: All log messages before absl::InitializeLog|To enable the following instructions"
     rb"|.*(Unable to register cu\w+ factory|computation placer already registered|TF-TRT Warning)"
@@ -18,7 +18,7 @@ _NOISE = re.compile(
 
 @contextlib.contextmanager
 def filtered() -> Iterator[None]:
-    """All else that goes to standard error shows when the block ends.
+    """Hold back standard error during the block, and then print all but the start-up logs.
 
     No setting silences TensorFlow's first lines, which its C++ writes to the descriptor.
     """
@@ -28,11 +28,11 @@ def filtered() -> Iterator[None]:
             screen = stack.enter_context(open(os.dup(2), "wb"))
 
             @stack.callback
-            def give_back() -> None:
+            def restore() -> None:
                 sys.stderr.flush()
                 os.dup2(screen.fileno(), 2)
                 held.seek(0)
-                screen.writelines(line for line in held if not _NOISE.match(line))
+                screen.writelines(line for line in held if not _STARTUP_LOG.match(line))
 
             os.dup2(held.fileno(), 2)
         yield
