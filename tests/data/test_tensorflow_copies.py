@@ -1,13 +1,11 @@
-"""In a task, TensorFlow reads the caller's arrays in place, and says so where it cannot."""
+"""In a task, TensorFlow reads the caller's arrays in place, or else copies them as it would."""
 
 import gc
 import importlib.util
 import os
 import sys
 import threading
-import warnings
 from collections import namedtuple
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -25,7 +23,7 @@ pytestmark = pytest.mark.every_backend
 
 
 @pytest.fixture(scope="module")
-def warm_pool():
+def pool():
     if not ON_TENSORFLOW or importlib.util.find_spec("tensorflow") is None:
         pytest.skip("only on tensorflow")
     if not NUMPY_CAN_LEND:
@@ -41,14 +39,6 @@ def warm_pool():
 @pytest.fixture
 def cache():
     """None is needed, and another folder for each test would take a new worker."""
-
-
-@pytest.fixture
-def pool(warm_pool):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield warm_pool
-    assert not [str(w.message) for w in caught if "own copy" in str(w.message)]
 
 
 def numbers(*shape, dtype="float32"):
@@ -132,7 +122,7 @@ def test_a_dataset_of_slices_copies_nothing(pool):
     assert pool.apply(growth, (train, x, numbers(len(x)))) < 50 * MIB
 
 
-def test_the_worker_lets_go_of_what_it_lent(pool):
+def test_the_worker_lets_go_of_what_it_read_in_place(pool):
     if sys.platform != "linux":
         pytest.skip("Only Linux lists a process's mappings.")
 
@@ -167,8 +157,8 @@ def test_the_model_is_the_one_that_a_copy_trains(pool):
         return train(*arrays), train(*map(np.array, arrays))
 
     a, b = manyfit.share(numbers(6001, 1001)), numbers(6001, 501, dtype="float64")
-    lent, copied = pool.apply(both, (a, b, numbers(6001), numbers(6001)))
-    np.testing.assert_equal(lent, copied)
+    in_place, copied = pool.apply(both, (a, b, numbers(6001), numbers(6001)))
+    np.testing.assert_equal(in_place, copied)
 
 
 def test_a_dataset_gives_what_one_of_a_copy_gives(pool):
@@ -261,41 +251,19 @@ def test_a_dataset_has_the_values_that_the_tasks_array_had_when_it_was_made(pool
     assert pool.apply(first_values, (x,)) == [x[0, 0], x[1, 0], 7]
 
 
-# Warnings
+# Where a copy is made
 
 
-@contextmanager
-def warns_once(pattern):
-    with pytest.warns(RuntimeWarning, match=pattern) as caught:
-        yield
-    assert len([w for w in caught if "own copy" in str(w.message)]) == 1
-
-
-def slices_of(x):
-    import tensorflow as tf
-
-    next(iter(tf.data.Dataset.from_tensor_slices(x)))
-
-
-def test_a_view_that_is_copied_warns_once_and_the_remedy_works(pool):
-    part = manyfit.share(numbers(17_000, 1001))[1:]
-    with warns_once(r"`part = manyfit\.share\(part\.copy\(\)\)`"):
-        pool.map(slices_of, [part, part[1:]])
-    part = manyfit.share(part.copy())
-    assert pool.apply(growth, (slices_of, part)) < 30 * MIB
-
-
-def test_an_array_that_the_task_changed_is_copied_with_a_warning(pool):
+def test_an_array_that_the_task_changed_is_copied_with_its_changes(pool):
     def predictions(x):
         x[-1] = 0
         return linear(x.shape[1:]).predict(x, batch_size=1000, verbose=0)
 
-    with warns_once("the task has written to it. Change the array in the caller"):
-        predicted = pool.apply(predictions, (numbers(17_000, 1001),))
+    predicted = pool.apply(predictions, (numbers(3000, 1001),))
     assert predicted[-1] == 0 != predicted[-2]
 
 
-def test_unknown_versions_copy_and_warn(pool):
+def test_an_unknown_version_of_tensorflow_gets_a_copy(pool):
     def predictions(x):
         from unittest import mock
 
@@ -306,23 +274,11 @@ def test_unknown_versions_copy_and_warn(pool):
         with mock.patch.object(tf, "__version__", "3.0.0"):
             return known, model.predict(x, batch_size=1000, verbose=0)
 
-    with warns_once("to make one tensor of it"):
-        known, unknown = pool.apply(predictions, (manyfit.share(numbers(17_000, 1001)),))
+    known, unknown = pool.apply(predictions, (manyfit.share(numbers(3000, 1001)),))
     assert (known == unknown).all()
 
 
-def test_a_copy_that_may_not_fit_is_announced_before_it_is_made(monkeypatch, capsys):
-    from manyfit.serialization.zero_copy import copies
-
-    monkeypatch.setattr(copies, "available_memory", lambda: (1000, "on this machine"))
-    monkeypatch.setattr(copies, "note", lambda text: None)
-    monkeypatch.setattr(copies, "_given", set())
-    copies._warn("It fits.", numbers(100))
-    copies._warn("It does not fit.", numbers(200))
-    assert capsys.readouterr().err == "manyfit: It does not fit.\n"
-
-
-def test_on_jax_tensorflow_stays_unimported_and_a_cast_warns():
+def test_on_jax_a_shared_array_imports_no_framework_and_keras_takes_it():
     if os.environ["KERAS_BACKEND"] != "jax":
         pytest.skip("only on jax")
 
@@ -330,21 +286,21 @@ def test_on_jax_tensorflow_stays_unimported_and_a_cast_warns():
         assert not {"tensorflow", "keras"} & set(sys.modules)
         import keras
 
-        keras.Sequential([keras.layers.Dense(1)]).predict(x, batch_size=len(x), verbose=0)
+        return keras.Sequential([keras.layers.Dense(1)]).predict(x, batch_size=len(x), verbose=0)
 
-    x = manyfit.share(numbers(9000, 1000, dtype="float64"))
-    with manyfit.Pool(1, devices="cpu") as pool, warns_once(r"x\.astype\('float32'\)"):
-        pool.apply(predict, (x,))
+    x = manyfit.share(numbers(1100, 1000, dtype="float64"))
+    with manyfit.Pool(1, devices="cpu") as pool:
+        assert pool.apply(predict, (x,)).shape == (1100, 1)
 
 
 @pytest.mark.old_stack
 @pytest.mark.skipif(NUMPY_CAN_LEND or not ON_TENSORFLOW, reason="only with an older NumPy")
-def test_an_older_numpy_gets_a_copy_and_a_warning():
+def test_an_older_numpy_gets_a_copy():
     def first_row(x):
         import tensorflow as tf
 
         return next(tf.data.Dataset.from_tensor_slices(x).as_numpy_iterator())
 
-    x = manyfit.share(np.ones((2**16, 256), "float32"))
-    with manyfit.Pool(1, devices="cpu") as pool, pytest.warns(Warning, match="older than 1.24"):
+    x = manyfit.share(np.ones((2**14, 256), "float32"))
+    with manyfit.Pool(1, devices="cpu") as pool:
         assert pool.apply(first_row, (x,)).sum() == 256

@@ -191,36 +191,6 @@ def test_an_environ_imported_by_name_is_the_workers_own(pool):
     assert pool.apply(cell["pin"]) == pool.apply(os.getenv, ("CUDA_VISIBLE_DEVICES",))
 
 
-# A task's writes
-
-
-@pytest.mark.parametrize(
-    ("name", "value", "change"),
-    [
-        ("MODEL", "None", "MODEL = 'loaded'"),
-        ("SEEN", "[]", "SEEN.append(1)"),
-        ("COUNTS", "{'calls': 0}", "COUNTS['calls'] += 1"),
-        ("RNG", "random.Random(0)", "RNG.random()"),
-        ("NOISE", "np.random.default_rng(0)", "NOISE.normal()"),
-    ],
-)
-def test_a_change_to_a_global_that_a_fork_would_keep_is_named(pool, name, value, change):
-    cell = in_a_cell(f"""
-        import random, numpy as np
-        {name} = {value}
-        def read(_):
-            return repr({name})
-        def write(_):
-            global {name}
-            {change}
-        """)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        pool.map(cell["read"], range(300))
-    with pytest.warns(RuntimeWarning, match=f"changed the script's global `{name}`"):
-        pool.apply(cell["write"], (0,))
-
-
 # The initializer
 
 

@@ -202,41 +202,6 @@ def test_logging_under_pytest_gives_no_warning(pool):
     pool.apply(logging.warning, ("heard",))
 
 
-def test_logging_filters_and_formatters_are_named_once_they_would_have_been_used(run_script):
-    run_script(
-        """
-        import logging, warnings, manyfit, worker
-
-        class Json(logging.Formatter):
-            pass
-
-        def redact(record):
-            return True
-
-        logging.basicConfig(level="INFO")
-        logging.root.handlers[0].setFormatter(Json())
-        worker.log.addFilter(redact)
-        with manyfit.Pool(1) as pool, warnings.catch_warnings(record=True) as caught:
-            pool.apply(worker.log.debug, ("unheard",))
-            assert not caught
-            pool.apply(worker.say)
-        assert [str(warning.message).split(":")[0] for warning in caught] == [
-            "Workers lack the caller's logging filter `redact`",
-            "Workers lack the caller's logging formatter `Json`",
-        ], [str(warning.message) for warning in caught]
-        """,
-        worker="""
-        import logging
-        log = logging.getLogger(__name__)
-        def its_own(record):
-            return True
-        log.addFilter(its_own)
-        def say():
-            log.info("heard")
-        """,
-    )
-
-
 def test_a_module_that_was_imported_to_patch_a_library_patches_the_workers_too(run_script):
     run_script(
         """

@@ -184,13 +184,6 @@ def test_a_reloaded_module_runs_its_new_code(pool, write):
     assert pool.apply(importlib.import_module("helper").answer) == 333
 
 
-def test_a_module_that_was_edited_but_not_reloaded_is_named_in_a_warning(pool, write):
-    stale = write("stale", "def answer(): return 1")
-    write("stale", "def answer(): return 2")
-    with pytest.warns(RuntimeWarning, match=r"edited after.*reload\(stale\)"):
-        assert pool.apply(stale.answer) == 2
-
-
 def test_a_module_loaded_by_its_path_travels_by_value(pool, tmp_path, monkeypatch):
     (path := tmp_path / "plugin.py").write_text("K = 2\nclass Box:\n  def get(self): return K")
     spec = importlib.util.spec_from_file_location("plugin", path)

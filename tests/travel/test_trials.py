@@ -51,8 +51,7 @@ def pool(modules):
     (modules.folder / "only_commented.py").write_text("# A note.\n" + MODULES["only_commented"])
     with manyfit.Pool(1) as pool:
         (modules.folder / "edited_later.py").write_text("def rate(): return 0.25")
-        with pytest.warns(RuntimeWarning, match="edited after"):
-            assert pool.apply(modules.edited_later.rate) == 0.25
+        assert pool.apply(modules.edited_later.rate) == 0.25
         yield pool
 
 
@@ -97,19 +96,22 @@ def test_a_value_that_cannot_travel_is_an_error_unless_the_trial_makes_its_own(t
         assert trained_at(modules.options.cached) == 0.01
 
 
-@pytest.mark.filterwarnings("ignore:.*computes a name")
 def test_a_global_with_a_computed_name_is_never_replaced_by_its_default(trained_at):
     script = {"__name__": "__main__", "RATE_small": 0.01}
     source = """
 def rate(size):
     globals()[size] = globals().get(f"RATE_{size}", 0.5)
     return eval(size, globals())
+def by_a_loop():
+    return next((v for name, v in globals().items() if name.startswith("RATE")), 0.5)
 """
     exec(source, script)
     rate = script["rate"]
     assert trained_at(lambda: rate("large")) == 0.5
     with pytest.raises(ValueError, match=r"global `RATE_small`.*in a dict"):
         trained_at(lambda: rate("small"))
+    with pytest.warns(RuntimeWarning, match="lack the caller's other globals"):
+        trained_at(script["by_a_loop"])
 
 
 def test_tqdms_callback_shows_its_bar_in_the_trials_log(fit):

@@ -32,14 +32,12 @@ from manyfit.serialization.payload import (
     pack_to_keep,
 )
 from manyfit.serialization.refusals import CannotTravel
-from manyfit.serialization.writes import Watch
 
 __all__ = [
     "CannotTravel",
     "Failure",
     "Payload",
     "SharedArrays",
-    "Watch",
     "one_submission",
     "pack",
     "pack_model_without_weights",

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from cloudpickle import cloudpickle
 
-from manyfit.serialization import initializer, writes
+from manyfit.serialization import initializer
 from manyfit.serialization.definitions import is_found_by_name, publish
 from manyfit.serialization.module_origin import ModuleOrigin, origin_of
 
@@ -56,6 +56,5 @@ def _fill_class(cls: type, packed: tuple[Any, Any, str, str | None]) -> None:
         return
     fill, state, cls.__qualname__, token = packed
     fill(cls, (initializer.without_kept(cls, state[0]), state[1]))
-    writes.arrived(cls, state[0])
     _arrived[cls] = token or _arrived.get(cls)
     publish(cls)

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator
 from types import CellType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from manyfit.serialization import initializer, writes
+from manyfit.serialization import initializer
 from manyfit.serialization.definitions import (
     computes_global_names,
     flatten_code,
@@ -151,7 +151,6 @@ def _fill(function: FunctionType, state: tuple[Any, ...]) -> None:
         module = _globals_of(function.__globals__["__name__"])
         values = {**{name: module[name] for name in borrowed if name in module}, **values}
     initializer.bind(function, values)
-    writes.arrived(function.__globals__, values)
     for index, value in contents.items():
         assert function.__closure__ is not None
         function.__closure__[index].cell_contents = value

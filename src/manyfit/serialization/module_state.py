@@ -9,14 +9,14 @@ changed, which leaves a cache that tasks fill in the worker alone.
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import importlib
 import pickle
 from typing import Any, NamedTuple
 
-from manyfit.serialization import initializer, notices, registered, writes
-from manyfit.serialization.hazards import Hazard
-from manyfit.serialization.module_origin import GENERATION
+from manyfit.serialization import initializer, notices, registered
+from manyfit.serialization.module_origin import GENERATION, ModuleOrigin, origin_of
 from manyfit.serialization.pickler import ATOMS, Pickler, Trip, dumps_atom, is_plain, loads
 
 #: A module's name, the qualified name of a class in it or "", and an attribute's name.
@@ -25,6 +25,8 @@ Place = tuple[str, str, str]
 #: In a worker, the hash of the caller's value that it saw last.
 _seen: dict[Place, int] = {}
 _MISSING = object()
+#: A class that builds on any other library's changes by itself when it is used, as a model does.
+_PLAIN_BASES = ("__main__", "builtins", "abc", "typing", "types", "argparse")
 
 
 class Value(NamedTuple):
@@ -41,7 +43,6 @@ class State(NamedTuple):
     generation: int
     modules: list[str]
     values: dict[Place, Value]
-    hazards: list[Hazard]
     #: By name, the file and the pickle of each module that is only in the caller's `sys.modules`.
     registered: dict[str, tuple[str | None, bytes]]
     #: A trial fails if it lacks a value with one of these names.
@@ -53,8 +54,6 @@ def adopt(data: Any) -> None:
     state: State = pickle.loads(data)
     if state.generation >= GENERATION:
         return
-    for hazard in state.hazards:
-        hazard.report()
     for name, (file, module_data) in state.registered.items():
         if registered.is_needed(name, file):
             with contextlib.suppress(Exception):  # If the task does import it, that error says why.
@@ -137,7 +136,21 @@ def contents_of(value: object) -> dict[Any, Any] | None:
     if isinstance(value, dict):
         return value
     kind: Any = type(value)
-    return vars(value) if writes.is_users_data(kind) else None
+    return vars(value) if _is_users_data(kind) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _is_users_data(kind: type) -> bool:
+    """Whether its instances' attributes change only when the user's code changes them."""
+    homes = [base.__module__ for base in kind.__mro__]
+    return (
+        homes[0] != "builtins"
+        and bool(kind.__dictoffset__)
+        and not issubclass(kind, type)
+        and all(
+            home in _PLAIN_BASES or origin_of(home) is not ModuleOrigin.LIBRARY for home in homes
+        )
+    )
 
 
 def _report(label: str, reason: str, *, is_needed: bool) -> None:

@@ -30,17 +30,13 @@ def require(what: str, reason: str, remedy: str = _REMEDY) -> None:
 
 
 def note_missing(what: str, reason: str, remedy: str = _REMEDY) -> None:
-    note(_sentence(what, reason, remedy))
+    if (text := _sentence(what, reason, remedy)) not in _noted:
+        _noted.add(text)
+        _untold.append(text)
 
 
 def _sentence(what: str, reason: str, remedy: str) -> str:
     return f"Workers lack the caller's {what}: {reason.rstrip('.')}. {remedy}"
-
-
-def note(text: str) -> None:
-    if text not in _noted:
-        _noted.add(text)
-        _untold.append(text)
 
 
 def take_warnings() -> list[str]:

@@ -12,9 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-from manyfit.serialization.notices import note
-
-#: What is compared after one call. Arrays beyond that are checked once, and only warned of.
+#: What is compared after one call. Writes to further arrays reach later calls, as after a fork.
 _MOST_BYTES = 4 << 20
 _MOST_ARRAYS = 256
 
@@ -27,7 +25,6 @@ class SharedArrays:
     ) -> None:
         #: By id, an array's bytes and a copy of them.
         self._guarded: dict[int, tuple[memoryview, bytearray]] = {}
-        self._checksums: dict[int, tuple[Any, int]] = {}
         self._of_all = self._guard(_arrays_among(in_function.values()))
         self._of_call: list[list[int]] = []
         if arrays := {id(x) for x in _arrays_among(in_calls.values())}:
@@ -48,15 +45,6 @@ class SharedArrays:
         for now, original in self._of(call):
             now[:] = original
 
-    def report(self) -> None:
-        for array, checksum in self._checksums.values():
-            if _checksum(array) != checksum:
-                note(
-                    f"A task wrote to an array of shape {array.shape} that the items of a long "
-                    "chunk have in common, so later items saw its changes. Write to a copy, or "
-                    "pass chunksize=1."
-                )
-
     def _of(self, call: int) -> Iterable[tuple[memoryview, bytearray]]:
         return map(
             self._guarded.__getitem__, self._of_call[call] if self._of_call else self._of_all
@@ -73,8 +61,6 @@ class SharedArrays:
                 if key not in self._guarded:
                     data = array.ravel("K").view("u1").data
                     self._guarded[key] = (data, bytearray(data))
-            elif key not in self._checksums:
-                self._checksums[key] = (array, _checksum(array))
         return keys
 
 
@@ -105,14 +91,3 @@ def _reached(
                 known[id(part)] = seen & arrays
             found |= known[id(part)]
     return found
-
-
-def _checksum(array: Any) -> int:
-    import zlib
-
-    from manyfit.data.sharing import pieces
-
-    checksum = 0
-    for piece in pieces(array):
-        checksum = zlib.crc32(piece.data, checksum)
-    return checksum

@@ -15,7 +15,6 @@ from manyfit.serialization.definitions import (
     names_in,
     needs_only_modules,
 )
-from manyfit.serialization.hazards import Hazard, hazards_in
 from manyfit.serialization.initializer import assigned_in
 from manyfit.serialization.module_origin import (
     GENERATION,
@@ -46,7 +45,6 @@ class Reach:
         self._names: set[str] = set()
         self._values: dict[Place, Value] = {}
         self._registered: dict[str, tuple[str | None, bytes]] = {}
-        self._hazards: list[Hazard] = []
         self._packed: dict[int, tuple[object, Value]] = {}
         self._segments: dict[str, Any] = {}
         self._pinned: list[object] = []
@@ -78,12 +76,10 @@ class Reach:
                 self._visit(self._waiting.pop())
             for module in self._modules:
                 self._visit_attributes(module)
-        if not (self._values or self._registered or self._hazards):
+        if not (self._values or self._registered):
             return None
         homes = sorted(self._homes)
-        state = State(
-            GENERATION, homes, self._values, self._hazards, self._registered, self._needed()
-        )
+        state = State(GENERATION, homes, self._values, self._registered, self._needed())
         return pickle.dumps(state, 5)
 
     def _needed(self) -> frozenset[str]:
@@ -133,7 +129,6 @@ class Reach:
             return
         names = names_in(function.__code__)[1]
         self._names |= names
-        self._hazards += hazards_in(function, has_its_module=origin is ModuleOrigin.USER)
         package = function.__globals__.get("__package__")
         for name in names:  # Modules that the function imports itself.
             for module in (name, f"{package}.{name}") if package else (name,):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections import UserDict
+from collections.abc import Iterator
 from typing import Any
 
 from manyfit.serialization import notices
 
-REMEDY = "Keep those values in a dict, and look them up there."
+_REASON = "only the globals that the code spells out travel"
+_REMEDY = "Keep those values in a dict, and look them up there."
 
 
 def checked_globals(callers_names: frozenset[str]) -> dict[str, Any]:
@@ -26,9 +28,14 @@ class _Checked(UserDict[str, Any], dict[str, Any]):  # type: ignore[misc]
 
     def __contains__(self, name: object) -> bool:
         if name not in self.data and name in self._callers_names:
-            reason = "only the globals that the code spells out travel"
-            notices.require(f"global `{name}`", reason, REMEDY)
+            notices.require(f"global `{name}`", _REASON, _REMEDY)
         return name in self.data
+
+    def __iter__(self) -> Iterator[str]:
+        # No error, since the loop may well need none of the names that stayed behind.
+        if not self._callers_names <= self.data.keys():
+            notices.note_missing("other globals", _REASON, _REMEDY)
+        return iter(self.data)
 
     def __missing__(self, name: str) -> Any:
         self.__contains__(name)

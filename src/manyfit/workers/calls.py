@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from manyfit.devices.cuda_errors import cuda_is_broken, is_sticky
-from manyfit.serialization import Payload, SharedArrays, Watch, pack
+from manyfit.serialization import Payload, SharedArrays, pack
 from manyfit.serialization.definitions import withdraw_functions
 from manyfit.serialization.inheritance import reset_after_task
 from manyfit.serialization.registered import withdraw_modules
@@ -17,9 +18,8 @@ Action = Callable[[Sequence[Payload]], Iterable[Payload]]
 
 
 def _apply(payloads: Sequence[Payload]) -> list[Payload]:
-    with _Call() as watch:
-        function, arguments, keywords = watch.open(payloads[0])
-        watch.start()
+    with cleaning_up():
+        function, arguments, keywords = payloads[0].open()
         return [_pack_results([function(*arguments, **keywords)])]
 
 
@@ -65,11 +65,11 @@ def _call_until_a_write(
     first: int, packed_function: Payload, packed_calls: Payload, packed: list[Payload]
 ) -> range:
     """Add the results to `packed`, and return the calls that are left."""
-    with _Call() as watch:
-        function, in_function = watch.open_listing(packed_function)
-        calls, in_calls = watch.open_listing(packed_calls)
+    with cleaning_up():
+        in_function: dict[int, Any] = {}
+        in_calls: dict[int, Any] = {}
+        function, calls = packed_function.open(made=in_function), packed_calls.open(made=in_calls)
         arrays = SharedArrays(in_function, calls, in_calls)
-        watch.start()
         results: list[Any] = []
         last, rest = [], range(0)
         for n in _while_cuda_works(range(first, len(calls))):
@@ -87,7 +87,6 @@ def _call_until_a_write(
                 arrays.restore_after(n)  # Earlier results may hold them too.
                 break
             results.append(result)
-        arrays.report()
         packed += [_pack_results(results), *last]
         return rest
 
@@ -108,31 +107,21 @@ ACTIONS: dict[str, Action] = {
 }
 
 
-def clean_up() -> None:
-    withdraw_functions()
-    withdraw_modules()
-    reset_after_task()
-
-
-class _Call(Watch):
-    """From opening a function to the packing of its last result."""
-
-    def __enter__(self) -> Watch:
-        return self
-
-    def __exit__(self, error: object, *_: object) -> None:
-        try:
-            if error is None:
-                self.report()
-        finally:
-            clean_up()
+@contextmanager
+def cleaning_up() -> Iterator[None]:
+    """Remove what a task has left in the worker, once the block ends."""
+    try:
+        yield
+    finally:
+        withdraw_functions()
+        withdraw_modules()
+        reset_after_task()
 
 
 def _call_alone(number: int, packed_function: Payload, calls: Payload, index: int) -> Payload:
     bookmark.move_to(number + 1)
-    with _Call() as watch:
-        function, arguments = watch.open(packed_function), watch.open(calls)[index]
-        watch.start()
+    with cleaning_up():
+        function, arguments = packed_function.open(), calls.open()[index]
         return _pack_results([function(*arguments)])
 
 

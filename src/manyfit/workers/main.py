@@ -16,7 +16,7 @@ from manyfit.devices.cuda_errors import cuda_is_broken
 from manyfit.serialization import Failure, Payload
 from manyfit.serialization.inheritance import take_warnings
 from manyfit.system.process import bookmark
-from manyfit.workers.calls import ACTIONS, Action, clean_up
+from manyfit.workers.calls import ACTIONS, Action, cleaning_up
 from manyfit.workers.channel import Channel
 from manyfit.workers.context import Context, using
 from manyfit.workers.gpu_check import fell_back
@@ -143,10 +143,8 @@ class _Worker:
     def open_session(self, payloads: Sequence[Payload]) -> list[Payload]:
         self._had_segments = True  # They may come with any message.
         self._channel.send(Message("listening"))
-        try:
+        with cleaning_up():
             payloads[0].open()(Port(self._channel))
-        finally:
-            clean_up()
         return []
 
 

@@ -16,10 +16,10 @@ from manyfit.serialization.inheritance import (
     environment,
     frameworks,
     keras_settings,
-    patches,
     reset,
     seeds,
-    side_effects,
+    assignments,
+    plug_ins,
     standard,
 )
 from manyfit.serialization.inheritance.imports import observe_imports, pinned_sources
@@ -41,9 +41,9 @@ class Inheritance:
     variables: dict[str, str]
     imports: edits.Imports
     settings: list[Values]
-    patches: dict[patches.Target, patches.Patch]
+    assigned: dict[assignments.Target, assignments.Assigned]
     generators: dict[str, object]
-    effects: side_effects.SideEffects
+    extensions: frozenset[plug_ins.PlugIn]
     #: Only for a worker of `fit`, which has to train the model that the caller would.
     sources: edits.Sources | None = None
 
@@ -56,9 +56,9 @@ class Inheritance:
             environment.capture(),
             imports,
             [library.capture() if library.module in sys.modules else {} for library in _LIBRARIES],
-            patches.capture(imports.versions),
+            assignments.capture(imports.versions),
             seeds.capture(),
-            side_effects.capture(imports.versions),
+            plug_ins.capture(imports.versions),
         )
         earlier = _captured
         if earlier is not None and now == earlier:
@@ -117,9 +117,9 @@ class Inheritance:
         registered.callers_modules.update(self.imports.packages, self.imports.versions)
         for library, values in zip(_LIBRARIES, self.settings, strict=True):
             library.inherit(values)
-        patches.inherit(self.patches)
+        assignments.inherit(self.assigned)
         seeds.inherit(self.generators)
-        side_effects.inherit(self.effects)
+        plug_ins.inherit(self.extensions)
 
 
 def _keep_initializers_changes() -> None:
@@ -147,7 +147,6 @@ def _importing(name: str) -> Iterator[None]:
     users = name in imports.versions
     libraries = (*frameworks.LIBRARIES, *(standard.LIBRARIES if users else ()))
     before = [library.capture() for library in libraries]
-    missing = [module for module in imports.versions if module not in sys.modules or module == name]
     handlers = diagnostics.handlers_now() if users else None
     with seeds.undisturbed() if users else contextlib.nullcontext():
         yield
@@ -158,4 +157,3 @@ def _importing(name: str) -> Iterator[None]:
             library.keep_changes(values)
     if handlers is not None:
         diagnostics.drop_handlers_since(handlers)
-    imports.check(missing)

@@ -50,17 +50,15 @@ _loggers: set[str] = set()
 _handlers: list[tuple[Any, Any]] = []
 #: The handlers that the worker had already, and that stand for one of the caller's.
 _twins: list[Any] = []
-#: The loggers that will warn of the caller's filters, with those.
-_watched: set[tuple[str, tuple[str, ...]]] = set()
 _NOWHERE = os.path.abspath(os.devnull)
 
 
 def read_logging(logging: Any) -> tuple[int, list[Any]]:
     loggers = [
-        (log.name, log.level, log.propagate, log.disabled, _describe_all(log), _users_filters(log))
+        (log.name, log.level, log.propagate, log.disabled, _describe_all(log))
         for log in (logging.root, *list(logging.root.manager.loggerDict.values()))
         if type(log) is not logging.PlaceHolder
-        and (log.level or log.handlers or log.filters or log.disabled or not log.propagate)
+        and (log.level or log.handlers or log.disabled or not log.propagate)
     ]
     return logging.root.manager.disable, loggers
 
@@ -92,26 +90,6 @@ def _users_handlers(logger: Any) -> list[Any]:
     return [h for h in logger.handlers if not theirs or hasattr(h, "baseFilename")]
 
 
-def _users_filters(logger: Any) -> tuple[str, ...]:
-    if not logger.filters:
-        return ()
-    homes = [(f, str(getattr(f, "__module__", None)).partition(".")[0]) for f in logger.filters]
-    return tuple(_label("filter", f) for f, package in homes if not _is_library(package))
-
-
-def _extras(filterer: Any) -> tuple[str, ...]:
-    """The filters of a logger or handler, and a formatter that is more than its format string."""
-    extras = [_label("filter", f) for f in filterer.filters]
-    formatter = getattr(filterer, "formatter", None)
-    if formatter is not None and type(formatter).__module__ != "logging":
-        extras.append(_label("formatter", formatter))
-    return tuple(extras)
-
-
-def _label(kind: str, obj: object) -> str:
-    return f"logging {kind} `{getattr(obj, '__name__', type(obj).__name__)}`"
-
-
 @functools.cache
 def _is_library(package: str) -> bool:
     return origin_of(package) is ModuleOrigin.LIBRARY
@@ -140,7 +118,7 @@ def _describe(handler: Any) -> tuple[Any, ...]:
             formatter.datefmt,
             style.get(type(formatter._style).__name__, "%"),
         )
-    return target, handler.level, layout, _extras(handler)
+    return target, handler.level, layout
 
 
 def write_logging(logging: Any, set_up: tuple[int, list[Any]]) -> None:
@@ -155,14 +133,11 @@ def write_logging(logging: Any, set_up: tuple[int, list[Any]]) -> None:
         logger.propagate, logger.disabled = True, False
     _loggers.clear()
     _twins.clear()
-    for name, level, propagate, disabled, handlers, filters in set_up[1]:
+    for name, level, propagate, disabled, handlers in set_up[1]:
         _loggers.add(name)
         logger = logging.getLogger(name)
         logger.setLevel(level)
         logger.propagate, logger.disabled = propagate, disabled
-        if filters and (name, filters) not in _watched:
-            _watched.add((name, filters))
-            _warn_when_used(logger, filters)
         present = list(logger.handlers)
         for description in handlers:
             if twin := next((h for h in present if _describe(h)[0] == description[0]), None):
@@ -176,32 +151,14 @@ def write_logging(logging: Any, set_up: tuple[int, list[Any]]) -> None:
                 _handlers.append((logger, handler))
 
 
-def _configure(
-    logging: Any, handler: Any, level: int, layout: Any, extras: tuple[str, ...]
-) -> None:
+def _configure(logging: Any, handler: Any, level: int, layout: Any) -> None:
     """Make a handler that a module has added here like the caller's, which may have changed it."""
     handler.setLevel(level)
     if _describe(handler)[2] != layout:
         handler.setFormatter(layout and logging.Formatter(*layout, validate=False))
-    if set(extras) - set(_extras(handler)):
-        _warn_when_used(handler, extras)
 
 
-def _warn_when_used(filterer: Any, wanted: tuple[str, ...]) -> None:
-    """Not before, since a module that the worker has yet to import may add them."""
-
-    def warn_of_missing(record: object) -> bool:
-        for extra in wanted:
-            if extra not in _extras(filterer):
-                note_missing(extra, "only levels and format strings travel")
-        return True
-
-    filterer.addFilter(warn_of_missing)
-
-
-def _make_handler(
-    logging: Any, target: tuple[Any, ...], level: int, layout: Any, extras: tuple[str, ...]
-) -> Any:
+def _make_handler(logging: Any, target: tuple[Any, ...], level: int, layout: Any) -> Any:
     kind, *details = target
     if kind == "file" and not os.path.isdir(os.path.dirname(details[0])):  # On another host.
         kind = "stderr"
@@ -219,6 +176,4 @@ def _make_handler(
     handler.setLevel(level)
     if layout is not None:
         handler.setFormatter(logging.Formatter(*layout, validate=False))
-    if extras and kind not in ("null", "missing"):
-        _warn_when_used(handler, extras)
     return handler

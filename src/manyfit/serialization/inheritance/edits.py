@@ -14,9 +14,7 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from manyfit.serialization.inheritance import imports
 from manyfit.serialization.module_origin import file_of, is_library
-from manyfit.serialization.notices import note_missing
 
 #: A file's time of modification and its size.
 Version = tuple[int, int]
@@ -40,18 +38,6 @@ class Imports(NamedTuple):
             old.versions[name] != version if name in old.versions else version[0] > _START
             for name, version in self.versions.items()
         )
-
-    def check(self, modules: list[str]) -> None:
-        """In a worker: note those of its modules that are newer than the caller's."""
-        for name in modules:
-            file = file_of(sys.modules.get(name))
-            is_checked = file and name in self.versions and name not in imports.pinned_sources
-            if file and is_checked and _version(file) != self.versions[name]:
-                note_missing(
-                    f"version of `{name}`",
-                    f"{file} was edited after the caller imported it, and they run the new code",
-                    f"Call `importlib.reload({name})` to run the same in both.",
-                )
 
 
 class Sources(NamedTuple):

@@ -13,7 +13,7 @@ its library, or its input, leaves both alone.
 import functools
 
 from manyfit.serialization.inheritance import when_imported
-from manyfit.serialization.zero_copy import adapters, copies, datasets
+from manyfit.serialization.zero_copy import adapters, datasets
 from manyfit.serialization.zero_copy.originals import remember_snapshot
 
 __all__ = ["install", "remember_snapshot"]
@@ -22,6 +22,6 @@ __all__ = ["install", "remember_snapshot"]
 @functools.cache
 def install() -> None:
     """Hook the libraries that are imported now, and the others when they are."""
-    for hooks in (datasets.HOOKS, adapters.HOOKS, copies.HOOKS):
+    for hooks in (datasets.HOOKS, adapters.HOOKS):
         for module, hook in hooks.items():
             when_imported(module, hook)

@@ -10,7 +10,6 @@ from typing import Any
 from numpy.typing import NDArray
 
 from manyfit.data import Handle
-from manyfit.serialization.zero_copy.copies import before_tensorflow_copies
 from manyfit.serialization.zero_copy.originals import original_of
 from manyfit.serialization.zero_copy.tensors import can_lend, tensor_over
 
@@ -52,7 +51,6 @@ def _lend(value: Any, lent: list[Any]) -> Any:
     handle = original_of(value) if can_lend() else None
     tensor = None if handle is None else tensor_over(_expendable_view(handle))
     if tensor is None:
-        before_tensorflow_copies(value)
         return value
     lent.append(tensor)
     return tensor

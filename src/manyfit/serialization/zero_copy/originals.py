@@ -27,9 +27,9 @@ def remember_snapshot(view: NDArray[Any], segment: Segment) -> None:
     _snapshots[address_of(data), segment] = data
 
 
-def is_from_caller(value: object, *, at_least: int = _WORTH_LENDING) -> bool:
+def is_from_caller(value: object) -> bool:
     """Whether this is a view of a shared array, a memory map or a snapshot, of so many bytes."""
-    return type(value) is np.ndarray and value.nbytes >= at_least and _find(value) is not None
+    return type(value) is np.ndarray and value.nbytes >= _WORTH_LENDING and _find(value) is not None
 
 
 def original_of(value: object) -> Handle | None:

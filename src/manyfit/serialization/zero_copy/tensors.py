@@ -39,15 +39,12 @@ def can_lend() -> bool:
     return bool(tf.__version__.startswith("2.") and tf.executing_eagerly())
 
 
-def has_tensor_layout(array: NDArray[Any]) -> bool:
-    return array.flags.c_contiguous and address_of(array) % ALIGNMENT == 0
-
-
 def tensor_over(array: NDArray[Any]) -> Any:
     """A tensor that is this array's memory, and keeps it alive; `None` if there can be none."""
     import tensorflow as tf
 
-    if not (_is_number(array.dtype) and has_tensor_layout(array)):
+    has_tensor_layout = array.flags.c_contiguous and address_of(array) % ALIGNMENT == 0
+    if not (_is_number(array.dtype) and has_tensor_layout):
         return None
     try:
         capsule = np.asarray(_Exportable(array)).__dlpack__()

@@ -12,11 +12,11 @@ import importlib
 import operator
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
-from manyfit.serialization.inheritance import sources
+from manyfit.serialization.inheritance import source_scan
 from manyfit.serialization.inheritance.imports import when_imported
 from manyfit.serialization.inheritance.values import Shipped, noting_failure
 from manyfit.serialization.module_origin import ModuleOrigin, origin_of
@@ -25,9 +25,8 @@ from manyfit.serialization.pickler import ATOMS
 #: A library module's name, and a dotted path from there.
 Target = tuple[str, str]
 #: The value, or the name of the user's module that puts a function of its own there.
-Patch = Shipped | str
+Assigned = Shipped | str
 
-_ASSIGNMENT = re.compile(r"^[ \t]*(?!self\.|cls\.)(\w+(?:\.\w+)+)[ \t]*=(?!=)", re.MULTILINE)
 #: A worker has its own streams and hooks, and its environment is seen to elsewhere.
 _NOT_OURS = ("sys", "os", "manyfit")
 #: These travel together, as a setting. One that is read or assigned alone can raise or undo others.
@@ -37,15 +36,19 @@ _searched: object = None
 #: Each target, and the module that assigns to it.
 _targets: dict[Target, str] = {}
 #: In a worker, what the caller last sent.
-_received: dict[Target, Patch] = {}
+_received: dict[Target, Assigned] = {}
 
 
-def capture(users_modules: Mapping[str, object]) -> dict[Target, Patch]:
+def capture(users_modules: Mapping[str, object]) -> dict[Target, Assigned]:
     global _searched, _targets
-    if _searched != (now := sources.stamp(users_modules)):
-        texts = [(name, sources.of_module(name, v)) for name, v in users_modules.items()]
-        texts += [("__main__", text) for text in sources.of_script()]
-        found = {target: name for name, text in texts for target in _targets_in(name, text)}
+    if _searched != (now := source_scan.stamp(users_modules)):
+        scans = {name: source_scan.of_module(name, v) for name, v in users_modules.items()}
+        scans["__main__"] = source_scan.of_script()
+        found = {
+            target: name
+            for name, facts in scans.items()
+            for target in _library_targets(name, facts.assigned)
+        }
         _searched, _targets = now, found
     values = dict(_received)
     for (module, path), author in _targets.items():
@@ -60,7 +63,7 @@ def capture(users_modules: Mapping[str, object]) -> dict[Target, Patch]:
     return values
 
 
-def inherit(values: Mapping[Target, Patch]) -> None:
+def inherit(values: Mapping[Target, Assigned]) -> None:
     for target, value in values.items():
         if _received.get(target) != value:
             _received[target] = value
@@ -93,11 +96,12 @@ def _is_defined_in(module: str, value: object) -> bool:
     return isinstance(value, FunctionType) and value.__globals__.get("__name__") == module
 
 
-def _targets_in(module_name: str, source: str) -> Iterator[Target]:
-    module = sys.modules.get(module_name)
-    for chain in _chains_in(source):
+def _library_targets(module_name: str, chains: Iterable[str]) -> Iterator[Target]:
+    """Yield the attributes of libraries that these dotted names mean in a module of the user's."""
+    namespace = getattr(sys.modules.get(module_name), "__dict__", {})
+    for chain in chains:
         first, *path = chain.split(".")
-        found = vars(module).get(first, sys.modules.get(first))
+        found = namespace.get(first, sys.modules.get(first))
         if isinstance(found, type) and "<locals>" not in found.__qualname__:
             path.insert(0, found.__qualname__)
             found = sys.modules.get(found.__module__)
@@ -114,8 +118,3 @@ def _targets_in(module_name: str, source: str) -> Iterator[Target]:
 
 def _is_module(value: object) -> bool:
     return isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value
-
-
-@functools.lru_cache(maxsize=4096)
-def _chains_in(source: str) -> frozenset[str]:
-    return frozenset(_ASSIGNMENT.findall(source))
