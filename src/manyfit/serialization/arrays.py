@@ -3,32 +3,30 @@
 from __future__ import annotations
 
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from manyfit.data import Handle, Segment, freeze, handle_of, is_foreign_shared, snapshot_of
-
-if TYPE_CHECKING:
-    from manyfit.serialization.pickler import Pickler
+from manyfit.serialization.reducing import PicklingContext
 
 #: Set while a parcel is opened for code that promises not to write to its arrays.
 reading_only: ContextVar[bool] = ContextVar("reading_only", default=False)
 
 
-def reduce_array(pickler: Pickler, array: NDArray[Any]) -> Any:
-    trip = pickler.trip
-    handle = handle_of(array) if trip.carries_segments else None
+def reduce_array(pickler: PicklingContext, array: NDArray[Any]) -> Any:
+    transfer = pickler.transfer
+    handle = handle_of(array) if transfer.carries_segments else None
     # Memory that a worker made would be gone on Windows before its caller could open it.
-    if handle is not None and (trip.outbound or not handle.segment.made_here):
+    if handle is not None and (transfer.outbound or not handle.segment.made_here):
         return _open_view, _flatten(pickler, handle)
-    if trip.outbound and trip.carries_segments:
+    if transfer.outbound and transfer.carries_segments:
         # Under a fork, writes to such memory reach the caller. Refuse them rather than lose them.
         frozen = array.base is not None and is_foreign_shared(array)
-        if id(array) not in trip.snapshots:
-            trip.snapshots[id(array)] = (array, snapshot_of(array))
-        handle = trip.snapshots[id(array)][1]
+        if id(array) not in transfer.snapshots:
+            transfer.snapshots[id(array)] = (array, snapshot_of(array))
+        handle = transfer.snapshots[id(array)][1]
         if handle is not None:
             return _open_view if frozen else _open_snapshot, _flatten(pickler, handle)
         if frozen:
@@ -38,7 +36,7 @@ def reduce_array(pickler: Pickler, array: NDArray[Any]) -> Any:
     return plain.__reduce_ex__(5 if plain.flags.writeable else 4)
 
 
-def _flatten(pickler: Pickler, handle: Handle) -> tuple[Any, ...]:
+def _flatten(pickler: PicklingContext, handle: Handle) -> tuple[Any, ...]:
     pickler.segments[handle.segment.id] = handle.segment
     handle.segment.stamp(*handle.extent())
     return (handle.segment.id, *handle[1:])

@@ -8,16 +8,14 @@ from __future__ import annotations
 
 import os
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cloudpickle import cloudpickle
 
 from manyfit.serialization import initializer
 from manyfit.serialization.definitions import is_found_by_name, publish
 from manyfit.serialization.module_origin import ModuleOrigin, origin_of
-
-if TYPE_CHECKING:
-    from manyfit.serialization.pickler import Pickler
+from manyfit.serialization.reducing import PicklingContext
 
 #: Classes that were defined in this process and sent by value.
 _native: weakref.WeakSet[type] = weakref.WeakSet()
@@ -27,18 +25,18 @@ _expected: dict[str, type] = {}
 _arrived: weakref.WeakKeyDictionary[type, str | None] = weakref.WeakKeyDictionary()
 
 
-def reduce_class(pickler: Pickler, cls: type) -> Any:
+def reduce_class(pickler: PicklingContext, cls: type) -> Any:
     origin = origin_of(cls.__module__)
     if origin is ModuleOrigin.LIBRARY or (origin is ModuleOrigin.USER and is_found_by_name(cls)):
         pickler.touch(cls, origin)
         return cloudpickle._class_reduce(cls)
     token = _arrived.get(cls)
-    if token and not pickler.trip.outbound and pickler.trip.hollow is None:
+    if token and not pickler.transfer.outbound and pickler.transfer.omitted is None:
         # The caller has it. Its methods' globals may be huge, or bound to this worker.
         return _expected_class, (token,)
     if cls not in _arrived:
         _native.add(cls)
-    if pickler.trip.outbound and "<locals>" not in cls.__qualname__:
+    if pickler.transfer.outbound and "<locals>" not in cls.__qualname__:
         token = f"{os.getpid()}:{id(cls)}"
         _expected[token] = cls
     make, arguments, state, _, _, fill = cloudpickle._dynamic_class_reduce(cls)

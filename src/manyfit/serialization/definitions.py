@@ -11,12 +11,10 @@ import marshal
 import re
 import sys
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from manyfit.serialization.module_origin import GENERATION, ModuleOrigin, origin_of
-
-if TYPE_CHECKING:
-    from manyfit.serialization.pickler import Pickler
+from manyfit.serialization.reducing import CallOnLoad, PicklingContext
 
 _IMPORT_MACHINERY = ("__builtins__", "__loader__", "__spec__")
 _IDENTITY = ("__name__", "__package__", "__file__")
@@ -88,7 +86,7 @@ def _is_joined(code: CodeType, string: dis.Instruction) -> bool:
     return False
 
 
-def reduce_code(pickler: Pickler, code: CodeType) -> Any:
+def reduce_code(pickler: PicklingContext, code: CodeType) -> Any:
     return make_code, flatten_code(code)
 
 
@@ -115,7 +113,7 @@ def make_code(data: bytes, lines: list[str] | None) -> CodeType:
     return code
 
 
-def reduce_module(pickler: Pickler, module: Any) -> Any:
+def reduce_module(pickler: PicklingContext, module: Any) -> Any:
     if type(module).__name__.endswith("LazyLoader"):  # `from tensorflow import keras`
         module = module._load() or module
     name = module.__name__
@@ -127,16 +125,14 @@ def reduce_module(pickler: Pickler, module: Any) -> Any:
     return _same, (stand_in_for(pickler, vars(module)),), contents
 
 
-def stand_in_for(pickler: Pickler, source: dict[str, Any]) -> Any:
+def stand_in_for(pickler: PicklingContext, source: dict[str, Any]) -> Any:
     """What unpickles as a new module, once in a parcel for each `source`.
 
     So a module that travels by value shares its globals with its functions, as the original does.
     """
-    from manyfit.serialization.pickler import Call
-
     if id(source) not in pickler.stand_ins:
         identity = {key: source[key] for key in _IDENTITY if key in source}
-        pickler.stand_ins[id(source)] = Call(make_module, identity)
+        pickler.stand_ins[id(source)] = CallOnLoad(make_module, identity)
     return pickler.stand_ins[id(source)]
 
 

@@ -14,7 +14,7 @@ import operator
 import sys
 from collections.abc import Iterable, Iterator
 from types import CellType, FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from manyfit.serialization import initializer
 from manyfit.serialization.definitions import (
@@ -30,15 +30,13 @@ from manyfit.serialization.definitions import (
     stand_in_for,
 )
 from manyfit.serialization.module_origin import ModuleOrigin, origin_of
+from manyfit.serialization.reducing import PicklingContext
 from manyfit.serialization.script_globals import checked_globals
-
-if TYPE_CHECKING:
-    from manyfit.serialization.pickler import Pickler
 
 _COPIED = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 
 
-def reduce_function(pickler: Pickler, function: FunctionType) -> Any:
+def reduce_function(pickler: PicklingContext, function: FunctionType) -> Any:
     # A decorator's wrapper goes by the name of one module, and has the globals of another.
     namesake, home = origin_of(function.__module__), function.__globals__.get("__name__", "")
     named = (
@@ -67,7 +65,9 @@ def _name_in_tensorflow(operation: FunctionType) -> str | None:
     return name
 
 
-def _by_value(pickler: Pickler, function: FunctionType, origin: ModuleOrigin, own: set[str]) -> Any:
+def _by_value(
+    pickler: PicklingContext, function: FunctionType, origin: ModuleOrigin, own: set[str]
+) -> Any:
     """`own` names the globals to copy even though the worker can import their module."""
     used, mentioned = names_in(function.__code__)
     values = {name: function.__globals__[name] for name in used if name in function.__globals__}
@@ -157,7 +157,7 @@ def _fill(function: FunctionType, state: tuple[Any, ...]) -> None:
     publish(function)
 
 
-def reduce_cached(pickler: Pickler, cached: Any) -> Any:
+def reduce_cached(pickler: PicklingContext, cached: Any) -> Any:
     """A function under `lru_cache`, which by itself pickles as a name, importable or not."""
     origin = origin_of(cached.__module__)
     if origin is not ModuleOrigin.SCRIPT and is_found_by_name(cached):

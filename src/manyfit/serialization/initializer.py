@@ -10,9 +10,12 @@ import contextlib
 import dis
 import functools
 import importlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
+
+#: Hashes what a value holds. It is passed in, since it needs the pickler, which needs this module.
+Digest = Callable[[object], object]
 
 _opening = False
 _unsettled = False
@@ -29,7 +32,7 @@ _held: list[object] = []
 
 
 @contextlib.contextmanager
-def opening() -> Iterator[None]:
+def opening(digest: Digest) -> Iterator[None]:
     """While the initializer is being unpacked."""
     global _opening, _unsettled
     _opening = _unsettled = True
@@ -38,14 +41,14 @@ def opening() -> Iterator[None]:
     finally:
         _opening = False
     for key, (owner, _) in _watched.items():
-        _watched[key] = (owner, {k: (v, _contents(v)) for k, v in _items(owner).items()})
+        _watched[key] = (owner, {k: (v, _contents(v, digest)) for k, v in _items(owner).items()})
 
 
 def is_opening() -> bool:
     return _opening
 
 
-def settle() -> bool:
+def settle(digest: Digest) -> bool:
     """Note what the initializer changed. Returns whether one has run since the last call."""
     global _unsettled
     if not _unsettled:
@@ -59,7 +62,7 @@ def settle() -> bool:
             if name not in before
             or (key, name) in _assigned
             or before[name][0] is not value
-            or before[name][1] != _contents(value)
+            or before[name][1] != _contents(value, digest)
         }
         if changed:
             _kept[key] = changed
@@ -119,10 +122,8 @@ def _items(owner: Any) -> Mapping[str, Any]:
     return {name: value for name, value in items.items() if not name.startswith("__")}
 
 
-def _contents(value: object) -> object:
+def _contents(value: object, digest: Digest) -> object:
     """Something that differs after `value` was changed in place."""
-    from manyfit.serialization.module_state import digest
-
     if isinstance(value, FunctionType):  # `task.queue = queue` is a usual way to avoid a global.
         return {name: id(attribute) for name, attribute in vars(value).items()}
     return None if isinstance(value, type | ModuleType) else digest(value)

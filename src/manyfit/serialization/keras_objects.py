@@ -19,12 +19,10 @@ import re
 import sys
 import threading
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from manyfit.serialization.module_origin import package_of
-
-if TYPE_CHECKING:
-    from manyfit.serialization.pickler import Pickler, Reducer
+from manyfit.serialization.reducing import CallOnLoad, PicklingContext, Reducer
 
 _PACKAGES = ("keras", "tf_keras")
 #: Attributes that the copy has as `None`, and makes again when it needs them.
@@ -68,7 +66,7 @@ def name_counters(package: str) -> Any:
 # Layers, models, metrics and optimizers
 
 
-def _reduce_object(pickler: Pickler, obj: Any) -> Any:
+def _reduce_object(pickler: PicklingContext, obj: Any) -> Any:
     pickler.holds_keras = True
     if not vars(obj).get("_jax_state_synced", True):  # In the middle of an epoch.
         (getattr(obj, "state_sync", None) or obj.jax_state_sync)()
@@ -80,8 +78,6 @@ def _reduce_object(pickler: Pickler, obj: Any) -> Any:
 
 
 def _state_of(obj: Any) -> dict[str, Any]:
-    from manyfit.serialization.pickler import Call
-
     # A user's own `__getstate__` is how they leave out what cannot travel.
     getter = getattr(type(obj), "__getstate__", None)
     state = dict(getter(obj) if _is_users(getter) else vars(obj))  # type: ignore[misc]
@@ -89,7 +85,7 @@ def _state_of(obj: Any) -> dict[str, Any]:
         if name in _CACHES:
             state[name] = None
         elif type(value) in _LOCKS:
-            state[name] = Call(_new_lock, list(_LOCKS).index(type(value)))
+            state[name] = CallOnLoad(_new_lock, list(_LOCKS).index(type(value)))
         elif name in ("_outbound_nodes", "_outbound_nodes_value"):
             state[name] = []  # They lead to every other model that uses this layer.
         elif name == "_loss_ids":  # The last call's losses, which may be tracers.
@@ -141,7 +137,7 @@ def _reserve(package: str, name: str, key_of: Any) -> None:
         counters[key] = max(counters.get(key, 0), int(match[2] or 0) + 1)
 
 
-def _reduce_optimizer(pickler: Pickler, optimizer: Any) -> Any:
+def _reduce_optimizer(pickler: PicklingContext, optimizer: Any) -> Any:
     def tables() -> tuple[Any, ...]:
         keys = [key for table in _tables(optimizer).values() for key in table]
         return (
@@ -173,7 +169,7 @@ def _rekey_optimizer(optimizer: Any, variables: dict[Any, Any]) -> None:
             vars(optimizer)[name] = {new[key] for key in known}
 
 
-def _reduce_variable(pickler: Pickler, variable: Any) -> Any:
+def _reduce_variable(pickler: PicklingContext, variable: Any) -> Any:
     pickler.holds_keras = True
     pickler.variables[id(variable)] = variable
     return object.__new__, (type(variable),), vars(variable), None, None, _fill_variable
@@ -189,7 +185,7 @@ def _fill_variable(variable: Any, state: dict[str, Any]) -> None:
 # The graph of a functional model
 
 
-def _reduce_node(pickler: Pickler, node: Any) -> Any:
+def _reduce_node(pickler: PicklingContext, node: Any) -> Any:
     pickler.later(_fill_node, node, vars(node))
     pickler.finally_(lambda: (_link_node, node))
     return object.__new__, (type(node),)
@@ -230,7 +226,7 @@ def _rekey_graph(model: Any, operations: dict[str, Any]) -> None:
 # Keras 3's record of what a layer owns
 
 
-def _reduce_tracker(pickler: Pickler, tracker: Any) -> Any:
+def _reduce_tracker(pickler: PicklingContext, tracker: Any) -> Any:
     pickler.finally_(lambda: (_rekey_tracker, tracker))
     return object.__new__, (type(tracker),), vars(tracker), None, None, _fill_tracker
 
@@ -244,7 +240,7 @@ def _rekey_tracker(tracker: Any) -> None:
     tracker.stored_ids = {name: set(map(id, store)) for name, (_, store) in tracker.config.items()}
 
 
-def _reduce_tracked(pickler: Pickler, container: Any) -> Any:
+def _reduce_tracked(pickler: PicklingContext, container: Any) -> Any:
     """It gets its tracker last, which would otherwise take each item for a new one."""
     items = list(container.items() if isinstance(container, dict) else container)
     return type(container), (), (vars(container), items), None, None, _fill_tracked

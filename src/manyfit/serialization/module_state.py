@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from manyfit.serialization import initializer, notices, registered
 from manyfit.serialization.module_origin import GENERATION, ModuleOrigin, origin_of
-from manyfit.serialization.pickler import ATOMS, Pickler, Trip, dumps_atom, is_plain, loads
+from manyfit.serialization.pickler import digest, is_plain, loads
 
 #: A module's name, the qualified name of a class in it or "", and an attribute's name.
 Place = tuple[str, str, str]
@@ -174,23 +174,3 @@ def _become(own: Any, new: Any) -> bool:
     else:
         return False
     return True
-
-
-def digest(value: object) -> bytes | None:
-    """A hash of what `value` holds, or `None` if it cannot be packed."""
-    if type(value) in ATOMS:
-        return hashlib.sha1(dumps_atom(value)).digest()
-    sink = _Hasher()
-    try:
-        Pickler(Trip(outbound=False), file=sink).dump_whole(value)
-    except Exception:
-        return None
-    return sink.hash.digest()
-
-
-class _Hasher:
-    def __init__(self) -> None:
-        self.hash = hashlib.sha1()
-
-    def write(self, data: Any) -> None:
-        self.hash.update(data.raw() if hasattr(data, "raw") else data)

@@ -8,17 +8,18 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from manyfit.serialization import initializer, keras_objects, module_state
-from manyfit.serialization.pickler import ATOMS, Pickler, Trip, dumps_atom, loads
+from manyfit.serialization.pickler import Pickler, digest, dumps_atom, loads
 from manyfit.serialization.reach import Reach
+from manyfit.serialization.reducing import ATOMS, PicklingContext, SelfReducing, Transfer
 from manyfit.serialization.refusals import refusal
 
 if TYPE_CHECKING:
     from manyfit.data import Segment
 
-_submission: ContextVar[Trip | None] = ContextVar("submission", default=None)
+_submission: ContextVar[Transfer | None] = ContextVar("submission", default=None)
 
 
-class Payload:
+class Payload(SelfReducing):
     """An object as it was when it was packed: bytes, and the shared memory that they refer to.
 
     A parcel inside a packed object travels unopened.
@@ -60,7 +61,7 @@ class Payload:
             made: Gets, by id, all objects that are in the copy.
         """
         if persistent:
-            with initializer.opening():
+            with initializer.opening(digest):
                 return self.open(read_only=read_only, made=made)
         if read_only and self.segments:
             from manyfit.serialization.arrays import reading_only
@@ -73,6 +74,13 @@ class Payload:
         if len(self.frames) > 1:
             module_state.adopt(self.frames[1])
         return loads(self.frames[0], made)
+
+    def reduce(self, pickler: PicklingContext) -> Any:
+        pickler.segments.update((segment.id, segment) for segment in self.segments)
+        pickler.holds_keras |= self.holds_keras
+        pickler.pinned.append(self)
+        frames = [bytes(frame) for frame in self.frames]
+        return self._rebuild, (frames, [segment.id for segment in self.segments], self.holds_keras)
 
     @classmethod
     def _rebuild(cls, frames: list[bytes], segments: list[str], holds_keras: bool) -> Payload:
@@ -99,13 +107,15 @@ def pack(obj: object, *, share_large: bool = True) -> Payload:
         return Payload([dumps_atom(obj)])
     if type(obj) in (tuple, list) and _is_flat(obj):
         return Payload([dumps_atom(obj)])
-    return _pack(obj, (_submission.get() or Trip()) if share_large else Trip(outbound=False))
+    return _pack(
+        obj, (_submission.get() or Transfer()) if share_large else Transfer(outbound=False)
+    )
 
 
 @contextlib.contextmanager
 def one_submission() -> Iterator[None]:
     """Promise that nothing changes while this is open, so that an array is compared only once."""
-    token = _submission.set(Trip())
+    token = _submission.set(Transfer())
     try:
         yield
     finally:
@@ -117,13 +127,13 @@ def pack_to_keep(obj: object) -> Payload:
 
     A result refers to the classes and the shared arrays that its caller is known to have.
     """
-    return _pack(obj, Trip(outbound=False, carries_segments=False, hollow=frozenset()))
+    return _pack(obj, Transfer(outbound=False, carries_segments=False, omitted=frozenset()))
 
 
 def pack_model_without_weights(model: Any) -> Payload:
     """Like `pack_to_keep`, for a model whose weights and slots will come from `load_weights`."""
-    hollow = keras_objects.saved_variables(model)
-    return _pack(model, Trip(outbound=False, carries_segments=False, hollow=hollow))
+    omitted = keras_objects.saved_variables(model)
+    return _pack(model, Transfer(outbound=False, carries_segments=False, omitted=omitted))
 
 
 def _is_flat(items: Any) -> bool:
@@ -134,15 +144,15 @@ def _is_flat(items: Any) -> bool:
     )
 
 
-def _pack(obj: object, trip: Trip) -> Payload:
-    reach = Reach(trip) if trip.outbound else None
-    pickler = Pickler(trip, reach)
+def _pack(obj: object, transfer: Transfer) -> Payload:
+    reach = Reach(transfer) if transfer.outbound else None
+    pickler = Pickler(transfer, reach)
     try:
         frames = [pickler.dumps(obj)]
     except MemoryError:
         raise
     except Exception as error:
-        raise refusal(obj, pickler.latest, error, outbound=trip.outbound) from error
+        raise refusal(obj, pickler.latest, error, outbound=transfer.outbound) from error
     if reach and (state := reach.state(pickler)):
         frames.append(state)
     payload = Payload(frames, pickler.segments.values())

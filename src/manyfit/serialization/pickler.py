@@ -3,28 +3,40 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import io
 import pickle
 import sys
 import typing
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
-from manyfit.serialization import classes, definitions, functions, keras_objects, tensors
+from manyfit.serialization import (
+    classes,
+    definitions,
+    exceptions,
+    functions,
+    keras_objects,
+    tensors,
+)
 from manyfit.serialization.module_origin import ModuleOrigin
+from manyfit.serialization.reducing import (
+    ATOMS,
+    CallOnLoad,
+    CodeFollower,
+    PicklingContext,
+    Reducer,
+    SelfReducing,
+    Transfer,
+)
 
 if TYPE_CHECKING:
     from manyfit.data import Segment
-    from manyfit.serialization.reach import Reach
 
-Reducer = Callable[["Pickler", Any], Any]
-
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 #: The last byte of data that holds more than one pickle. A pickle itself ends in a full stop.
 _SEQUELS = b"+"
 #: By class, the module and the name of the one instance that belongs to its process.
@@ -36,41 +48,30 @@ _SINGLETONS = {
 }
 
 
-@dataclass
-class Trip:
-    """What the parcels of one submission have in common."""
-
-    #: Towards a worker, not back from one.
-    outbound: bool = True
-    #: Whether shared memory can go along.
-    carries_segments: bool = True
-    #: Only for a parcel that is to be kept: the ids of variables that go without their values.
-    hollow: frozenset[int] | None = None
-    #: By `id`, each array that was looked at and its snapshot, so that it is compared only once.
-    snapshots: dict[int, tuple[Any, Any]] = field(default_factory=dict)
-    #: By the definitions that a parcel names, the state of the modules that they reach.
-    reached: dict[tuple[int, ...], tuple[bytes | None, Any, Any, Any]] = field(default_factory=dict)
-
-
 class Pickler(cloudpickle.Pickler):
-    def __init__(self, trip: Trip, reach: Reach | None = None, file: Any = None) -> None:
+    """Pickles one object. Its public attributes are described in `PicklingContext`."""
+
+    def __init__(
+        self,
+        transfer: Transfer,
+        reach: CodeFollower | None = None,
+        file: Any = None,
+        *,
+        is_lossy: bool = False,
+    ) -> None:
         self._file = file or io.BytesIO()
         super().__init__(self._file, protocol=5)
-        self.trip = trip
+        self.transfer = transfer
         self.reach = reach
+        self.is_lossy = is_lossy
         self.segments: dict[str, Segment] = {}
         self.holds_keras = False
-        #: Whether an exception may lose those of its attributes that cannot travel.
-        self.forgiving = False
-        #: Objects that must live until the parcel has been opened.
         self.pinned: list[object] = []
-        #: By `id` of a function's globals or cell, what travels in its place.
         self.stand_ins: dict[int, object] = {}
+        self.variables: dict[object, object] = {}
         #: The last object that was not a plain container: the culprit, if pickling fails.
         self.latest: object = None
-        #: The variables packed so far, by the keys that optimizers know them by.
-        self.variables: dict[object, object] = {}
-        self._later: list[Call] = []
+        self._later: list[CallOnLoad] = []
         self._finally: list[Callable[[], tuple[Any, ...]]] = []
 
     def dumps(self, obj: object) -> bytes:
@@ -85,17 +86,15 @@ class Pickler(cloudpickle.Pickler):
             while self._later or self._finally:
                 calls, self._later = self._later, []
                 if not calls:
-                    calls, self._finally = [Call(*call()) for call in self._finally], []
+                    calls, self._finally = [CallOnLoad(*call()) for call in self._finally], []
                 self.dump(calls)
             self.dump(None)
             self._file.write(_SEQUELS)
 
     def later(self, function: Callable[..., object], *arguments: object) -> None:
-        """Have the receiver call `function` when all that was packed so far is whole."""
-        self._later.append(Call(function, *arguments))
+        self._later.append(CallOnLoad(function, *arguments))
 
     def finally_(self, call: Callable[[], tuple[Any, ...]]) -> None:
-        """Like `later`, after all else. `call` is asked only then."""
         self._finally.append(call)
 
     def reducer_override(self, obj: Any) -> Any:
@@ -116,6 +115,13 @@ class Pickler(cloudpickle.Pickler):
         if self.reach is not None and origin is not ModuleOrigin.LIBRARY:
             self.reach.touch(definition)
 
+    def can_pickle(self, obj: object, *, is_lossy: bool = False) -> bool:
+        try:
+            Pickler(self.transfer, is_lossy=is_lossy).dumps(obj)
+        except Exception:
+            return False
+        return True
+
 
 def loads(data: Any, made: dict[int, Any] | None = None) -> Any:
     has_sequels = data[-1] == _SEQUELS[0]
@@ -134,14 +140,24 @@ def dumps_atom(atom: object) -> bytes:
     return pickle.dumps(atom, 5)
 
 
-class Call:
-    """Unpickles as the result of a call."""
+def digest(value: object) -> bytes | None:
+    """A hash of what `value` holds, or `None` if it cannot be packed."""
+    if type(value) in ATOMS:
+        return hashlib.sha1(dumps_atom(value)).digest()
+    sink = _Hasher()
+    try:
+        Pickler(Transfer(outbound=False), file=sink).dump_whole(value)
+    except Exception:
+        return None
+    return sink.hash.digest()
 
-    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
-        self._reduced = (function, arguments)
 
-    def __reduce__(self) -> Any:
-        return self._reduced
+class _Hasher:
+    def __init__(self) -> None:
+        self.hash = hashlib.sha1()
+
+    def write(self, data: Any) -> None:
+        self.hash.update(data.raw() if hasattr(data, "raw") else data)
 
 
 @functools.lru_cache(maxsize=256)
@@ -166,8 +182,8 @@ def _reducer_for(kind: type) -> Reducer | None:
         from manyfit.serialization.arrays import reduce_array
 
         return reduce_array
-    if names[0] == "manyfit.serialization.payload.Payload":
-        return _reduce_parcel
+    if issubclass(kind, SelfReducing):
+        return lambda pickler, obj: obj.reduce(pickler)
     for name in names:
         if name in _SINGLETONS:
             return functools.partial(_reduce_singleton, *_SINGLETONS[name])
@@ -176,16 +192,14 @@ def _reducer_for(kind: type) -> Reducer | None:
         if name.endswith((".connection._ConnectionBase", ".heap.BufferWrapper")):
             return _refuse
     if issubclass(kind, BaseException):
-        from manyfit.serialization.failure import reduce_exception
-
-        return reduce_exception
+        return exceptions.reduce_exception
     if reducer := keras_objects.reducer_for(kind) or tensors.reducer_for(kind):
         return reducer
     own = {name for base in kind.__mro__ for name in vars(base)}
     return _reduce_wrapper if "__getattr__" in own and "__setstate__" not in own else None
 
 
-def _reduce_wrapper(pickler: Pickler, obj: Any) -> Any:
+def _reduce_wrapper(pickler: PicklingContext, obj: Any) -> Any:
     """Pickle an object whose class has `__getattr__`, without calling that method.
 
     Pickle asks the new, empty instance for `__setstate__`. A wrapper passes the question on to an
@@ -219,21 +233,13 @@ def is_plain(instance: object) -> bool:
     return ordinary and all(special.isdisjoint(vars(base)) for base in kind.__mro__[:-1])
 
 
-def _reduce_parcel(pickler: Pickler, payload: Any) -> Any:
-    pickler.segments.update((segment.id, segment) for segment in payload.segments)
-    pickler.holds_keras |= payload.holds_keras
-    pickler.pinned.append(payload)
-    frames = [bytes(frame) for frame in payload.frames]
-    return payload._rebuild, (frames, [s.id for s in payload.segments], payload.holds_keras)
-
-
-def _reduce_singleton(home: str, name: str, pickler: Pickler, obj: Any) -> Any:
+def _reduce_singleton(home: str, name: str, pickler: PicklingContext, obj: Any) -> Any:
     # `from random import random` binds a method of one. With a copy, all tasks would draw alike.
     module = sys.modules.get(home)
     return (getattr, (module, name)) if getattr(module, name, None) is obj else NotImplemented
 
 
-def _reduce_proxy(pickler: Pickler, proxy: Any) -> Any:
+def _reduce_proxy(pickler: PicklingContext, proxy: Any) -> Any:
     # The manager drops an object with its last proxy, and a proxy's own pickle omits the key.
     pickler.pinned.append(proxy)
     rebuild, (*arguments, options) = proxy.__reduce__()
@@ -252,11 +258,11 @@ def _make_proxy(rebuild: Callable[..., Any], *arguments: Any) -> Any:
     return proxy
 
 
-def _reduce_weak_reference(pickler: Pickler, reference: weakref.ref[Any]) -> Any:
+def _reduce_weak_reference(pickler: PicklingContext, reference: weakref.ref[Any]) -> Any:
     # An empty set is gone as soon as the reference to it is made.
     return weakref.ref, (set() if reference() is None else reference(),)
 
 
-def _refuse(pickler: Pickler, obj: Any) -> Any:
+def _refuse(pickler: PicklingContext, obj: Any) -> Any:
     # A pipe would pickle, as the number of a descriptor that means something else in the worker.
     raise TypeError("it belongs to this process")

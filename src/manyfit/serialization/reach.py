@@ -24,7 +24,8 @@ from manyfit.serialization.module_origin import (
     package_of,
 )
 from manyfit.serialization.module_state import Place, State, Value, contents_of
-from manyfit.serialization.pickler import ATOMS, Pickler, Trip, dumps_atom
+from manyfit.serialization.pickler import Pickler, dumps_atom
+from manyfit.serialization.reducing import ATOMS, Transfer
 from manyfit.serialization.registered import is_only_registered
 
 #: Code that names one of these may reach any attribute of a module.
@@ -36,8 +37,8 @@ _CLASS_DATA = ("builtins", "collections", "numpy", "pathlib", "argparse", "types
 class Reach:
     """Follows the user's code from what is being packed to the values that it can read."""
 
-    def __init__(self, trip: Trip) -> None:
-        self._trip = trip
+    def __init__(self, transfer: Transfer) -> None:
+        self._transfer = transfer
         self._touched: dict[int, object] = {}
         self._waiting: list[object] = []
         self._homes: set[str] = set()
@@ -60,11 +61,11 @@ class Reach:
         if not self._touched:
             return None
         start = tuple(self._touched)
-        if start not in self._trip.reached:
+        if start not in self._transfer.reached:
             # The definitions are kept too, so that no other object takes their ids.
             found = (self._follow(), self._segments, self._pinned, self._touched)
-            self._trip.reached[start] = found
-        state, segments, pinned, _ = self._trip.reached[start]
+            self._transfer.reached[start] = found
+        state, segments, pinned, _ = self._transfer.reached[start]
         carrier.segments.update(segments)
         carrier.pinned += pinned
         carrier.holds_keras |= any(value.holds_keras for value in self._values.values())
@@ -217,7 +218,7 @@ class Reach:
         if id(value) not in self._packed:
             kind = type(value).__name__
             self._packed[id(value)] = (value, Value(kind, None))
-            pickler = Pickler(self._trip, self)
+            pickler = Pickler(self._transfer, self)
             try:
                 data = pickler.dumps(value)
             except MemoryError:

@@ -12,9 +12,9 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from manyfit.serialization.definitions import is_filled, is_found_by_name, names_in
-from manyfit.serialization.failure import copy_as
+from manyfit.serialization.exceptions import copy_as
 from manyfit.serialization.module_origin import ModuleOrigin, origin_of
-from manyfit.serialization.pickler import ATOMS
+from manyfit.serialization.reducing import ATOMS
 
 _MANAGER = (
     "Only a fork can pass it on, and workers are fresh processes. Use a manager's instead: "

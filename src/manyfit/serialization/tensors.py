@@ -8,13 +8,11 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from manyfit.serialization.definitions import is_found_by_name
 from manyfit.serialization.module_origin import ModuleOrigin, origin_of, package_of
-
-if TYPE_CHECKING:
-    from manyfit.serialization.pickler import Pickler, Reducer
+from manyfit.serialization.reducing import PicklingContext, Reducer
 
 #: One of each kind per process: a variable belongs to the very strategy that made it.
 _strategies: dict[tuple[Any, ...], Any] = {}
@@ -28,15 +26,15 @@ def reducer_for(kind: type) -> Reducer | None:
     return None
 
 
-def _contents(pickler: Pickler, holder: Any, read: Callable[[], Any]) -> Any:
+def _contents(pickler: PicklingContext, holder: Any, read: Callable[[], Any]) -> Any:
     """The holder's value, or `None` if it is to be left behind."""
-    return None if id(holder) in (pickler.trip.hollow or ()) else read()
+    return None if id(holder) in (pickler.transfer.omitted or ()) else read()
 
 
 # TensorFlow
 
 
-def _reduce_tf_variable(pickler: Pickler, variable: Any) -> Any:
+def _reduce_tf_variable(pickler: PicklingContext, variable: Any) -> Any:
     if type(variable).__name__ == "AutoCastVariable":  # Keras 2's wrapper for mixed precision.
         return type(variable), (variable._variable,)
     pickler.variables[variable._unique_id] = variable
@@ -49,7 +47,9 @@ def _reduce_tf_variable(pickler: Pickler, variable: Any) -> Any:
         "aggregation": variable.aggregation,
         "synchronization": variable.synchronization,
     }
-    strategy = getattr(variable, "_distribute_strategy", None) if pickler.trip.outbound else None
+    strategy = (
+        getattr(variable, "_distribute_strategy", None) if pickler.transfer.outbound else None
+    )
     return _tf_variable, (_contents(pickler, variable, variable.numpy), options, strategy)
 
 
@@ -65,10 +65,10 @@ def _tf_variable(value: Any, options: dict[str, Any], strategy: Any) -> Any:
     return variable
 
 
-def _reduce_strategy(pickler: Pickler, strategy: Any) -> Any:
+def _reduce_strategy(pickler: PicklingContext, strategy: Any) -> Any:
     kind = type(strategy).__name__
     # A model comes home as a plain one: the devices were the worker's.
-    if kind.startswith("_Default") or not pickler.trip.outbound:
+    if kind.startswith("_Default") or not pickler.transfer.outbound:
         return _default_strategy, ()
     extended = strategy.extended
     if getattr(extended, "_num_workers", 1) > 1 or "TPU" in kind or "ParameterServer" in kind:
@@ -113,7 +113,7 @@ def _strategy(kind: str, devices: tuple[str, ...], operations: Any) -> Any:
     return _strategies[key]
 
 
-def _reduce_tf_function(pickler: Pickler, function: Any) -> Any:
+def _reduce_tf_function(pickler: PicklingContext, function: Any) -> Any:
     """Without its traces, which hold this process's graphs."""
     origin = origin_of(getattr(function, "__module__", None))
     if (
@@ -138,7 +138,7 @@ def _tf_function(function: Any, options: dict[str, Any]) -> Any:
     return tf.function(function, **options)
 
 
-def _reduce_table(pickler: Pickler, table: Any) -> Any:
+def _reduce_table(pickler: PicklingContext, table: Any) -> Any:
     """The vocabulary of a `StringLookup` or a `TextVectorization`."""
     tf = sys.modules["tensorflow"]
     if isinstance(table, tf.lookup.experimental.MutableHashTable):
@@ -168,20 +168,20 @@ def _empty_table(initializer: Any, default: Any) -> Any:
     return tf.lookup.StaticHashTable(initializer, default)
 
 
-def _reduce_wrapper(pickler: Pickler, wrapper: Any) -> Any:
+def _reduce_wrapper(pickler: PicklingContext, wrapper: Any) -> Any:
     """Checkpoints need it, but it poses as the dict or tuple inside, and would arrive as that."""
     return type(wrapper), (wrapper.__wrapped__,)
 
 
-def _refuse_dataset(pickler: Pickler, dataset: Any) -> Any:
+def _refuse_dataset(pickler: PicklingContext, dataset: Any) -> Any:
     raise TypeError("a dataset is a graph in this process's runtime")
 
 
 # JAX
 
 
-def _reduce_jax_array(pickler: Pickler, array: Any) -> Any:
-    if id(array) in (pickler.trip.hollow or ()):
+def _reduce_jax_array(pickler: PicklingContext, array: Any) -> Any:
+    if id(array) in (pickler.transfer.omitted or ()):
         return _jax_zeros, (array.shape, array.dtype)
     return NotImplemented
 
@@ -195,7 +195,7 @@ def _jax_zeros(shape: tuple[int, ...], dtype: Any) -> Any:
 # PyTorch
 
 
-def _reduce_torch_tensor(pickler: Pickler, tensor: Any) -> Any:
+def _reduce_torch_tensor(pickler: PicklingContext, tensor: Any) -> Any:
     torch = sys.modules["torch"]
     ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     if not ordinary or tensor.is_quantized or tensor.is_meta or tensor.numel() == 0:

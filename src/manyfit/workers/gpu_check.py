@@ -20,8 +20,8 @@ from manyfit.devices.frameworks import (
     gpus_seen,
     has_cuda_build,
 )
-from manyfit.serialization.inheritance import keras_backend, when_imported
-from manyfit.serialization.inheritance.imports import imported
+from manyfit.serialization.import_hooks import imported, when_imported
+from manyfit.serialization.inheritance import keras_backend
 
 #: The GPUs that this process was given, if it is a worker.
 _given: tuple[str, ...] = ()

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from manyfit.serialization.inheritance import when_imported
+from manyfit.serialization.import_hooks import when_imported
 
 #: Takes the way in which a task asked for more than the limit.
 Overrule = Callable[[str], None]

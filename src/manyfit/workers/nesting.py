@@ -7,7 +7,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
-from manyfit.serialization.inheritance import when_imported
+from manyfit.serialization.import_hooks import when_imported
 from manyfit.serialization.module_origin import ModuleOrigin, origin_of
 
 _SPAWNERS = [f"multiprocessing.popen_{way}" for way in ("spawn_posix", "spawn_win32", "forkserver")]

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from manyfit.devices import limits
-from manyfit.serialization.inheritance import when_imported
+from manyfit.serialization.import_hooks import when_imported
 from manyfit.system.memory import format_bytes
 from manyfit.workers.gpu_check import watch_for_fallback
 from manyfit.workers.memory_limits import enforce_limit

@@ -8,7 +8,7 @@ import os
 import warnings
 from typing import Any
 
-from manyfit.serialization.inheritance import when_imported
+from manyfit.serialization.import_hooks import when_imported
 
 
 def repair_frameworks() -> None:

@@ -18,9 +18,9 @@
 The values in the user's own modules travel with each task instead: see `packing.module_state`.
 """
 
+from manyfit.serialization.import_hooks import when_imported
 from manyfit.serialization.inheritance.capture import Inheritance
 from manyfit.serialization.inheritance.environment import keras_backend
-from manyfit.serialization.inheritance.imports import when_imported
 from manyfit.serialization.inheritance.reset import reset_after_task
 from manyfit.serialization.notices import take_warnings
 

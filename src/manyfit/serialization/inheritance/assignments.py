@@ -16,16 +16,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
+from manyfit.serialization.import_hooks import when_imported
 from manyfit.serialization.inheritance import source_scan
-from manyfit.serialization.inheritance.imports import when_imported
-from manyfit.serialization.inheritance.values import Shipped, noting_failure
+from manyfit.serialization.inheritance.pickled import Pickled, noting_failure
 from manyfit.serialization.module_origin import ModuleOrigin, origin_of
-from manyfit.serialization.pickler import ATOMS
+from manyfit.serialization.reducing import ATOMS
 
 #: A library module's name, and a dotted path from there.
 Target = tuple[str, str]
 #: The value, or the name of the user's module that puts a function of its own there.
-Assigned = Shipped | str
+Assigned = Pickled | str
 
 #: A worker has its own streams and hooks, and its environment is seen to elsewhere.
 _NOT_OURS = ("sys", "os", "manyfit")
@@ -57,7 +57,7 @@ def capture(users_modules: Mapping[str, object]) -> dict[Target, Assigned]:
         except (AttributeError, KeyError):
             continue
         if author == "__main__" or type(value) in ATOMS:
-            values[module, path] = Shipped.of(value)
+            values[module, path] = Pickled.of(value)
         elif _is_defined_in(author, value) and origin_of(author) is ModuleOrigin.USER:
             values[module, path] = author
     return values
@@ -79,7 +79,7 @@ def _assign(target: Target, module: Any) -> None:
         return
     with noting_failure(f"value of `{'.'.join(target)}`"):
         owner = operator.attrgetter(parents)(module) if parents else module
-        if not hasattr(owner, name) or Shipped.of(getattr(owner, name)) != value:
+        if not hasattr(owner, name) or Pickled.of(getattr(owner, name)) != value:
             setattr(owner, name, value.open())
 
 

@@ -10,21 +10,22 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from manyfit.serialization import initializer, notices, registered
+from manyfit.serialization.import_hooks import observe_imports, pinned_sources
 from manyfit.serialization.inheritance import (
+    assignments,
     diagnostics,
-    edits,
     environment,
     frameworks,
     keras_settings,
+    module_versions,
+    plug_ins,
     reset,
     seeds,
-    assignments,
-    plug_ins,
     standard,
 )
-from manyfit.serialization.inheritance.imports import observe_imports, pinned_sources
 from manyfit.serialization.inheritance.settings import Values
 from manyfit.serialization.module_origin import current_directory
+from manyfit.serialization.pickler import digest
 
 _LIBRARIES = (*standard.LIBRARIES, *frameworks.LIBRARIES, *keras_settings.REGISTRIES)
 
@@ -39,18 +40,18 @@ class Inheritance:
 
     directory: str | None
     variables: dict[str, str]
-    imports: edits.Imports
+    imports: module_versions.Imports
     settings: list[Values]
     assigned: dict[assignments.Target, assignments.Assigned]
     generators: dict[str, object]
     extensions: frozenset[plug_ins.PlugIn]
     #: Only for a worker of `fit`, which has to train the model that the caller would.
-    sources: edits.Sources | None = None
+    sources: module_versions.ModuleTexts | None = None
 
     @classmethod
     def capture(cls) -> Inheritance:
         global _captured
-        imports = edits.capture()
+        imports = module_versions.capture()
         now = cls(
             current_directory(),
             environment.capture(),
@@ -69,7 +70,7 @@ class Inheritance:
     @classmethod
     def for_training(cls) -> Inheritance:
         """Also the text of the user's modules. A value that a trial lacks is then an error."""
-        return replace(cls.capture(), sources=edits.sources())
+        return replace(cls.capture(), sources=module_versions.sources())
 
     def environment(self) -> dict[str, str]:
         """The environment to start a worker with."""
@@ -97,7 +98,7 @@ class Inheritance:
     def apply(self) -> None:
         """Make this worker like its caller, but for what the pool's initializer has set."""
         global _applied
-        if initializer.settle():
+        if initializer.settle(digest):
             _keep_initializers_changes()
         reset.before_task()
         directory = _initializers_directory or self.directory

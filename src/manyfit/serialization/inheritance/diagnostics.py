@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from manyfit.serialization.inheritance.imports import imported
+from manyfit.serialization.import_hooks import imported
 from manyfit.serialization.module_origin import ModuleOrigin, origin_of
 from manyfit.serialization.notices import note_missing
 

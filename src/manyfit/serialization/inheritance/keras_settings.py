@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from manyfit.serialization.inheritance.pickled import Pickled, noting_failure
 from manyfit.serialization.inheritance.settings import Library, Setting, accessors
-from manyfit.serialization.inheritance.values import Shipped, noting_failure
 
 _PER_THREAD = (
     "flash_attention",
@@ -73,13 +73,13 @@ def _custom_objects(keras: Any) -> dict[str, Any]:
     return objects
 
 
-def _write_custom_objects(keras: Any, objects: dict[str, Shipped]) -> None:
+def _write_custom_objects(keras: Any, objects: dict[str, Pickled]) -> None:
     registry = _custom_objects(keras)
     home = sys.modules[keras.utils.get_custom_objects.__module__]
     names = vars(home).get("GLOBAL_CUSTOM_NAMES", vars(home).get("_GLOBAL_CUSTOM_NAMES", {}))
-    for name, shipped in objects.items():
+    for name, pickled in objects.items():
         with noting_failure(f"Keras object `{name}`"):
-            registry[name] = shipped.open()
+            registry[name] = pickled.open()
             if ">" in name:  # From `register_keras_serializable`, which also names it in files.
                 names[registry[name]] = name
 
@@ -105,8 +105,8 @@ def _keras(name: str) -> Library:
 
 
 def _registry(name: str) -> Library:
-    def read(keras: Any) -> dict[str, Shipped]:
-        return {name: Shipped.of(obj) for name, obj in list(_custom_objects(keras).items())}
+    def read(keras: Any) -> dict[str, Pickled]:
+        return {name: Pickled.of(obj) for name, obj in list(_custom_objects(keras).items())}
 
     return Library(name, Setting("custom objects", read, _write_custom_objects))
 

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from manyfit.serialization.import_hooks import when_imported
 from manyfit.serialization.inheritance import source_scan
-from manyfit.serialization.inheritance.imports import when_imported
-from manyfit.serialization.inheritance.values import noting_failure
+from manyfit.serialization.inheritance.pickled import noting_failure
 from manyfit.serialization.module_origin import ModuleOrigin, origin_of
 
 #: Plug-ins that scripts also use by name, each with the module that it extends.

@@ -7,8 +7,8 @@ import inspect
 import sys
 from typing import Any
 
+from manyfit.serialization.import_hooks import imported
 from manyfit.serialization.inheritance import frameworks, keras_settings, seeds
-from manyfit.serialization.inheritance.imports import imported
 from manyfit.serialization.keras_objects import name_counters
 
 _FRAMEWORKS = tuple(library.module for library in frameworks.LIBRARIES)

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from manyfit.serialization.inheritance.imports import imported, when_imported
+from manyfit.serialization.import_hooks import imported, when_imported
 
 
 class _Generator(NamedTuple):

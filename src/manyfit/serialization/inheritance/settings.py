@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from manyfit.serialization.inheritance.imports import imported, when_imported
+from manyfit.serialization.import_hooks import imported, when_imported
 from manyfit.serialization.notices import note_missing
 
 Values = Mapping[str, object]

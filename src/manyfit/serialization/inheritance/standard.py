@@ -6,8 +6,8 @@ import sys
 from typing import Any
 
 from manyfit.serialization.inheritance import diagnostics
+from manyfit.serialization.inheritance.pickled import Pickled
 from manyfit.serialization.inheritance.settings import Library, Setting, accessors, attribute
-from manyfit.serialization.inheritance.values import Shipped
 
 _PLAIN = (type(None), bool, int, float, str)
 
@@ -54,19 +54,19 @@ def _set_pandas_options(pandas: Any, options: dict[str, object]) -> None:
         pandas.set_option(name, value)
 
 
-_plot_style: tuple[object, dict[str, Shipped]] = (None, {})
+_plot_style: tuple[object, dict[str, Pickled]] = (None, {})
 
 
-def _read_plot_style(matplotlib: Any) -> dict[str, Shipped]:
+def _read_plot_style(matplotlib: Any) -> dict[str, Pickled]:
     global _plot_style
     style = dict(dict.items(matplotlib.rcParams))  # Its own methods would choose a backend.
     del style["backend"], style["interactive"]  # A worker has no window or cell to draw in.
     if style != _plot_style[0]:
-        _plot_style = (style, {name: Shipped.of(value) for name, value in style.items()})
+        _plot_style = (style, {name: Pickled.of(value) for name, value in style.items()})
     return _plot_style[1]
 
 
-def _write_plot_style(matplotlib: Any, style: dict[str, Shipped]) -> None:
+def _write_plot_style(matplotlib: Any, style: dict[str, Pickled]) -> None:
     for name, value in style.items() - _read_plot_style(matplotlib).items():
         matplotlib.rcParams[name] = value.open()
 

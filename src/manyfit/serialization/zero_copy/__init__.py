@@ -12,7 +12,7 @@ its library, or its input, leaves both alone.
 
 import functools
 
-from manyfit.serialization.inheritance import when_imported
+from manyfit.serialization.import_hooks import when_imported
 from manyfit.serialization.zero_copy import adapters, datasets
 from manyfit.serialization.zero_copy.originals import remember_snapshot
 

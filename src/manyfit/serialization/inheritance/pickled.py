@@ -8,18 +8,19 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from manyfit.serialization.notices import note_missing
-from manyfit.serialization.pickler import ATOMS, Pickler, Trip, dumps_atom, loads
+from manyfit.serialization.pickler import Pickler, dumps_atom, loads
+from manyfit.serialization.reducing import ATOMS, Transfer
 
-_packed: weakref.WeakKeyDictionary[object, Shipped] = weakref.WeakKeyDictionary()
+_packed: weakref.WeakKeyDictionary[object, Pickled] = weakref.WeakKeyDictionary()
 
 
-class Shipped(NamedTuple):
+class Pickled(NamedTuple):
     """An object's pickle or, as a string, the reason why it has none."""
 
     data: bytes | str
 
     @classmethod
-    def of(cls, obj: object) -> Shipped:
+    def of(cls, obj: object) -> Pickled:
         """A function or class is packed once, however often it is asked for."""
         if not callable(obj):
             return cls._pack(obj)
@@ -31,11 +32,11 @@ class Shipped(NamedTuple):
             return cls._pack(obj)
 
     @classmethod
-    def _pack(cls, obj: object) -> Shipped:
+    def _pack(cls, obj: object) -> Pickled:
         if type(obj) in ATOMS:
             return cls(dumps_atom(obj))
         try:
-            return cls(Pickler(Trip(carries_segments=False)).dumps(obj))
+            return cls(Pickler(Transfer(carries_segments=False)).dumps(obj))
         except Exception as error:
             return cls(f"it cannot be sent ({error})")
 

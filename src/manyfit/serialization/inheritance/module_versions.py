@@ -40,7 +40,7 @@ class Imports(NamedTuple):
         )
 
 
-class Sources(NamedTuple):
+class ModuleTexts(NamedTuple):
     """The user's modules as the caller imported them, whatever has happened to their files."""
 
     #: By name. None for a module whose file was edited before it could be read.
@@ -76,12 +76,12 @@ def capture() -> Imports:
         return _imports
 
 
-def sources() -> Sources:
+def sources() -> ModuleTexts:
     with _lock:
         versions = capture().versions
         files = {name: file for name in _texts if (file := file_of(sys.modules.get(name)))}
         are_edited = any(_version(file) != versions.get(name) for name, file in files.items())
-        return Sources({name: _texts[name] for name in files}, are_edited)
+        return ModuleTexts({name: _texts[name] for name in files}, are_edited)
 
 
 def _spec_of(module: object) -> object:
