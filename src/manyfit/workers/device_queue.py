@@ -16,8 +16,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partialmethod
 from typing import Any
 
+from manyfit.workers import patches
 from manyfit.workers.messages import Message, Notice
 
+_PATCHES = {
+    "multiprocessing.managers": patches.PROXY_CALL,
+    "multiprocess.managers": patches.MULTIPROCESS_PROXY_CALL,
+}
 #: An initializer that takes more items than this is working through jobs, which must run once.
 _MOST_ITEMS = 8
 _PATIENCE = 2.0
@@ -63,11 +68,9 @@ def handing_over(legacy: Sequence[bytes], send: Callable[[Message], None]) -> It
         return item
 
     with ExitStack() as stack:
-        for package in ("multiprocessing", "multiprocess"):
-            if (managers := sys.modules.get(f"{package}.managers")) is not None:
-                original = managers.BaseProxy._callmethod
-                managers.BaseProxy._callmethod = partialmethod(call, original)
-                stack.callback(setattr, managers.BaseProxy, "_callmethod", original)
+        for module, patch in _PATCHES.items():
+            if module in sys.modules:
+                stack.enter_context(patch.applied(lambda stock: partialmethod(call, stock)))
         yield
 
 

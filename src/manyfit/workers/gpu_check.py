@@ -22,6 +22,7 @@ from manyfit.devices.frameworks import (
 )
 from manyfit.serialization.import_hooks import imported, when_imported
 from manyfit.serialization.inheritance import keras_backend
+from manyfit.workers import patches
 
 #: The GPUs that this process was given, if it is a worker.
 _given: tuple[str, ...] = ()
@@ -78,9 +79,9 @@ def _watch_tensorflow(tf: Any) -> None:
             _check("tensorflow")
         start(self)
 
-    variable.__init__ = checked_make
+    patches.TF_VARIABLE.install(lambda _: checked_make, variable)
     if keras_backend() == "tensorflow" and not any(map(has_cuda_build, ("jax", "torch"))):
-        context.ensure_initialized = checked_start
+        patches.TF_START.install(lambda _: checked_start, context)
 
 
 def _watch_jax(jax: Any) -> None:
@@ -91,16 +92,16 @@ def _watch_jax(jax: Any) -> None:
     @functools.wraps(start)
     def checked_start() -> Any:
         backends = start()
-        bridge.backends = start  # The check asks for them too.
+        patches.JAX_BACKENDS.install(lambda _: start, bridge)  # The check asks for them too.
         try:
             # Past JAX's caches: this runs inside them, and the next task has to be stopped too.
             _check("jax", lambda _: bridge._get_backend_uncached().platform != "cpu")
         except GpuNotSeen:
-            bridge.backends = checked_start
+            patches.JAX_BACKENDS.install(lambda _: checked_start, bridge)
             raise
         return backends
 
-    bridge.backends = checked_start
+    patches.JAX_BACKENDS.install(lambda _: checked_start, bridge)
 
 
 def _watch_torch(torch: Any) -> None:
@@ -111,10 +112,10 @@ def _watch_torch(torch: Any) -> None:
     def checked_make(cls: type, *args: Any, **kwargs: Any) -> Any:
         _check("torch")
         if "torch" in _cleared:
-            torch.nn.Parameter.__new__ = staticmethod(make)
+            patches.TORCH_PARAMETER.install(lambda _: staticmethod(make), torch.nn.Parameter)
         return make(cls, *args, **kwargs)
 
-    torch.nn.Parameter.__new__ = staticmethod(checked_make)
+    patches.TORCH_PARAMETER.install(lambda _: staticmethod(checked_make), torch.nn.Parameter)
 
 
 def _check(name: str, sees_a_gpu: Callable[[str], object] = gpus_seen) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from manyfit.serialization.import_hooks import when_imported
+from manyfit.workers import patches
 
 #: Takes the way in which a task asked for more than the limit.
 Overrule = Callable[[str], None]
@@ -44,7 +45,7 @@ def _limit_tensorflow(megabytes: int, overrule: Overrule) -> None:
             layout.memory_limit_mb[:] = parts
         return options
 
-    context._compute_gpu_options = limited_options
+    patches.TF_GPU_OPTIONS.install(lambda _: limited_options, context)
 
 
 def _limit_sessions(fraction: float) -> None:
@@ -60,7 +61,7 @@ def _limit_sessions(fraction: float) -> None:
             config.gpu_options.per_process_gpu_memory_fraction = min(own or fraction, fraction)
         start(self, target, graph, config)
 
-    session.__init__ = limited_start
+    patches.TF_SESSION.install(lambda _: limited_start, session)
 
 
 def _limit_torch(cuda: Any, limit: int, overrule: Overrule) -> None:
@@ -82,5 +83,5 @@ def _limit_torch(cuda: Any, limit: int, overrule: Overrule) -> None:
         set_fraction(min(fraction, most), device)
 
     cuda._lazy_call(limit_all)
-    cuda.set_per_process_memory_fraction = set_limited_fraction
-    cuda.memory.set_per_process_memory_fraction = set_limited_fraction
+    patches.TORCH_MEMORY_FRACTION.install(lambda _: set_limited_fraction, cuda)
+    patches.TORCH_MEMORY_FRACTION_AT_ITS_SOURCE.install(lambda _: set_limited_fraction, cuda.memory)

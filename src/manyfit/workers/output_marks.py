@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from manyfit.system.stdio import flush_c_stdout
+from manyfit.workers import patches
 
 #: Around a list in JSON: ["begin"], ["trial", key, number], ["warning", gist, place] or ["end"].
 MARK = re.compile(rb"\0manyfit(\[[^\0\n]*\])\0\r?\n")
@@ -36,18 +37,12 @@ class _Marker:
         for descriptor in (self._stdout, self._stderr):
             _write(descriptor, fields)
 
-    def __enter__(self) -> _Marker:
-        self.write("begin")
-        warnings.showwarning = self._on_warning
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        warnings.showwarning = self._show_warning
+    def close(self) -> None:
         self.write("end")
         os.close(self._stdout)
         os.close(self._stderr)
 
-    def _on_warning(
+    def on_warning(
         self, message: Any, category: Any, filename: str, lineno: int, *rest: Any, **named: Any
     ) -> None:
         self._show_warning(message, category, filename, lineno, *rest, **named)
@@ -63,11 +58,14 @@ _marker: _Marker | None = None
 def diverting() -> Iterator[None]:
     """Keep this worker's output off the caller's screen. The other functions act only inside."""
     global _marker
+    marker = _marker = _Marker()
     try:
-        with _Marker() as _marker:
+        marker.write("begin")
+        with patches.SHOW_WARNING.applied(lambda _: marker.on_warning):
             yield
     finally:
         _marker = None
+        marker.close()
 
 
 def address(key: str) -> None:

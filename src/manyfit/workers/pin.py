@@ -6,12 +6,12 @@ import functools
 import os
 import re
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from manyfit.devices import limits
 from manyfit.serialization.import_hooks import when_imported
 from manyfit.system.memory import format_bytes
+from manyfit.workers import patches
 from manyfit.workers.gpu_check import watch_for_fallback
 from manyfit.workers.memory_limits import enforce_limit
 
@@ -88,12 +88,13 @@ class Pin:
         def pinned_putenv(name: Any, value: Any, /) -> None:
             putenv(name, kept(name, value))
 
-        os.environ.__class__ = PinnedEnviron
-        os.putenv = pinned_putenv
+        patches.ENVIRON_CLASS.install(lambda _: PinnedEnviron)
+        patches.PUTENV.install(lambda _: pinned_putenv)
 
-    def _guard_tensorflow(self, tf: ModuleType) -> None:
-        for api in (tf, tf.compat.v1):
-            api.device = self._redirected(api.device)  # type: ignore[union-attr]
+    def _guard_tensorflow(self, tf: Any) -> None:
+        patches.TF_DEVICE.install(self._redirected, tf)
+        patches.TF_V1_DEVICE.install(self._redirected, v1 := tf.compat.v1)
+        v1.device = vars(v1)["device"]  # The module has a cache, which only `setattr` updates.
 
     def _redirected(self, device: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(device)

@@ -9,6 +9,7 @@ import warnings
 from typing import Any
 
 from manyfit.serialization.import_hooks import when_imported
+from manyfit.workers import patches
 
 
 def repair_frameworks() -> None:
@@ -31,7 +32,7 @@ def _guard_iterators(module: Any) -> None:
             dataset = _held_by_its_iterator(dataset)
         stock(self, dataset, devices, *args, **kwargs)
 
-    iterator.__init__ = __init__
+    patches.TF_DISTRIBUTED_ITERATOR.install(lambda _: __init__, iterator)
 
 
 def _held_by_its_iterator(dataset: Any) -> Any:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from manyfit.serialization.zero_copy import patches
 from manyfit.serialization.zero_copy.originals import is_from_caller, original_of
 from manyfit.serialization.zero_copy.tensors import Reader, can_lend, reader_of
 
@@ -95,7 +96,7 @@ def _hook_keras_3(module: Any) -> None:
                     return dataset
         return stock(self, *args, **kwargs)
 
-    adapter.get_tf_dataset = get_tf_dataset
+    patches.ARRAY_ADAPTER.install(lambda _: get_tf_dataset, adapter)
 
 
 def _hook_validation_split(module: Any) -> None:
@@ -121,7 +122,7 @@ def _hook_validation_split(module: Any) -> None:
         parts = stock(keras.tree.map_structure(row_numbers, arrays), *args, **kwargs)
         return tuple(keras.tree.map_structure(rows, arrays, part) for part in parts)
 
-    module.train_validation_split = train_validation_split
+    patches.VALIDATION_SPLIT.install(lambda _: train_validation_split, module)
 
 
 def _hook_keras_2(module: Any) -> None:
@@ -149,7 +150,7 @@ def _hook_keras_2(module: Any) -> None:
                     return
         stock(self, x, y, sample_weights, *args, **kwargs)
 
-    adapter.__init__ = __init__
+    patches.KERAS_2_ARRAY_ADAPTER.install(lambda _: __init__, adapter)
 
 
 HOOKS = {

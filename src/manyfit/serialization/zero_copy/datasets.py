@@ -10,15 +10,16 @@ from typing import Any
 from numpy.typing import NDArray
 
 from manyfit.data import Handle
+from manyfit.serialization.zero_copy import patches
 from manyfit.serialization.zero_copy.originals import original_of
 from manyfit.serialization.zero_copy.tensors import can_lend, tensor_over
 
 
 def _hook_datasets(tf: Any) -> None:
-    dataset = getattr(getattr(tf, "data", None), "Dataset", None)
-    for name in ("from_tensor_slices", "from_tensors"):
-        if dataset is not None and isinstance(vars(dataset).get(name), staticmethod):
-            setattr(dataset, name, staticmethod(_lending(getattr(dataset, name))))
+    dataset = getattr(getattr(tf, "data", None), "Dataset", object)
+    if isinstance(vars(dataset).get("from_tensor_slices"), staticmethod):
+        for patch in (patches.FROM_TENSOR_SLICES, patches.FROM_TENSORS):
+            patch.install(lambda make: staticmethod(_lending(make)), dataset)
 
 
 def _lending(make: Callable[..., Any]) -> Callable[..., Any]:
