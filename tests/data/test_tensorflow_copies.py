@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import manyfit
 from leaks import eventually, nothing_left_behind
-from manyfit.serialization.zero_copy.tensors import NUMPY_CAN_LEND
+from manyfit.serialization.zero_copy.tensors import NUMPY_CAN_EXPORT
 from manyfit.system.process.usage import private_memory
 
 MIB = 2**20
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.every_backend
 def pool():
     if not ON_TENSORFLOW or importlib.util.find_spec("tensorflow") is None:
         pytest.skip("only on tensorflow")
-    if not NUMPY_CAN_LEND:
+    if not NUMPY_CAN_EXPORT:
         pytest.skip("an older NumPy")
     with pytest.MonkeyPatch.context() as patch, nothing_left_behind():
         # Its allocator keeps what was freed, and would hide a second copy in the first one's room.
@@ -294,7 +294,7 @@ def test_on_jax_a_shared_array_imports_no_framework_and_keras_takes_it():
 
 
 @pytest.mark.old_stack
-@pytest.mark.skipif(NUMPY_CAN_LEND or not ON_TENSORFLOW, reason="only with an older NumPy")
+@pytest.mark.skipif(NUMPY_CAN_EXPORT or not ON_TENSORFLOW, reason="only with an older NumPy")
 def test_an_older_numpy_gets_a_copy():
     def first_row(x):
         import tensorflow as tf

@@ -95,7 +95,7 @@ def test_an_object_that_passes_on_its_attributes_travels_both_ways(pool):
     assert (type(generator), generator.random()) == (Wrapper, given[-1].random())
 
 
-def test_a_class_that_comes_home_still_sees_its_globals(pool):
+def test_a_class_that_comes_back_still_sees_its_globals(pool):
     cell = in_a_cell("""
         RATE = 1
         class Job:
@@ -160,13 +160,13 @@ def test_a_scripts_cached_and_decorated_functions_travel(pool):
     assert pool.apply(lambda table: table.rows, (cell["Table"](),)) == 23416728348467685
 
 
-def test_a_parcel_opens_as_a_fresh_copy_each_time_and_travels_unopened(pool):
+def test_a_payload_opens_as_a_fresh_copy_each_time_and_travels_unopened(pool):
     payload = pack({"items": [1]})
     payload.open()["items"].append(2)
     assert pool.apply(lambda payload: payload.open(), (payload,)) == {"items": [1]}
 
 
-def test_a_parcel_to_keep_opens_in_a_worker_that_never_saw_its_classes(pool):
+def test_a_payload_to_keep_opens_in_a_worker_that_never_saw_its_classes(pool):
     cell = in_a_cell("class State: best = 0.5")
     frames = pool.apply(lambda state: pack_to_keep(state).frames, (cell["State"](),))
     with manyfit.Pool(1) as other:
@@ -529,7 +529,7 @@ def test_an_exception_that_cannot_be_printed_still_arrives(pool):
     assert type(raised_by(pool, Mute)) is Mute
 
 
-def test_code_with_constant_slices_travels_and_packs_alike_each_time(pool):
+def test_code_with_constant_slices_travels_and_serializes_alike_each_time(pool):
     def corners(x):
         def inner():
             return x[1:, 0].tolist(), x[::2, -1].tolist()

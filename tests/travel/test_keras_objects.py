@@ -108,7 +108,7 @@ def subclassed():
 
 
 @pytest.mark.parametrize("make", [trained_functional, fresh_sequential, subclassed])
-def test_a_copy_trains_exactly_like_its_original_and_comes_home(pool, make):
+def test_a_copy_trains_exactly_like_its_original_and_comes_back(pool, make):
     original = make()
     history = pool.apply(train, (original,))
     copy = history.model
@@ -189,7 +189,7 @@ def test_a_deep_model_does_not_overflow_the_stack():
     np.testing.assert_array_equal(copy.predict_on_batch(X), np.maximum(X, 0))
 
 
-def test_packing_and_opening_draw_no_random_numbers():
+def test_serializing_and_opening_draw_no_random_numbers():
     model = fresh_sequential()
     before = random.getstate(), np.random.get_state()[1:3]
     payload = pack({"model": model})

@@ -1,25 +1,28 @@
-"""Turning what a task needs into bytes and shared memory, and back.
+"""Turns what a task needs into bytes and shared memory, and back.
 
-The modules:
-
-    parcel           `pack` and `Payload`: the interface
-    pickler          decides how each object travels, and hands it to one of:
-      arrays           handles and snapshots
-      functions        by name or by value, as `origins` decides; `definitions` has their code
-      classes          likewise
-      tensors          tensors, variables and strategies of the three frameworks
-      keras_objects    layers, models and optimizers, attribute by attribute
-      failure          exceptions
-    reach            finds the values in the user's modules that a task can read
-    module_state     brings those up to date in the worker, which imports the modules afresh
-    registered       modules that exist only in the caller's `sys.modules`
-    hazards          code that depends on what cannot travel, such as the order of a set
-    script_globals   `globals()` in a function that came by value
-    initializer      the globals that a pool's initializer bound
-    writes           notices a task's writes to the script's globals and classes
-    overlap          undoes a call's writes to the arrays that its chunk shares
-    refusals         the error for what cannot travel
-    notices          the warning or error for what a worker lacks
+payload          `pack` and `Payload`, the interface
+failure          `Failure`, an exception on its way back from a worker
+refusals         `CannotTravel`, the error that names the variable at fault
+pickler          chooses the reducer for each object, among:
+  arrays           NumPy's arrays, as handles to shared memory or by value
+  functions        by name or by value
+  classes          by name or by value
+  definitions      code and modules
+  exceptions       exceptions, without their constructors
+  tensors          tensors, variables and strategies of the three frameworks
+  keras_objects    layers, models and optimizers, attribute by attribute
+reducing         what the pickler offers those reducers
+module_origin    tells libraries, the user's modules and scripts apart
+reach            finds the values in the user's modules that a task can read
+module_state     brings those values up to date in the worker
+registered       modules that exist only in the caller's `sys.modules`
+script_globals   `globals()` in a function that came by value
+initializer      the globals that a pool's initializer has bound
+overlap          undoes a call's writes to the arrays that its chunk shares
+notices          the warning or error for a value that did not arrive
+import_hooks     runs code after or around an import
+inheritance/     the settings that a fork would have inherited
+zero_copy/       has TensorFlow read the caller's arrays in place
 """
 
 from manyfit.serialization.failure import Failure

@@ -1,7 +1,7 @@
 """How classes travel: by name if a worker can import them, and else as cloudpickle sends them.
 
 cloudpickle overwrites a class each time it arrives, in the process that defined it too. Here a
-class that comes home is left as it is.
+class that returns to that process is left as it is.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from manyfit.serialization.reducing import PicklingContext
 
 #: Classes that were defined in this process and sent by value.
 _native: weakref.WeakSet[type] = weakref.WeakSet()
-#: Those of them that a worker may send back as a mere token, by token.
+#: The native classes that a worker may send back as a mere token, by token.
 _expected: dict[str, type] = {}
 #: Classes that arrived by value, with their tokens.
 _arrived: weakref.WeakKeyDictionary[type, str | None] = weakref.WeakKeyDictionary()
@@ -49,10 +49,10 @@ def _expected_class(token: str) -> type:
     return next(cls for cls, its_token in list(_arrived.items()) if its_token == token)
 
 
-def _fill_class(cls: type, packed: tuple[Any, Any, str, str | None]) -> None:
+def _fill_class(cls: type, parts: tuple[Any, Any, str, str | None]) -> None:
     if cls in _native:  # Its methods would be replaced by copies, cut off from their globals.
         return
-    fill, state, cls.__qualname__, token = packed
+    fill, state, cls.__qualname__, token = parts
     fill(cls, (initializer.without_kept(cls, state[0]), state[1]))
     _arrived[cls] = token or _arrived.get(cls)
     publish(cls)

@@ -1,4 +1,4 @@
-"""Code and modules, and what the packing of functions and of classes has in common."""
+"""How code and modules travel, and what the reducers of functions and classes have in common."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ _IMPORT_MACHINERY = ("__builtins__", "__loader__", "__spec__")
 _IDENTITY = ("__name__", "__package__", "__file__")
 _MERE_CALLING = ("CALL", "PRECALL", "PUSH_NULL", "EXTENDED_ARG")
 
-#: The names under which arrivals were entered in the worker's `__main__`.
+#: The names under which functions and classes that came by value stand in the worker's `__main__`.
 _published: set[str] = set()
 
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
-    """The globals that `code` uses, and all that it names, attributes and imports included."""
+    """Return the globals that `code` uses, and all its names, attributes and imports included."""
     used = {
         op.argval: None
         for op in dis.get_instructions(code)
@@ -45,7 +45,7 @@ def names_in(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
 
 @functools.lru_cache(maxsize=256)
 def lookups_in(code: CodeType) -> tuple[str | None, ...]:
-    """The names in `globals().get("x")` and `eval("x + 1")`; None if `globals()` gets another."""
+    """Return the names in `globals().get("x")` and `eval("x + 1")`; None for a computed one."""
     found: list[str | None] = []
     ops = [op for op in dis.get_instructions(code) if not op.opname.startswith(_MERE_CALLING)]
     for index, op in enumerate(ops):
@@ -73,7 +73,7 @@ def computes_global_names(code: CodeType) -> bool:
 
 
 def _is_joined(code: CodeType, string: dis.Instruction) -> bool:
-    """Whether a key is only the start of one, as in `f"lr_{name}"`."""
+    """Return whether a string is only the start of a key, as in `f"lr_{name}"`."""
     for op in dis.get_instructions(code):
         if op.offset <= string.offset:
             continue
@@ -91,7 +91,10 @@ def reduce_code(pickler: PicklingContext, code: CodeType) -> Any:
 
 
 def flatten_code(code: CodeType) -> tuple[bytes, list[str] | None]:
-    """With its file name and source, which tracebacks, debuggers and AutoGraph look for."""
+    """Return the marshalled code, and its source lines if no file holds them.
+
+    Tracebacks, debuggers and AutoGraph look for the source.
+    """
     # A notebook's cells exist only in linecache, where they have no modification time.
     entry: Any = linecache.cache.get(code.co_filename, ())
     lines = entry[2] if len(entry) == 4 and entry[1] is None else None
@@ -99,7 +102,10 @@ def flatten_code(code: CodeType) -> tuple[bytes, list[str] | None]:
 
 
 def _marshal(code: CodeType) -> bytes:
-    """The same bytes each time. In later formats than 2, they depend on reference counts."""
+    """Marshal `code` to the same bytes each time.
+
+    In later formats than 2, the bytes depend on reference counts.
+    """
     try:
         return marshal.dumps(code, 2)
     except ValueError:  # From Python 3.14, a constant may be a slice. A copy has no other owners.
@@ -126,7 +132,7 @@ def reduce_module(pickler: PicklingContext, module: Any) -> Any:
 
 
 def stand_in_for(pickler: PicklingContext, source: dict[str, Any]) -> Any:
-    """What unpickles as a new module, once in a parcel for each `source`.
+    """Return an object that unpickles as a new module, one in a payload for each `source`.
 
     So a module that travels by value shares its globals with its functions, as the original does.
     """
@@ -155,7 +161,7 @@ def is_found_by_name(definition: Any) -> bool:
 
 
 def needs_only_modules(function: FunctionType) -> bool:
-    """Whether a worker can run it without importing the module that it was defined in."""
+    """Return whether a worker can run `function` without importing the module that defines it."""
     known = function.__globals__
     return all(
         isinstance(known[name], ModuleType) if name in known else hasattr(builtins, name)

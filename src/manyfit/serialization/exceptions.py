@@ -12,9 +12,9 @@ _UNPRINTABLE = "<unprintable>"
 
 
 def reduce_exception(pickler: PicklingContext, error: BaseException) -> Any:
-    """Pickle calls an exception's class with its `args`, which few constructors expect.
+    """Pickle an exception without its constructor, unless its class says how to pickle it.
 
-    So the constructor is bypassed, unless the class says how to pickle it.
+    Pickle would call the class with the exception's `args`, which few constructors expect.
     """
     kind = type(error)
     definer = next(base for base in kind.__mro__ if "__reduce__" in vars(base))
@@ -28,7 +28,7 @@ def reduce_exception(pickler: PicklingContext, error: BaseException) -> Any:
 
 
 def _parts_of(error: BaseException) -> tuple[type, tuple[Any, ...], dict[str, Any]]:
-    """An error's nearest built-in class, the arguments for that class, and its attributes."""
+    """Return an error's nearest built-in class, the arguments for that, and its attributes."""
     classes = type(error).__mro__
     base = next(base for base in classes if base.__module__ == "builtins")
     arguments: Any = base.__reduce__(error)[1]  # type: ignore[call-arg]
@@ -41,7 +41,7 @@ def _parts_of(error: BaseException) -> tuple[type, tuple[Any, ...], dict[str, An
 
 
 def _own_reduce_works(pickler: PicklingContext, error: BaseException) -> bool:
-    """Whether the class's own recipe gives back the same error."""
+    """Return whether the `__reduce__` of the error's class gives back an error of that class."""
     try:
         recipe: Any = error.__reduce__()
         is_alike = type(recipe[0](*recipe[1])) is type(error)
@@ -70,7 +70,10 @@ def _fill_exception(error: BaseException, state: dict[str, Any]) -> None:
 
 
 def _or_description(pickler: PicklingContext, value: object) -> object:
-    """Losing the lock that an error holds is better than losing the error."""
+    """Return `value` if it can travel, and else its `repr`.
+
+    Losing the lock that an error holds is better than losing the error.
+    """
     if isinstance(value, BaseException) or pickler.can_pickle(value):
         return value
     is_printable = message_of(value) != _UNPRINTABLE

@@ -31,14 +31,14 @@ class Failure:
     name: str
     #: The nearest built-in class among the exception's bases.
     builtin: str
-    #: The exception itself, if it could be packed.
+    #: The exception itself, if it could be pickled.
     data: bytes | None
-    #: Whether it has left CUDA unusable in its process, which therefore has to be replaced.
+    #: True if the error has left CUDA unusable, so that its process has to be replaced.
     is_sticky: bool = False
 
     @classmethod
     def capture(cls, error: BaseException) -> Failure:
-        """Never raises, whatever `error` holds."""
+        """Return the failure for `error`. This never raises, whatever the error holds."""
         if "manyfit.data" in sys.modules:
             from manyfit.data import explain_read_only
 
@@ -62,7 +62,7 @@ class Failure:
         )
 
     def exception(self) -> BaseException:
-        """The error as itself or, failing that, a stand-in with its name and message."""
+        """Return the error itself or, failing that, a stand-in with its name and message."""
         from multiprocessing.pool import RemoteTraceback  # type: ignore[attr-defined]
 
         error = None
@@ -94,7 +94,7 @@ def _try_dumps(obj: object) -> bytes | None:
 
 
 def _from_users_code(error: BaseException) -> TracebackType | None:
-    """Skip manyfit's own frames, unless there are no others."""
+    """Return the traceback without manyfit's leading frames, unless there are no others."""
     entry = error.__traceback__
     while entry is not None and entry.tb_frame.f_code.co_filename.startswith(_PACKAGE):
         entry = entry.tb_next
@@ -102,7 +102,10 @@ def _from_users_code(error: BaseException) -> TracebackType | None:
 
 
 def without_our_frames(error: Exception) -> Exception:
-    """Where manyfit has raised it on purpose, its message says all. A fault keeps its traceback."""
+    """Drop the traceback of an error that manyfit has raised on purpose.
+
+    The message of such an error says all. A fault keeps its traceback.
+    """
     entry = error.__traceback__
     while entry is not None and entry.tb_next is not None:
         if not entry.tb_frame.f_code.co_filename.startswith((_PACKAGE, contextlib.__file__)):

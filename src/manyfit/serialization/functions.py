@@ -33,59 +33,77 @@ from manyfit.serialization.module_origin import ModuleOrigin, origin_of
 from manyfit.serialization.reducing import PicklingContext
 from manyfit.serialization.script_globals import checked_globals
 
-_COPIED = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
+_ATTRIBUTES = (
+    "__name__",
+    "__qualname__",
+    "__module__",
+    "__doc__",
+    "__defaults__",
+    "__kwdefaults__",
+)
 
 
 def reduce_function(pickler: PicklingContext, function: FunctionType) -> Any:
     # A decorator's wrapper goes by the name of one module, and has the globals of another.
-    namesake, home = origin_of(function.__module__), function.__globals__.get("__name__", "")
+    named_origin = origin_of(function.__module__)
+    globals_module = function.__globals__.get("__name__", "")
     named = (
-        namesake is not ModuleOrigin.SCRIPT and home != "__main__" and is_found_by_name(function)
+        named_origin is not ModuleOrigin.SCRIPT
+        and globals_module != "__main__"
+        and is_found_by_name(function)
     )
-    if named and namesake is ModuleOrigin.LIBRARY:
+    if named and named_origin is ModuleOrigin.LIBRARY:
         return NotImplemented
-    if home.startswith("tensorflow.python.util.") and (exported := _name_in_tensorflow(function)):
+    is_tf_wrapper = globals_module.startswith("tensorflow.python.util.")
+    if is_tf_wrapper and (exported := _name_in_tensorflow(function)):
         return operator.attrgetter(exported), (sys.modules["tensorflow"],)
-    imported = getattr(sys.modules.get(home), "__dict__", None) is function.__globals__
-    origin = origin_of(home) if imported else ModuleOrigin.SCRIPT
-    pickler.touch(function, namesake if named else origin)
+    imported = getattr(sys.modules.get(globals_module), "__dict__", None) is function.__globals__
+    origin = origin_of(globals_module) if imported else ModuleOrigin.SCRIPT
+    pickler.touch(function, named_origin if named else origin)
 
     # Each copy of a function gets its own copy of the Keras objects that it uses, which it cannot
     # in a module that all tasks of the worker share.
-    own: set[str] = set()
+    copied: set[str] = set()
     if origin is ModuleOrigin.USER and pickler.reach is not None:
-        own = pickler.reach.globals_with_keras(function)
-    return NotImplemented if named and not own else _by_value(pickler, function, origin, own)
+        copied = pickler.reach.globals_with_keras(function)
+    return NotImplemented if named and not copied else _by_value(pickler, function, origin, copied)
 
 
 def _name_in_tensorflow(operation: FunctionType) -> str | None:
-    """Its wrapper holds C++ objects, and may not be found by its own name."""
+    """Return the public name of an operation of TensorFlow.
+
+    The operation's wrapper holds C++ objects, and may not be found by its own name.
+    """
     exports = sys.modules["tensorflow.python.util.tf_export"]
     name: str | None = exports.get_canonical_name_for_symbol(operation, add_prefix_to_v1_names=True)
     return name
 
 
 def _by_value(
-    pickler: PicklingContext, function: FunctionType, origin: ModuleOrigin, own: set[str]
+    pickler: PicklingContext, function: FunctionType, origin: ModuleOrigin, copied: set[str]
 ) -> Any:
-    """`own` names the globals to copy even though the worker can import their module."""
+    """Pickle a function as its code, its closure and the globals that it uses.
+
+    `copied` names the globals to copy even though the worker can import their module.
+    """
     used, mentioned = names_in(function.__code__)
     values = {name: function.__globals__[name] for name in used if name in function.__globals__}
     namespace: object
-    borrowed: list[str] = []
+    imported_names: list[str] = []
     if origin is ModuleOrigin.SCRIPT or needs_only_modules(function):
         namespace = stand_in_for(pickler, function.__globals__)
         if pickler.reach is not None and computes_global_names(function.__code__):
             names = [name for name in function.__globals__ if not name.startswith("__")]
             values.setdefault("globals", functools.partial(checked_globals, frozenset(names)))
-    elif own:
-        namespace, borrowed = stand_in_for(pickler, function.__globals__), sorted(set(used) - own)
-        values = {name: values[name] for name in sorted(own)}
+    elif copied:
+        namespace = stand_in_for(pickler, function.__globals__)
+        imported_names = sorted(set(used) - copied)
+        values = {name: values[name] for name in sorted(copied)}
     else:
         namespace, values = function.__globals__["__name__"], {}
 
     cells = function.__closure__ or ()
-    attributes = {name: getattr(function, name) for name in _COPIED}
+    attributes = {name: getattr(function, name) for name in _ATTRIBUTES}
     try:  # noqa: SIM105
         attributes["__annotations__"] = function.__annotations__
     except NameError:  # Since Python 3.14 they are evaluated on demand.
@@ -96,7 +114,7 @@ def _by_value(
     extras = {
         k: v for k, v in vars(function).items() if not k.startswith("_tf_") or "dispatch" not in k
     }
-    state = (attributes, extras, values, borrowed, contents, submodules)
+    state = (attributes, extras, values, imported_names, contents, submodules)
     # Cells start empty, as one may hold the function itself. Each travels as a list to put it in,
     # so that functions that share a cell still do.
     boxes = [pickler.stand_ins.setdefault(id(cell), []) for cell in cells]
@@ -109,7 +127,10 @@ def _globals_of(module: str) -> dict[str, Any]:
 
 
 def _submodules(values: Iterable[object], names: frozenset[str]) -> Iterator[ModuleType]:
-    """Those that code reaches as `package.module`, which importing the package may not bring."""
+    """Yield the modules that code reaches as `package.module`.
+
+    Importing the package in the worker may not import them.
+    """
     for package in values:
         if isinstance(package, ModuleType) and "__path__" in vars(package):
             for name in sorted(name for name in names if name in vars(package)):
@@ -122,14 +143,14 @@ def _submodules(values: Iterable[object], names: frozenset[str]) -> Iterator[Mod
 def _make_function(
     code: bytes,
     lines: list[str] | None,
-    home: str | ModuleType,
+    module: str | ModuleType,
     importable: bool,
     boxes: list[list[CellType]],
 ) -> FunctionType:
-    if isinstance(home, str):
-        namespace = _globals_of(home)
+    if isinstance(module, str):
+        namespace = _globals_of(module)
     else:
-        namespace = vars(home)
+        namespace = vars(module)
         namespace["__builtins__"] = vars(builtins)
         # AutoGraph runs a `def` again, and names that only annotate it did not travel. It takes a
         # global that comes from `__future__` for that import, and then leaves annotations alone.
@@ -143,13 +164,13 @@ def _make_function(
 
 
 def _fill(function: FunctionType, state: tuple[Any, ...]) -> None:
-    attributes, extras, values, borrowed, contents, _ = state
+    attributes, extras, values, imported_names, contents, _ = state
     for name, value in attributes.items():
         setattr(function, name, value)
     vars(function).update(extras)
-    if borrowed:
+    if imported_names:
         module = _globals_of(function.__globals__["__name__"])
-        values = {**{name: module[name] for name in borrowed if name in module}, **values}
+        values = {**{name: module[name] for name in imported_names if name in module}, **values}
     initializer.bind(function, values)
     for index, value in contents.items():
         assert function.__closure__ is not None
@@ -158,7 +179,7 @@ def _fill(function: FunctionType, state: tuple[Any, ...]) -> None:
 
 
 def reduce_cached(pickler: PicklingContext, cached: Any) -> Any:
-    """A function under `lru_cache`, which by itself pickles as a name, importable or not."""
+    """Pickle a function under `lru_cache`, which by itself goes by name, importable or not."""
     origin = origin_of(cached.__module__)
     if origin is not ModuleOrigin.SCRIPT and is_found_by_name(cached):
         pickler.touch(cached.__wrapped__, origin)
@@ -170,4 +191,5 @@ def _cached(function: Any, options: dict[str, Any]) -> Any:
     return functools.lru_cache(**options)(function)
 
 
+#: The functions that unpickle a function, and that are themselves pickled by name.
 BUILDERS = (_make_function, _fill, make_module)

@@ -42,7 +42,7 @@ def observe_imports(observer: Observer) -> None:
 
 
 def imported(name: str) -> Any:
-    """The module if its import has finished, else `None`."""
+    """Return the module if its import has finished, and else None."""
     module = sys.modules.get(name)
     busy = module is not None and getattr(vars(module).get("__spec__"), "_initializing", False)
     return None if busy else module
@@ -58,6 +58,8 @@ def _is_observed() -> bool:
 
 
 class _Finder:
+    """Finds a module as the other finders would, and wraps its loader if it is hooked or pinned."""
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
@@ -77,6 +79,8 @@ class _Finder:
 
 
 class _PinnedLoader(SourceFileLoader):
+    """Runs the text that the caller imported, whatever the file holds by now."""
+
     def get_code(self, fullname: str) -> CodeType | None:
         text = pinned_sources.get(fullname, on_disk := self.get_data(self.path))
         if text == on_disk:

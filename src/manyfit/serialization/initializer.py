@@ -28,12 +28,13 @@ _watched: dict[int, tuple[Any, dict[str, tuple[object, object]]]] = {}
 _assigned: set[tuple[int, str]] = set()
 #: By `id` of a namespace or class, the names that keep the initializer's value.
 _kept: dict[int, set[str]] = {}
+#: The owners in `_kept`, so that no other object takes their ids.
 _held: list[object] = []
 
 
 @contextlib.contextmanager
 def opening(digest: Digest) -> Iterator[None]:
-    """While the initializer is being unpacked."""
+    """Watch the namespaces and classes that arrive while the block unpickles the initializer."""
     global _opening, _unsettled
     _opening = _unsettled = True
     try:
@@ -49,7 +50,7 @@ def is_opening() -> bool:
 
 
 def settle(digest: Digest) -> bool:
-    """Note what the initializer changed. Returns whether one has run since the last call."""
+    """Note what the initializer has changed, and return whether it has run since the last call."""
     global _unsettled
     if not _unsettled:
         return False
@@ -80,11 +81,11 @@ def is_kept(owner: object, name: str) -> bool:
 
 
 def namespace_for(fresh: dict[str, Any], importable: bool) -> dict[str, Any]:
-    """The globals for a function that arrives by value: `fresh`, or the initializer's."""
+    """Return the globals for a function that arrives by value: `fresh`, or the initializer's."""
     name = fresh.get("__name__", "")
     if _opening:
-        home = vars(importlib.import_module(name)) if importable else fresh
-        namespace = _namespaces.setdefault(name, home)
+        candidate = vars(importlib.import_module(name)) if importable else fresh
+        namespace = _namespaces.setdefault(name, candidate)
         watch(namespace)
         return namespace
     return _namespaces[name] if id(_namespaces.get(name)) in _kept else fresh
@@ -96,6 +97,7 @@ def adopt_module(module: ModuleType) -> None:
 
 
 def bind(function: FunctionType, values: dict[str, Any]) -> None:
+    """Give a function that arrives its globals, except those that keep the initializer's value."""
     namespace = function.__globals__
     namespace.update(without_kept(namespace, values))
     if _opening:
@@ -111,7 +113,7 @@ def without_kept(owner: Any, values: dict[str, Any]) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=4096)
 def assigned_in(code: CodeType) -> frozenset[str]:
-    """The globals that `code` assigns to."""
+    """Return the globals that `code` assigns to."""
     own = (op.argval for op in dis.get_instructions(code) if op.opname == "STORE_GLOBAL")
     inner = (assigned_in(const) for const in code.co_consts if isinstance(const, CodeType))
     return frozenset(own).union(*inner)
@@ -123,7 +125,7 @@ def _items(owner: Any) -> Mapping[str, Any]:
 
 
 def _contents(value: object, digest: Digest) -> object:
-    """Something that differs after `value` was changed in place."""
+    """Return a summary that differs after `value` was changed in place."""
     if isinstance(value, FunctionType):  # `task.queue = queue` is a usual way to avoid a global.
         return {name: id(attribute) for name, attribute in vars(value).items()}
     return None if isinstance(value, type | ModuleType) else digest(value)

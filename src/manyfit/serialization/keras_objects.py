@@ -42,7 +42,7 @@ def reducer_for(kind: type) -> Reducer | None:
 
 
 def saved_variables(model: Any) -> frozenset[int]:
-    """The ids of the backend's variables that `load_weights` fills."""
+    """Return the ids of the backend's variables that `load_weights` fills."""
     optimizer = getattr(model, "optimizer", None)
     slots = getattr(optimizer, "variables", ())
     variables = [*model.weights, *(slots() if callable(slots) else slots)]
@@ -51,7 +51,7 @@ def saved_variables(model: Any) -> frozenset[int]:
 
 
 def name_counters(package: str) -> Any:
-    """The table from which this thread's next `Dense` gets its name."""
+    """Return the table from which this thread's next `Dense` gets its name."""
     state = sys.modules.get(f"{package}.src.backend.common.global_state")
     if state is not None:
         counters = state.get_global_attribute(
@@ -146,12 +146,12 @@ def _reduce_optimizer(pickler: PicklingContext, optimizer: Any) -> Any:
             {k: v for k in keys if (v := pickler.variables.get(k)) is not None},
         )
 
-    pickler.finally_(tables)  # By then the model's variables have been packed too.
+    pickler.finally_(tables)  # By then the model's variables have been pickled too.
     return _reduce_object(pickler, optimizer)
 
 
 def _tables(optimizer: Any) -> dict[str, Any]:
-    """The attributes that may be keyed by a variable's `id`, or by TensorFlow's name for it."""
+    """Return the attributes that may be keyed by a variable's `id`, or by its TensorFlow name."""
     return {
         name: value
         for name, value in vars(optimizer).items()
@@ -241,7 +241,10 @@ def _rekey_tracker(tracker: Any) -> None:
 
 
 def _reduce_tracked(pickler: PicklingContext, container: Any) -> Any:
-    """It gets its tracker last, which would otherwise take each item for a new one."""
+    """Pickle a tracked container so that it gets its tracker after its items.
+
+    The tracker would otherwise take each item for a new one.
+    """
     items = list(container.items() if isinstance(container, dict) else container)
     return type(container), (), (vars(container), items), None, None, _fill_tracked
 
@@ -260,7 +263,7 @@ _REDUCERS: dict[str, Reducer] = {
     **dict.fromkeys(("BaseOptimizer", "_BaseOptimizer", "OptimizerV2"), _reduce_optimizer),
     **dict.fromkeys(("Variable", "KerasVariable"), _reduce_variable),
     **{f"Tracked{name}": _reduce_tracked for name in ("List", "Dict", "OrderedDict", "Set")},
-    # What a preprocessing layer computes with. It recurses for ever if it is made empty.
+    # A preprocessing layer computes with this object, which recurses for ever if made empty.
     "DynamicBackend": lambda pickler, backend: (type(backend), (backend._backend,)),
     "Node": _reduce_node,
     "Tracker": _reduce_tracker,

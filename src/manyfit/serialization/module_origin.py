@@ -26,12 +26,12 @@ class ModuleOrigin(enum.Enum):
 
 
 def package_of(kind: type) -> str:
-    """The `__module__` of an extension's type may be no text: see `origin_of`."""
+    """Return a type's top-level package. Its `__module__` may be no text: see `origin_of`."""
     return str(kind.__module__).partition(".")[0]
 
 
 def origin_of(name: str | None) -> ModuleOrigin:
-    if not isinstance(name, str | None):  # That of Cython's type for functions is a descriptor.
+    if not isinstance(name, str | None):  # Cython's type for functions has a descriptor there.
         return ModuleOrigin.LIBRARY
     module = sys.modules.get(name or "")
     if module is None or name is None or name in ("__main__", "__mp_main__"):
@@ -85,7 +85,7 @@ def is_installed(path: str) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _is_install_target(folder: str) -> bool:
-    """Whether pip has installed into `folder`, as with `--target`, and the script is not there."""
+    """Return whether pip has installed into `folder` (`--target`), and the script is not there."""
     if folder == os.path.abspath(sys.path[0] if sys.path else ""):
         return False
     try:
@@ -96,7 +96,7 @@ def _is_install_target(folder: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _would_be_found(name: str, file: str | None, *search_path: object) -> bool:
-    """Whether importing `name` afresh leads to `file`. `search_path` only keys the cache."""
+    """Return whether importing `name` afresh leads to `file`. `search_path` keys the cache."""
     parent = name.rpartition(".")[0]
     path: Any = None
     if parent:

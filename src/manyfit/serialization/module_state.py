@@ -1,4 +1,4 @@
-"""What the caller has changed in its own modules since it imported them.
+"""Gives a worker the values that the caller has changed in its own modules since their import.
 
 A worker imports `config` afresh, so it would miss `config.LR = 0.1`. Nothing records such a
 change. So the caller sends every module-level value that the task's code can reach, and the
@@ -29,20 +29,24 @@ _MISSING = object()
 _PLAIN_BASES = ("__main__", "builtins", "abc", "typing", "types", "argparse")
 
 
-class Value(NamedTuple):
+class PickledValue(NamedTuple):
+    """One value of the caller's, such as a module's global or a class's attribute."""
+
     kind: str
-    #: `None` if it cannot travel.
+    #: The pickle, or None if the value cannot travel.
     data: bytes | None
     shared: bool = False
     holds_keras: bool = False
-    #: If it cannot travel as a whole, its items or attributes, of which some can.
-    parts: tuple[tuple[Any, Value], ...] = ()
+    #: The items or attributes of a value that cannot travel as a whole.
+    parts: tuple[tuple[Any, PickledValue], ...] = ()
 
 
-class State(NamedTuple):
+class ModuleState(NamedTuple):
+    """The values in the user's modules that one payload's code can reach."""
+
     generation: int
     modules: list[str]
-    values: dict[Place, Value]
+    values: dict[Place, PickledValue]
     #: By name, the file and the pickle of each module that is only in the caller's `sys.modules`.
     registered: dict[str, tuple[str | None, bytes]]
     #: A trial fails if it lacks a value with one of these names.
@@ -51,7 +55,7 @@ class State(NamedTuple):
 
 def adopt(data: Any) -> None:
     """Bring this worker's modules in line with its caller's."""
-    state: State = pickle.loads(data)
+    state: ModuleState = pickle.loads(data)
     if state.generation >= GENERATION:
         return
     for name, (file, module_data) in state.registered.items():
@@ -77,13 +81,13 @@ def adopt(data: Any) -> None:
 
 
 class _Adoption:
-    """Puts the values of one `State` in their places."""
+    """Puts the values of one `ModuleState` in their places."""
 
     def __init__(self, needed: frozenset[str]) -> None:
         self._needed = needed
         self._opened: dict[int, object] = {}  # Two names for one object stay so.
 
-    def take(self, owner: Any, place: Place, value: Value) -> None:
+    def take(self, owner: Any, place: Place, value: PickledValue) -> None:
         name, label = place[2], ".".join(filter(None, place))
         own = vars(owner).get(name, _MISSING)
         # An attribute that is None is often a cache, which the object's own code fills.
@@ -91,8 +95,8 @@ class _Adoption:
         if (new := self._updated(own, value, label, is_needed=is_needed)) is not _MISSING:
             setattr(owner, name, new)
 
-    def _updated(self, own: Any, value: Value, label: str, *, is_needed: bool) -> object:
-        """The object to put in place of `own`, or `_MISSING` if that stays."""
+    def _updated(self, own: Any, value: PickledValue, label: str, *, is_needed: bool) -> object:
+        """Return the object to put in place of `own`, or `_MISSING` if `own` stays."""
         if value.data is None:
             if type(own).__name__ == value.kind:
                 self._update_parts(own, value, label, is_needed=is_needed)
@@ -111,12 +115,17 @@ class _Adoption:
             except Exception as error:  # The task may well not need it.
                 _report(label, f"unpickling it raised {error!r}", is_needed=is_needed)
                 return _MISSING
-            in_place = not value.holds_keras and _become(own, new)
+            in_place = not value.holds_keras and _update_in_place(own, new)
             self._opened[id(value.data)] = own if in_place else new
         return self._opened[id(value.data)]
 
-    def _update_parts(self, own: object, value: Value, label: str, *, is_needed: bool) -> None:
-        """One lock or file in a configuration must not keep its other entries from arriving."""
+    def _update_parts(
+        self, own: object, value: PickledValue, label: str, *, is_needed: bool
+    ) -> None:
+        """Update the entries of a container that cannot travel as a whole.
+
+        One lock or file in a configuration must not keep its other entries from arriving.
+        """
         if (contents := contents_of(own)) is None:
             return
         for key, part in value.parts:
@@ -132,7 +141,7 @@ class _Adoption:
 
 
 def contents_of(value: object) -> dict[Any, Any] | None:
-    """A dict itself, or the attributes of an instance of the user's own class."""
+    """Return a dict itself, or the attributes of an instance of the user's own class."""
     if isinstance(value, dict):
         return value
     kind: Any = type(value)
@@ -141,14 +150,15 @@ def contents_of(value: object) -> dict[Any, Any] | None:
 
 @functools.lru_cache(maxsize=256)
 def _is_users_data(kind: type) -> bool:
-    """Whether its instances' attributes change only when the user's code changes them."""
-    homes = [base.__module__ for base in kind.__mro__]
+    """Return whether the attributes of a class's instances change only by the user's code."""
+    modules = [base.__module__ for base in kind.__mro__]
     return (
-        homes[0] != "builtins"
+        modules[0] != "builtins"
         and bool(kind.__dictoffset__)
         and not issubclass(kind, type)
         and all(
-            home in _PLAIN_BASES or origin_of(home) is not ModuleOrigin.LIBRARY for home in homes
+            module in _PLAIN_BASES or origin_of(module) is not ModuleOrigin.LIBRARY
+            for module in modules
         )
     )
 
@@ -158,7 +168,7 @@ def _report(label: str, reason: str, *, is_needed: bool) -> None:
     report(f"value of `{label}`", f"{reason}, so it is as the module's import left it")
 
 
-def _become(own: Any, new: Any) -> bool:
+def _update_in_place(own: Any, new: Any) -> bool:
     """Change `own` in place if that is possible, since other modules may have imported it."""
     kind: Any = type(own)
     if own is new or kind is not type(new):

@@ -1,4 +1,4 @@
-"""Where a worker notes how it differs from its caller, for the pool to warn of.
+"""Collects in a worker the values and settings that did not arrive, for the pool to warn of.
 
 In a worker of `fit`, a difference that would train another model is an error instead.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 _REMEDY = "Set it up in the pool's `initializer`, or in the task."
 
 _noted: set[str] = set()
-_untold: list[str] = []
+_unreported: list[str] = []
 _is_strict = False
 
 
@@ -18,12 +18,12 @@ def set_strict(is_strict: bool) -> None:
 
 
 def is_strict() -> bool:
-    """Whether this worker trains for `fit`."""
+    """Return whether this worker trains for `fit`."""
     return _is_strict
 
 
 def require(what: str, reason: str, remedy: str = _REMEDY) -> None:
-    """Like `note_missing`, but raise in a worker of `fit`."""
+    """Raise that `what` is missing in a worker of `fit`, and note it in any other."""
     if _is_strict:
         raise ValueError(_sentence(what, reason, remedy))
     note_missing(what, reason, remedy)
@@ -32,7 +32,7 @@ def require(what: str, reason: str, remedy: str = _REMEDY) -> None:
 def note_missing(what: str, reason: str, remedy: str = _REMEDY) -> None:
     if (text := _sentence(what, reason, remedy)) not in _noted:
         _noted.add(text)
-        _untold.append(text)
+        _unreported.append(text)
 
 
 def _sentence(what: str, reason: str, remedy: str) -> str:
@@ -40,5 +40,5 @@ def _sentence(what: str, reason: str, remedy: str) -> str:
 
 
 def take_warnings() -> list[str]:
-    """What has been noted since the last call. Nothing is noted twice."""
-    return [_untold.pop(0) for _ in range(len(_untold))] if _untold else []
+    """Return the warnings that were noted since the last call. None is noted twice."""
+    return [_unreported.pop(0) for _ in range(len(_unreported))] if _unreported else []

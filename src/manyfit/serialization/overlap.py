@@ -1,6 +1,6 @@
-"""The calls of a long chunk share one copy of their arrays, yet must not see each other's writes.
+"""Keeps the calls of a long chunk from seeing each other's writes to their common arrays.
 
-So after each call the arrays that it had in common with others are compared.
+The calls share one copy of their arrays, so those are compared after each call.
 """
 
 from __future__ import annotations
@@ -12,13 +12,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-#: What is compared after one call. Writes to further arrays reach later calls, as after a fork.
+#: The most that is compared after one call, so that a short call stays short. Writes to further
+#: arrays reach the later calls, as in `multiprocessing`.
 _MOST_BYTES = 4 << 20
 _MOST_ARRAYS = 256
 
 
 class SharedArrays:
-    """`in_function` and `in_calls` are the objects that unpickling each of the two made, by id."""
+    """The arrays that several calls of a chunk use, each with a copy of its first contents.
+
+    `in_function` and `in_calls` are the objects that unpickling each of the two made, by id.
+    """
 
     def __init__(
         self, in_function: Mapping[int, Any], calls: Sequence[Any], in_calls: Mapping[int, Any]
@@ -76,7 +80,7 @@ def _arrays_among(objects: Iterable[Any]) -> list[Any]:
 def _reached(
     call: Any, arrays: set[int], arrived: Mapping[int, Any], known: dict[int, set[int]]
 ) -> set[int]:
-    """The ids of the arrays in a call. `known` keeps those in each of its arguments."""
+    """Return the ids of the arrays in a call. `known` caches them for each argument."""
     found: set[int] = set()
     for argument in call:
         for part in argument if type(argument) is tuple else (argument,):

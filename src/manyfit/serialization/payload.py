@@ -1,4 +1,4 @@
-"""Parcels: an object, ready to cross to another process."""
+"""The interface of serialization: `Payload`, and the functions that make one."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ _submission: ContextVar[Transfer | None] = ContextVar("submission", default=None
 
 
 class Payload(SelfReducing):
-    """An object as it was when it was packed: bytes, and the shared memory that they refer to.
+    """An object as it was when it was pickled: bytes, and the shared memory that they refer to.
 
-    A parcel inside a packed object travels unopened.
+    A payload inside a pickled object travels unopened.
     """
 
     __slots__ = ("_pinned", "frames", "holds_keras", "segments")
@@ -31,18 +31,18 @@ class Payload(SelfReducing):
         #: The object; then, if it reaches any, the state of the user's modules.
         self.frames = list(frames)
         self.segments = tuple(segments)
-        #: Whether a Keras layer, model, optimizer, metric or variable is inside.
+        #: True if a Keras layer, model, optimizer, metric or variable is inside.
         self.holds_keras = False
         self._pinned: Sequence[object] = ()
 
     @property
     def size(self) -> int:
-        """The bytes that travel by value."""
+        """The number of bytes that travel by value."""
         return sum(memoryview(frame).nbytes for frame in self.frames)
 
     @property
     def holds_proxy(self) -> bool:
-        """Whether a `Manager`'s proxy is inside. Only the process that packed it knows."""
+        """True if a `Manager`'s proxy is inside. Only the process that pickled it knows."""
         return any(not isinstance(held, Payload) or held.holds_proxy for held in self._pinned)
 
     def open(
@@ -94,7 +94,7 @@ class Payload(SelfReducing):
 
 
 def pack(obj: object, *, share_large: bool = True) -> Payload:
-    """Pack `obj` as it is now.
+    """Serialize `obj` as it is now.
 
     Args:
         share_large: True on the way to a worker, where large arrays go as snapshots. False for a
@@ -107,7 +107,7 @@ def pack(obj: object, *, share_large: bool = True) -> Payload:
         return Payload([dumps_atom(obj)])
     if type(obj) in (tuple, list) and _is_flat(obj):
         return Payload([dumps_atom(obj)])
-    return _pack(
+    return _serialize(
         obj, (_submission.get() or Transfer()) if share_large else Transfer(outbound=False)
     )
 
@@ -123,28 +123,28 @@ def one_submission() -> Iterator[None]:
 
 
 def pack_to_keep(obj: object) -> Payload:
-    """Pack `obj` so that any process can open it at any time, from its frames alone.
+    """Serialize `obj` so that any process can open it at any time, from its frames alone.
 
-    A result refers to the classes and the shared arrays that its caller is known to have.
+    A task's result, by contrast, refers to classes and shared arrays that its caller has.
     """
-    return _pack(obj, Transfer(outbound=False, carries_segments=False, omitted=frozenset()))
+    return _serialize(obj, Transfer(outbound=False, carries_segments=False, omitted=frozenset()))
 
 
 def pack_model_without_weights(model: Any) -> Payload:
-    """Like `pack_to_keep`, for a model whose weights and slots will come from `load_weights`."""
+    """Serialize a model as `pack_to_keep` does, but for what `load_weights` will fill."""
     omitted = keras_objects.saved_variables(model)
-    return _pack(model, Transfer(outbound=False, carries_segments=False, omitted=omitted))
+    return _serialize(model, Transfer(outbound=False, carries_segments=False, omitted=omitted))
 
 
 def _is_flat(items: Any) -> bool:
-    """Whether a list or tuple holds only atoms and tuples of atoms, as most arguments do."""
+    """Return whether a list or tuple holds only atoms and tuples of atoms, as most arguments do."""
     return all(
         type(item) in ATOMS or (type(item) is tuple and ATOMS.issuperset(map(type, item)))
         for item in items
     )
 
 
-def _pack(obj: object, transfer: Transfer) -> Payload:
+def _serialize(obj: object, transfer: Transfer) -> Payload:
     reach = Reach(transfer) if transfer.outbound else None
     pickler = Pickler(transfer, reach)
     try:

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from manyfit.data import Segment
 
 #: The last byte of data that holds more than one pickle. A pickle itself ends in a full stop.
-_SEQUELS = b"+"
+_MORE_PICKLES = b"+"
 #: By class, the module and the name of the one instance that belongs to its process.
 _SINGLETONS = {
     "random.Random": ("random", "_inst"),
@@ -75,7 +75,7 @@ class Pickler(cloudpickle.Pickler):
         self._finally: list[Callable[[], tuple[Any, ...]]] = []
 
     def dumps(self, obj: object) -> bytes:
-        """Bytes for `loads`."""
+        """Return the bytes from which `loads` makes a copy of `obj`."""
         self.dump_whole(obj)
         return bytes(self._file.getvalue())
 
@@ -89,7 +89,7 @@ class Pickler(cloudpickle.Pickler):
                     calls, self._finally = [CallOnLoad(*call()) for call in self._finally], []
                 self.dump(calls)
             self.dump(None)
-            self._file.write(_SEQUELS)
+            self._file.write(_MORE_PICKLES)
 
     def later(self, function: Callable[..., object], *arguments: object) -> None:
         self._later.append(CallOnLoad(function, *arguments))
@@ -124,12 +124,13 @@ class Pickler(cloudpickle.Pickler):
 
 
 def loads(data: Any, made: dict[int, Any] | None = None) -> Any:
-    has_sequels = data[-1] == _SEQUELS[0]
-    if not has_sequels and made is None:
+    """Unpickle what `Pickler` wrote. `made` gets, by id, all objects that are in the copy."""
+    has_more = data[-1] == _MORE_PICKLES[0]
+    if not has_more and made is None:
         return pickle.loads(data)
     unpickler = pickle.Unpickler(io.BytesIO(data))
     obj = unpickler.load()
-    while has_sequels and unpickler.load() is not None:
+    while has_more and unpickler.load() is not None:
         pass
     if made is not None:
         made.update((id(part), part) for part in unpickler.memo.copy().values())
@@ -141,7 +142,7 @@ def dumps_atom(atom: object) -> bytes:
 
 
 def digest(value: object) -> bytes | None:
-    """A hash of what `value` holds, or `None` if it cannot be packed."""
+    """Return a hash of what `value` holds, or None if it cannot be pickled."""
     if type(value) in ATOMS:
         return hashlib.sha1(dumps_atom(value)).digest()
     sink = _Hasher()
@@ -162,7 +163,10 @@ class _Hasher:
 
 @functools.lru_cache(maxsize=256)
 def _reducer_for(kind: type) -> Reducer | None:
-    """Types are known by name, so that nothing has to be imported to rule it out."""
+    """Return the reducer for a type's instances, or None if cloudpickle's will do.
+
+    Types are known by name, so that nothing has to be imported to rule it out.
+    """
     if kind is CodeType:
         return definitions.reduce_code
     if kind is functools._lru_cache_wrapper:
@@ -226,16 +230,16 @@ def _fill_wrapper(obj: Any, state: Any) -> None:
 
 
 def is_plain(instance: object) -> bool:
-    """Whether an instance's `__dict__` is all of its state."""
+    """Return whether an instance's `__dict__` is all of its state."""
     kind: Any = type(instance)
     special = {"__reduce__", "__reduce_ex__", "__getstate__", "__slots__"}
     ordinary = kind.__new__ is object.__new__ and hasattr(instance, "__dict__")
     return ordinary and all(special.isdisjoint(vars(base)) for base in kind.__mro__[:-1])
 
 
-def _reduce_singleton(home: str, name: str, pickler: PicklingContext, obj: Any) -> Any:
+def _reduce_singleton(module_name: str, name: str, pickler: PicklingContext, obj: Any) -> Any:
     # `from random import random` binds a method of one. With a copy, all tasks would draw alike.
-    module = sys.modules.get(home)
+    module = sys.modules.get(module_name)
     return (getattr, (module, name)) if getattr(module, name, None) is obj else NotImplemented
 
 
@@ -247,9 +251,10 @@ def _reduce_proxy(pickler: PicklingContext, proxy: Any) -> Any:
 
 
 def _make_proxy(rebuild: Callable[..., Any], *arguments: Any) -> Any:
-    """Proxies share a connection, which older Pythons close when any proxy of each object is gone.
+    """Rebuild a manager's proxy, and keep its connection open for as long as it lives.
 
-    Collecting an earlier task's copy would close it in the middle of this one's call.
+    Proxies share a connection, which older Pythons close when any proxy of each object is gone.
+    Collecting an earlier task's copy would close it in the middle of this task's call.
     """
     proxy = rebuild(*arguments)
     if (users := vars(proxy).get("_idset")) is not None:

@@ -1,4 +1,4 @@
-"""Finding the module-level values that a task can read, for `module_state` to bring up to date."""
+"""Finds the module-level values that a task can read, for `module_state` to bring up to date."""
 
 from __future__ import annotations
 
@@ -23,30 +23,31 @@ from manyfit.serialization.module_origin import (
     origin_of,
     package_of,
 )
-from manyfit.serialization.module_state import Place, State, Value, contents_of
+from manyfit.serialization.module_state import ModuleState, PickledValue, Place, contents_of
 from manyfit.serialization.pickler import Pickler, dumps_atom
 from manyfit.serialization.reducing import ATOMS, Transfer
 from manyfit.serialization.registered import is_only_registered
 
 #: Code that names one of these may reach any attribute of a module.
 _DYNAMIC = frozenset({"getattr", "vars", "globals", "__dict__", "eval"})
-#: Where a library has a hand in a class, its other attributes tend not to survive a copy.
+#: Of a class that builds on a library's, only attributes whose types are from these packages, or
+#: the user's own, are sent. The others tend not to survive a copy.
 _CLASS_DATA = ("builtins", "collections", "numpy", "pathlib", "argparse", "types", "keras")
 
 
 class Reach:
-    """Follows the user's code from what is being packed to the values that it can read."""
+    """Follows the user's code from what is being pickled to the values that it can read."""
 
     def __init__(self, transfer: Transfer) -> None:
         self._transfer = transfer
         self._touched: dict[int, object] = {}
         self._waiting: list[object] = []
-        self._homes: set[str] = set()
+        self._imported: set[str] = set()
         self._modules: list[ModuleType] = []
         self._names: set[str] = set()
-        self._values: dict[Place, Value] = {}
+        self._values: dict[Place, PickledValue] = {}
         self._registered: dict[str, tuple[str | None, bytes]] = {}
-        self._packed: dict[int, tuple[object, Value]] = {}
+        self._pickled: dict[int, tuple[object, PickledValue]] = {}
         self._segments: dict[str, Any] = {}
         self._pinned: list[object] = []
         self._with_keras: dict[FunctionType, bool] = {}
@@ -56,8 +57,8 @@ class Reach:
             self._touched[id(definition)] = definition
             self._waiting.append(definition)
 
-    def state(self, carrier: Pickler) -> bytes | None:
-        """All that can be reached, for `adopt`. `carrier` takes on its shared memory."""
+    def state(self, pickler: Pickler) -> bytes | None:
+        """Return the pickled `ModuleState`, and add its shared memory to `pickler`."""
         if not self._touched:
             return None
         start = tuple(self._touched)
@@ -66,9 +67,9 @@ class Reach:
             found = (self._follow(), self._segments, self._pinned, self._touched)
             self._transfer.reached[start] = found
         state, segments, pinned, _ = self._transfer.reached[start]
-        carrier.segments.update(segments)
-        carrier.pinned += pinned
-        carrier.holds_keras |= any(value.holds_keras for value in self._values.values())
+        pickler.segments.update(segments)
+        pickler.pinned += pinned
+        pickler.holds_keras |= any(value.holds_keras for value in self._values.values())
         return state
 
     def _follow(self) -> bytes | None:
@@ -79,19 +80,19 @@ class Reach:
                 self._visit_attributes(module)
         if not (self._values or self._registered):
             return None
-        homes = sorted(self._homes)
-        state = State(GENERATION, homes, self._values, self._registered, self._needed())
+        imported = sorted(self._imported)
+        state = ModuleState(GENERATION, imported, self._values, self._registered, self._needed())
         return pickle.dumps(state, 5)
 
     def _needed(self) -> frozenset[str]:
-        """The names that the code reads, and does not fill by itself as it would a cache."""
-        if not self._packed:  # Numbers and strings always arrive.
+        """Return the names that the code reads, and does not fill by itself as it would a cache."""
+        if not self._pickled:  # Numbers and strings always arrive.
             return frozenset()
         functions = (each for each in self._touched.values() if isinstance(each, FunctionType))
         return frozenset(self._names).difference(*(assigned_in(f.__code__) for f in functions))
 
     def globals_with_keras(self, function: FunctionType, *callers: FunctionType) -> set[str]:
-        """The globals through which `function` reaches a Keras object."""
+        """Return the globals through which `function` reaches a Keras object."""
         if "keras" not in sys.modules and "tf_keras" not in sys.modules:
             return set()
         found = set()
@@ -101,7 +102,7 @@ class Reach:
                 new = value is not function and value not in callers
                 if ours and new and self._reaches_keras(value, function, *callers):
                     found.add(name)
-            elif not isinstance(value, type | ModuleType) and self._pack(value).holds_keras:
+            elif not isinstance(value, type | ModuleType) and self._pickle(value).holds_keras:
                 found.add(name)
         return found
 
@@ -120,8 +121,8 @@ class Reach:
             self._visit_function(definition)
 
     def _visit_function(self, function: FunctionType) -> None:
-        home = function.__globals__.get("__name__", "")
-        origin = origin_of(home)
+        module_name = function.__globals__.get("__name__", "")
+        origin = origin_of(module_name)
         closure = [cell.cell_contents for cell in function.__closure__ or () if is_filled(cell)]
         for inner in (*closure, *(function.__defaults__ or ()), vars(function).get("__wrapped__")):
             if isinstance(inner, FunctionType):  # What a decorator wraps.
@@ -136,21 +137,21 @@ class Reach:
                 if module in sys.modules and origin_of(module) is ModuleOrigin.USER:
                     self.touch(sys.modules[module])
                 elif module in sys.modules:
-                    self._note_if_only_registered(module)
-        if origin is ModuleOrigin.USER and vars(sys.modules[home]) is function.__globals__:
+                    self._collect_if_only_registered(module)
+        if origin is ModuleOrigin.USER and vars(sys.modules[module_name]) is function.__globals__:
             if names & _DYNAMIC - {"getattr"}:
-                self.touch(sys.modules[home])
+                self.touch(sys.modules[module_name])
             if not is_found_by_name(function) and needs_only_modules(function):
                 for name, value in _globals_used_by(function):
-                    self._note((home, "", name), value)
+                    self._collect((module_name, "", name), value)
                 return
-            self._homes.add(home)
+            self._imported.add(module_name)
             for name, value in (*_globals_used_by(function), *_globals_among_defaults(function)):
-                self._note((home, "", name), value)
-            if vars(function) and is_found_by_name(function) and function.__module__ == home:
+                self._collect((module_name, "", name), value)
+            if vars(function) and is_found_by_name(function) and function.__module__ == module_name:
                 for name, value in list(vars(function).items()):
                     if not name.startswith("_") and not callable(value):
-                        self._note((home, function.__qualname__, name), value)
+                        self._collect((module_name, function.__qualname__, name), value)
 
     def _visit_class(self, cls: type) -> None:
         for base in cls.__mro__[1:]:
@@ -177,23 +178,23 @@ class Reach:
             is_code = hasattr(type(value), "__get__") and not isinstance(value, FunctionType)
             is_own = name.startswith(("__", "_abc_")) or issubclass(cls, enum.Enum)
             if is_data and not is_code and not is_own:
-                self._note((cls.__module__, cls.__qualname__, name), value)
+                self._collect((cls.__module__, cls.__qualname__, name), value)
 
     def _visit_attributes(self, module: ModuleType) -> None:
         everything = not self._names or not self._names.isdisjoint(_DYNAMIC)
         for name, value in list(vars(module).items()):
             wanted = everything or name in self._names or type(value) in ATOMS
             if wanted and name.isidentifier() and not name.startswith("__"):
-                self._note((module.__name__, "", name), value)
+                self._collect((module.__name__, "", name), value)
 
-    def _note(self, place: Place, value: Any) -> None:
+    def _collect(self, place: Place, value: Any) -> None:
         if place in self._values:
             return
         if isinstance(value, ModuleType):
             if origin_of(name := vars(value).get("__name__", "")) is ModuleOrigin.USER:
                 self.touch(value)
             else:
-                self._note_if_only_registered(name)
+                self._collect_if_only_registered(name)
             return
         if callable(value) and isinstance(getattr(value, "__wrapped__", None), FunctionType):
             self.touch(value.__wrapped__)
@@ -204,38 +205,38 @@ class Reach:
         if defined_there:
             self.touch(value)
         else:
-            self._values[place] = self._pack(value)
+            self._values[place] = self._pickle(value)
 
-    def _note_if_only_registered(self, name: str) -> None:
+    def _collect_if_only_registered(self, name: str) -> None:
         if name not in self._registered and is_only_registered(name):
-            self._note_if_only_registered(name.rpartition(".")[0])
-            if (data := self._pack(sys.modules[name]).data) is not None:
+            self._collect_if_only_registered(name.rpartition(".")[0])
+            if (data := self._pickle(sys.modules[name]).data) is not None:
                 self._registered[name] = file_of(sys.modules[name]), data
 
-    def _pack(self, value: object) -> Value:
+    def _pickle(self, value: object) -> PickledValue:
         if type(value) in ATOMS:
-            return Value(type(value).__name__, dumps_atom(value))
-        if id(value) not in self._packed:
+            return PickledValue(type(value).__name__, dumps_atom(value))
+        if id(value) not in self._pickled:
             kind = type(value).__name__
-            self._packed[id(value)] = (value, Value(kind, None))
+            self._pickled[id(value)] = (value, PickledValue(kind, None))
             pickler = Pickler(self._transfer, self)
             try:
                 data = pickler.dumps(value)
             except MemoryError:
                 raise
             except Exception:  # A lock, say. The worker's own import probably makes one too.
-                parts = tuple((key, self._pack(part)) for key, part in _parts_of(value))
-                self._packed[id(value)] = (value, Value(kind, None, parts=parts))
-                return self._packed[id(value)][1]
-            packed = Value(kind, data, bool(pickler.segments), pickler.holds_keras)
-            self._packed[id(value)] = (value, packed)
+                parts = tuple((key, self._pickle(part)) for key, part in _parts_of(value))
+                self._pickled[id(value)] = (value, PickledValue(kind, None, parts=parts))
+                return self._pickled[id(value)][1]
+            pickled = PickledValue(kind, data, bool(pickler.segments), pickler.holds_keras)
+            self._pickled[id(value)] = (value, pickled)
             self._segments.update(pickler.segments)
             self._pinned += pickler.pinned
-        return self._packed[id(value)][1]
+        return self._pickled[id(value)][1]
 
 
 def _parts_of(value: object) -> list[tuple[Any, object]]:
-    """The items of a dict, or the attributes of an instance of the user's own class."""
+    """Return the items of a dict, or the attributes of an instance of the user's own class."""
     items = contents_of(value) or {}
     return [(key, part) for key, part in list(items.items()) if type(key) in ATOMS]
 
@@ -247,7 +248,10 @@ def _globals_used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
 
 
 def _globals_among_defaults(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """`def train(options=OPTIONS)` does not name `OPTIONS`, but sees what is changed in it."""
+    """Yield the globals that are defaults of a function's parameters.
+
+    `def train(options=OPTIONS)` does not name `OPTIONS`, but sees what is changed in it.
+    """
     for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
         if type(default) not in ATOMS:
             yield from (item for item in list(function.__globals__.items()) if item[1] is default)

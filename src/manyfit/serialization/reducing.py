@@ -1,6 +1,6 @@
 """What the pickler offers its reducers, so that it imports them and they need not import it.
 
-A reducer returns what `__reduce__` would for one kind of object, or `NotImplemented` for the default.
+A reducer returns what `__reduce__` would for one kind of object, or else `NotImplemented`.
 """
 
 from __future__ import annotations

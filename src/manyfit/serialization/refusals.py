@@ -38,10 +38,10 @@ _REMEDIES = {
     "tensorflow.python.data.": "Pass the arrays or file names, and build the dataset in the task.",
     "builtins.generator": "Turn it into a list, or pass the function that makes it.",
 }
-_OUTBOUND = "Create it in the task, or in the pool's `initializer`."
-_HOMEBOUND = "Return plain data in its place."
-#: The search for the variable gives up after this many objects.
-_PATIENCE = 200_000
+_OUTBOUND_REMEDY = "Create it in the task, or in the pool's `initializer`."
+_RESULT_REMEDY = "Return plain data in its place."
+#: The search for the variable gives up after this many objects, so that the error comes soon.
+_MOST_OBJECTS_SEARCHED = 200_000
 
 
 class CannotTravel(pickle.PicklingError, TypeError):
@@ -49,30 +49,30 @@ class CannotTravel(pickle.PicklingError, TypeError):
 
 
 def refusal(root: object, culprit: object, error: Exception, *, outbound: bool) -> CannotTravel:
-    """The error for `culprit`, which failed to pickle somewhere inside `root`."""
+    """Return the error for `culprit`, which failed to pickle somewhere inside `root`."""
     if isinstance(error.__cause__ or error, RecursionError):
         return _also_of_its_type(
             error.__cause__ or error,
             f"This {type(root).__name__} is nested too deeply to be sent between processes. "
             "Flatten it, or raise `sys.setrecursionlimit`.",
         )
-    trail = _trail(root, culprit)
+    path = _path_to(root, culprit)
     # The first thing that we have advice for: a `Dataset`, not the tensor deep inside it.
-    known = [i for i, (_, obj) in enumerate(trail) if _remedy(obj)]
-    trail = trail[: known[0] + 1] if known else trail
-    culprit = trail[-1][1]
+    known = [i for i, (_, obj) in enumerate(path) if _remedy(obj)]
+    path = path[: known[0] + 1] if known else path
+    culprit = path[-1][1]
     reason = f"Pickling it raised {type(error).__name__}: {str(error).rstrip('.')}."
-    remedy = _remedy(culprit) or f"{reason} {_OUTBOUND if outbound else _HOMEBOUND}"
+    remedy = _remedy(culprit) or f"{reason} {_OUTBOUND_REMEDY if outbound else _RESULT_REMEDY}"
     if not outbound and _full_name(type(culprit)) == "builtins.generator":
         remedy = "Return a list instead."
     direction = "to a worker" if outbound else "back from a worker"
     what = _full_name(type(culprit)).removeprefix("builtins.")
-    message = f"{_subject(trail, outbound)} a `{what}`, which cannot be sent {direction}. {remedy}"
+    message = f"{_subject(path, outbound)} a `{what}`, which cannot be sent {direction}. {remedy}"
     return _also_of_its_type(error, message)
 
 
 def _also_of_its_type(error: BaseException, message: str) -> CannotTravel:
-    """A `CannotTravel` that is also an instance of `error`'s class, with its attributes.
+    """Return a `CannotTravel` that is also an instance of `error`'s class, with its attributes.
 
     `multiprocessing` raises what pickling raised, and programs catch that.
     """
@@ -85,8 +85,9 @@ def _also_of_its_type(error: BaseException, message: str) -> CannotTravel:
     return CannotTravel(message)
 
 
-def _subject(trail: list[tuple[str, object]], outbound: bool) -> str:
-    labels = [label for label, _ in trail]
+def _subject(path: list[tuple[str, object]], outbound: bool) -> str:
+    """Return the start of the message, which names the variable that a path leads through."""
+    labels = [label for label, _ in path]
     starts = [i for i, label in enumerate(labels) if "{}" in label]
     if starts:
         name, _, template = labels[starts[-1]].partition(" ")
@@ -115,11 +116,11 @@ def _full_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__name__}"
 
 
-def _trail(root: object, culprit: object) -> list[tuple[str, object]]:
-    """The shortest way from `root` to `culprit`: each step's label, and where it leads."""
+def _path_to(root: object, culprit: object) -> list[tuple[str, object]]:
+    """Return the shortest path from `root` to `culprit`: each step's label and its object."""
     came_from: dict[int, tuple[str, object, object]] = {id(root): ("", root, None)}
     queue = deque([root])
-    while queue and id(culprit) not in came_from and len(came_from) < _PATIENCE:
+    while queue and id(culprit) not in came_from and len(came_from) < _MOST_OBJECTS_SEARCHED:
         parent = queue.popleft()
         for label, child in _children(parent):
             if type(child) not in ATOMS and id(child) not in came_from:
@@ -127,15 +128,18 @@ def _trail(root: object, culprit: object) -> list[tuple[str, object]]:
                 queue.append(child)
     if id(culprit) not in came_from:
         return [("", culprit)]
-    trail: list[tuple[str, object]] = []
+    path: list[tuple[str, object]] = []
     while culprit is not None:
         label, child, culprit = came_from[id(culprit)]
-        trail.insert(0, (label, child))
-    return trail
+        path.insert(0, (label, child))
+    return path
 
 
 def _children(obj: Any) -> Iterator[tuple[str, object]]:
-    """A label is an accessor, or a variable's name followed by a phrase that introduces it."""
+    """Yield the objects that are pickled along with `obj`, each with a label.
+
+    A label is an accessor, or a variable's name followed by a phrase that introduces it.
+    """
     if isinstance(obj, FunctionType | type):
         if origin_of(obj.__module__) is not ModuleOrigin.SCRIPT and is_found_by_name(obj):
             return

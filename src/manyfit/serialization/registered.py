@@ -19,7 +19,7 @@ callers_modules: set[str] = set()
 
 
 def is_only_registered(name: str) -> bool:
-    """Whether `sys.modules` has a finished module of this name that an import would not find."""
+    """Return whether `sys.modules` has a finished module that an import would not find."""
     module = sys.modules.get(name)
     if not isinstance(module, ModuleType) or module is sys.modules["__main__"]:
         return False
@@ -28,7 +28,7 @@ def is_only_registered(name: str) -> bool:
 
 
 def is_needed(name: str, file: str | None) -> bool:
-    """Whether the worker lacks the module. Its initializer or a task may have loaded it already."""
+    """Return whether the worker lacks a module, which its initializer or a task may have loaded."""
     return name not in sys.modules or file_of(sys.modules[name]) != file
 
 

@@ -1,4 +1,4 @@
-"""What `globals()` gives a function that came by value, and computes the names that it looks up."""
+"""The `globals()` of a function that came by value, and computes the names that it looks up."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _REMEDY = "Keep those values in a dict, and look them up there."
 
 
 def checked_globals(callers_names: frozenset[str]) -> dict[str, Any]:
-    """Stands in for `globals`. In a trial, looking up a name that stayed behind is an error."""
+    """Stand in for `globals`. In a trial, looking up a name that stayed behind is an error."""
     namespace = sys._getframe(1).f_globals
     return _Checked(namespace, callers_names) if notices.is_strict() else namespace
 

@@ -27,7 +27,7 @@ def reducer_for(kind: type) -> Reducer | None:
 
 
 def _contents(pickler: PicklingContext, holder: Any, read: Callable[[], Any]) -> Any:
-    """The holder's value, or `None` if it is to be left behind."""
+    """Return the holder's value, or None if it is to be left behind."""
     return None if id(holder) in (pickler.transfer.omitted or ()) else read()
 
 
@@ -67,7 +67,7 @@ def _tf_variable(value: Any, options: dict[str, Any], strategy: Any) -> Any:
 
 def _reduce_strategy(pickler: PicklingContext, strategy: Any) -> Any:
     kind = type(strategy).__name__
-    # A model comes home as a plain one: the devices were the worker's.
+    # A model comes back as a plain one: the devices were the worker's.
     if kind.startswith("_Default") or not pickler.transfer.outbound:
         return _default_strategy, ()
     extended = strategy.extended
@@ -83,11 +83,11 @@ def _reduce_strategy(pickler: PicklingContext, strategy: Any) -> Any:
 
 
 def _default_strategy() -> Any:
-    from tensorflow.python.distribute import distribute_lib as home
+    from tensorflow.python.distribute import distribute_lib as module
 
-    if not hasattr(home, "_get_default_strategy"):  # Before TensorFlow 2.13.
-        from tensorflow.python.distribute import distribution_strategy_context as home
-    return home._get_default_strategy()
+    if not hasattr(module, "_get_default_strategy"):  # Before TensorFlow 2.13.
+        from tensorflow.python.distribute import distribution_strategy_context as module
+    return module._get_default_strategy()
 
 
 def _strategy(kind: str, devices: tuple[str, ...], operations: Any) -> Any:
@@ -114,7 +114,7 @@ def _strategy(kind: str, devices: tuple[str, ...], operations: Any) -> Any:
 
 
 def _reduce_tf_function(pickler: PicklingContext, function: Any) -> Any:
-    """Without its traces, which hold this process's graphs."""
+    """Pickle a `tf.function` without its traces, which hold this process's graphs."""
     origin = origin_of(getattr(function, "__module__", None))
     if (
         origin is not ModuleOrigin.SCRIPT
@@ -139,7 +139,7 @@ def _tf_function(function: Any, options: dict[str, Any]) -> Any:
 
 
 def _reduce_table(pickler: PicklingContext, table: Any) -> Any:
-    """The vocabulary of a `StringLookup` or a `TextVectorization`."""
+    """Pickle a lookup table, such as the vocabulary of a `TextVectorization`."""
     tf = sys.modules["tensorflow"]
     if isinstance(table, tf.lookup.experimental.MutableHashTable):
         return _mutable_table, (*table.export(), table._default_value)
@@ -169,7 +169,10 @@ def _empty_table(initializer: Any, default: Any) -> Any:
 
 
 def _reduce_wrapper(pickler: PicklingContext, wrapper: Any) -> Any:
-    """Checkpoints need it, but it poses as the dict or tuple inside, and would arrive as that."""
+    """Pickle TensorFlow's wrapper of a dict or tuple as a wrapper, which checkpoints need.
+
+    The wrapper poses as the container inside, and would otherwise arrive as that.
+    """
     return type(wrapper), (wrapper.__wrapped__,)
 
 

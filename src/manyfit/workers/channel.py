@@ -21,15 +21,18 @@ if TYPE_CHECKING:
 _LENGTH_BYTES = 8
 # A header is padded to this size, so that one read takes most messages whole and none too much.
 _BLOCK = 1024
+# Copying a frame of up to this size into the header costs less than another write.
 _SMALL_FRAME = 1 << 16
-# It travels as None, since naming a class costs more than the rest of a small header.
-_ALL_WELL = Outcome(None, [], False)
+# This outcome travels as None, since naming a class costs more than the rest of a small header.
+_PLAIN_SUCCESS = Outcome(None, [], False)
 
 
 class Channel:
+    """One end of the connection between a caller and a worker."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._lent: dict[str, Segment] = {}
+        self._sent_by_name: dict[str, Segment] = {}
 
     def send(self, message: Message) -> None:
         segments: dict[str, Segment] = {}
@@ -45,11 +48,13 @@ class Channel:
         for segment in segments.values():
             memory.append((segment.id, segment.size, segment.descriptor is not None))
             if segment.descriptor is None:
-                self._lent[segment.id] = segment
+                self._sent_by_name[segment.id] = segment
             else:
                 descriptors.append(segment.descriptor)
 
-        detail = None if message.kind == "done" and message.detail == _ALL_WELL else message.detail
+        detail = (
+            None if message.kind == "done" and message.detail == _PLAIN_SUCCESS else message.detail
+        )
         header = pickle.dumps((message.kind, detail, layout, memory), 5)
         header = len(header).to_bytes(_LENGTH_BYTES, "little") + header
         try:
@@ -73,17 +78,19 @@ class Channel:
                 if type(frame) is int:
                     frames[index] = self._read(frame)
             payloads.append(Payload(frames, map(segments.__getitem__, names)))
-        return Message(kind, payloads, _ALL_WELL if detail is None and kind == "done" else detail)
+        return Message(
+            kind, payloads, _PLAIN_SUCCESS if detail is None and kind == "done" else detail
+        )
 
     def readable(self, within: float = 0) -> bool:
         return self._link.readable(within)
 
-    def release_lent(self) -> None:
-        """Call when the other end has read all that was sent.
+    def release_segments(self) -> None:
+        """Let go of the segments sent by name. Call it when the other end has read everything.
 
         A descriptor keeps its memory alive on the way. A name does not, so the sender has to.
         """
-        self._lent.clear()
+        self._sent_by_name.clear()
 
     def _adopt(self, memory: Sequence[tuple[str, int, bool]]) -> dict[str, Segment]:
         from manyfit.data import Segment  # Not at the top, since it imports numpy.

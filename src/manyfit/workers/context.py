@@ -32,7 +32,7 @@ times_asked = 0
 
 
 def current() -> Context:
-    """The devices of the running code and, in a trial, which trial it is and its rows."""
+    """Return the devices of the running code and, in a trial, which trial it is and its rows."""
     global times_asked
     times_asked += 1
     if _current is not None:
@@ -44,6 +44,7 @@ def current() -> Context:
 
 @contextmanager
 def using(context: Context) -> Iterator[None]:
+    """Make `context` what `current` returns, for the length of a block."""
     global _current
     previous, _current = _current, context
     try:

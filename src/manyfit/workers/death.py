@@ -31,14 +31,19 @@ class HostLost(WorkerDied):
 
 
 class Death(NamedTuple):
+    """How a worker ended."""
+
     exit: Exit
-    last_words: str
+    stderr_tail: str
     """The end of what the worker wrote to stderr during its last task."""
     loss: str | None = None
-    """If it went with its host, how that was lost, as a sentence."""
+    """A sentence on how the worker's host was lost, if the worker went with it."""
 
     def error(self, who: str, when: str, *, sys_exit: str | None = None) -> WorkerDied:
-        """`sys_exit` is the argument of the `sys.exit` call, if the worker told of one."""
+        """Return the error that explains this death.
+
+        `sys_exit` is the argument of the `sys.exit` call, if the worker told of one.
+        """
         if self.loss is not None:
             return HostLost(f"{who} went with its host {when}.\n{self.loss}")
         name = self.exit.signal
@@ -52,8 +57,8 @@ class Death(NamedTuple):
             how = f"was killed by {name}"
             cause = self._why_killed() if name == "SIGKILL" else _LIKELY_CAUSE.get(name, "")
         lines = [f"{who} {how} {when}.", cause]
-        if words := self.last_words.strip():
-            lines += ["Its last output was:", textwrap.indent(words, "    ")]
+        if tail := self.stderr_tail.strip():
+            lines += ["Its last output was:", textwrap.indent(tail, "    ")]
         return WorkerDied("\n".join(filter(None, lines)))
 
     def _why_killed(self) -> str:

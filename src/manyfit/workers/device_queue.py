@@ -1,4 +1,4 @@
-"""An initializer that takes its GPU from a `Manager`'s queue, as scripts for `multiprocessing` do.
+"""Supports an initializer that takes its GPU from a `Manager`'s queue, as many scripts do.
 
 The queue holds one item for each worker, so a replacement would wait for ever. It gets the item
 that its predecessor took.
@@ -25,10 +25,12 @@ _PATCHES = {
 }
 #: An initializer that takes more items than this is working through jobs, which must run once.
 _MOST_ITEMS = 8
-_PATIENCE = 2.0
-_PATIENCE_OF_AN_HEIR = 0.1
+#: The caller may fill the queue just after it has opened the pool.
+_SECONDS_BEFORE_WARNING = 2.0
+#: A replacement waits only briefly for a new item, since there usually is none.
+_SECONDS_BEFORE_REPLAY = 0.1
 _REMEDY = "To learn a worker's GPU, use `manyfit.current().devices` instead."
-_HANDED_OVER = Notice(
+_REPLAYED = Notice(
     "handover",
     "A worker was replaced, and its initializer found a Manager's queue empty. It was given the "
     f"item that its predecessor had taken. {_REMEDY}",
@@ -41,8 +43,13 @@ _WAITING = Notice(
 
 
 @contextmanager
-def handing_over(legacy: Sequence[bytes], send: Callable[[Message], None]) -> Iterator[None]:
-    """While the initializer runs. `legacy` is what the earlier workers of this slot took."""
+def replaying_queue_items(
+    taken_before: Sequence[bytes], send: Callable[[Message], None]
+) -> Iterator[None]:
+    """Report the items that the initializer takes in the block, and replay them to a replacement.
+
+    `taken_before` is what the earlier workers of this slot took.
+    """
     count, ours = 0, (os.getpid(), threading.get_ident())
 
     def call(proxy: Any, original: Any, method: str, args: Any = (), kwds: Any = None) -> Any:
@@ -57,12 +64,16 @@ def handing_over(legacy: Sequence[bytes], send: Callable[[Message], None]) -> It
             if index == _MOST_ITEMS:
                 send(Message("took"))
             return original(proxy, method, args, kwds)
-        is_heir = index < len(legacy)
+        can_replay = index < len(taken_before)
         try:
-            item = original(proxy, "get", (True, _PATIENCE_OF_AN_HEIR if is_heir else _PATIENCE))
+            item = original(
+                proxy,
+                "get",
+                (True, _SECONDS_BEFORE_REPLAY if can_replay else _SECONDS_BEFORE_WARNING),
+            )
         except queue.Empty:
-            send(Message("notice", detail=_HANDED_OVER if is_heir else _WAITING))
-            item = pickle.loads(legacy[index]) if is_heir else original(proxy, "get")
+            send(Message("notice", detail=_REPLAYED if can_replay else _WAITING))
+            item = pickle.loads(taken_before[index]) if can_replay else original(proxy, "get")
         with suppress(pickle.PicklingError, TypeError):
             send(Message("took", detail=(index, pickle.dumps(item))))
         return item

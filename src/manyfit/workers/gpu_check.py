@@ -27,7 +27,7 @@ from manyfit.workers import patches
 #: The GPUs that this process was given, if it is a worker.
 _given: tuple[str, ...] = ()
 #: The frameworks that were used, and saw a GPU.
-_cleared: set[str] = set()
+_seeing_a_gpu: set[str] = set()
 #: The frameworks that may compute on the CPU, and those of them that have.
 _cpu_builds: frozenset[str] = frozenset()
 fell_back: set[str] = set()
@@ -60,7 +60,7 @@ def watch_for_fallback(devices: tuple[str, ...], cpu_builds: frozenset[str]) -> 
 
 
 def _watch_tensorflow(tf: Any) -> None:
-    """At a trainable variable; and at any operation, if no other framework could do the work."""
+    """Check at a trainable variable; and at any operation, if no other framework could work."""
     variables = sys.modules["tensorflow.python.ops.resource_variable_ops"]
     variable = variables.BaseResourceVariable
     context = sys.modules["tensorflow.python.eager.context"].Context
@@ -85,7 +85,7 @@ def _watch_tensorflow(tf: Any) -> None:
 
 
 def _watch_jax(jax: Any) -> None:
-    """When it has started its devices, which its first operation does."""
+    """Check when JAX has started its devices, which its first operation does."""
     bridge: Any = sys.modules["jax._src.xla_bridge"]
     start = bridge.backends
 
@@ -105,13 +105,13 @@ def _watch_jax(jax: Any) -> None:
 
 
 def _watch_torch(torch: Any) -> None:
-    """At a parameter, which is what a module's or a Keras layer's weight is."""
+    """Check at a parameter, which is what a module's or a Keras layer's weight is."""
     make = torch.nn.Parameter.__new__
 
     @functools.wraps(make)
     def checked_make(cls: type, *args: Any, **kwargs: Any) -> Any:
         _check("torch")
-        if "torch" in _cleared:
+        if "torch" in _seeing_a_gpu:
             patches.TORCH_PARAMETER.install(lambda _: staticmethod(make), torch.nn.Parameter)
         return make(cls, *args, **kwargs)
 
@@ -119,23 +119,24 @@ def _watch_torch(torch: Any) -> None:
 
 
 def _check(name: str, sees_a_gpu: Callable[[str], object] = gpus_seen) -> None:
-    if name in _cleared:
+    if name in _seeing_a_gpu:
         return
     if sees_a_gpu(name):
-        _cleared.add(name)
+        _seeing_a_gpu.add(name)
     elif name == _backend_in_use() or not any(_has_gpu(other) for other in TITLES if other != name):
         _stop(name)
 
 
 def _stop(name: str) -> None:
+    """Raise that a framework sees no GPU, or only note it if its CPU build is allowed."""
     if name not in _cpu_builds:
         raise _error(name)
     fell_back.add(name)
 
 
 def _has_gpu(name: str) -> bool:
-    """Whether this framework can be doing the work. Asking JAX would start its devices."""
-    return name in _cleared or bool(name != "jax" and imported(name) and gpus_seen(name))
+    """Return whether a framework can be doing the work. Asking JAX would start its devices."""
+    return name in _seeing_a_gpu or bool(name != "jax" and imported(name) and gpus_seen(name))
 
 
 def _backend_in_use() -> str | None:

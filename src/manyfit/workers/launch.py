@@ -1,4 +1,4 @@
-"""The seam between a pool and the place where its workers run, and the local side of it."""
+"""The interface between a pool and the place where its workers run, and its local form."""
 
 from __future__ import annotations
 
@@ -23,10 +23,13 @@ class Worker(Messenger, Protocol):
     """
 
     def kill(self) -> None:
-        """From any thread, at any time, without blocking: `send` and `receive` will soon raise."""
+        """Kill the process, so that `send` and `receive` soon raise.
+
+        Any thread may call this at any time, and it does not block.
+        """
 
     def finish(self, grace: float) -> Death:
-        """The owner's last call: wait for the end, force it after `grace` seconds, free all."""
+        """Wait for the end, force it after `grace` seconds and free all. This is the last call."""
 
 
 Launcher = Callable[[Placement, Inheritance], Worker]
@@ -57,16 +60,16 @@ class LocalWorker:
         message = self._channel.receive()
         if message.kind == "done":
             self._output.catch_up()
-            self._channel.release_lent()
+            self._channel.release_segments()
         return message
 
     def drain(self) -> None:
-        """Forward what it has printed so far."""
+        """Forward what the worker has printed so far."""
         self._output.drain()
 
     def kill(self) -> None:
         if self._mps:
-            self._mps.leave_then(self._child.kill)
+            self._mps.disconnect_then(self._child.kill)
         else:
             self._child.kill()
 
@@ -74,5 +77,5 @@ class LocalWorker:
         if self._mps:
             self._mps.wait()
         status = self._child.finish(grace)
-        self._channel.release_lent()
+        self._channel.release_segments()
         return Death(status, self._output.close())

@@ -16,7 +16,7 @@ from manyfit.devices.cuda_errors import cuda_is_broken
 from manyfit.serialization import Failure, Payload
 from manyfit.serialization.inheritance import take_warnings
 from manyfit.system.process import bookmark
-from manyfit.workers.calls import ACTIONS, Action, cleaning_up
+from manyfit.workers.calls import ACTIONS, Action, clean_up
 from manyfit.workers.channel import Channel
 from manyfit.workers.context import Context, using
 from manyfit.workers.gpu_check import fell_back
@@ -30,12 +30,13 @@ from manyfit.workers.repairs import repair_frameworks
 if TYPE_CHECKING:
     from manyfit.system.process.link import Link
 
+#: After so many seconds without a message, a collection is unlikely to hold up a task.
 _IDLE_AFTER = 0.02
 
 
 def main(link: Link) -> NoReturn:
     _open_streams()
-    # A crash then says where, in the worker's last words. C's frames would crowd Python's out.
+    # A crash then says where, in the worker's stderr. C's frames would crowd Python's out.
     if sys.version_info >= (3, 14):
         faulthandler.enable(all_threads=False, c_stack=False)
     else:
@@ -63,7 +64,7 @@ class _Worker:
     def __init__(self, channel: Channel, setup: Setup) -> None:
         self._channel = channel
         self._inheritance = setup.inheritance
-        self._legacy = setup.legacy
+        self._taken_before = setup.taken_before
         self._pin = Pin(setup.devices, setup.cpu_builds)
         self._growth = Growth()
         self._had_segments = False
@@ -90,20 +91,21 @@ class _Worker:
         return message
 
     def _handle(self, message: Message) -> bool:
+        """Answer a message, and return whether to wait for another."""
         if message.kind == "stop":
             return False
         if message.kind == "say":
-            return True  # It crossed the end of its conversation.
-        self._channel.release_lent()
+            return True  # It was sent to a session that has ended meanwhile.
+        self._channel.release_segments()
         if message.detail is not None:
             self._inheritance = message.detail
-        action = self.open_session if message.kind == "converse" else ACTIONS[message.kind]
+        action = self._run_session if message.kind == "converse" else ACTIONS[message.kind]
         results, failure = self._attempt(action, message.payloads)
-        bloated = self._growth.is_excessive(in_transit=(*message.payloads, *results))
+        has_grown = self._growth.is_excessive(in_transit=(*message.payloads, *results))
         has_lost_cuda = failure.is_sticky if failure else cuda_is_broken()
         # Before the answer, or the bookmark could be read as the next task's.
         begun = bookmark.move_to(0) if message.kind.startswith("map") else 0
-        outcome = Outcome(failure, self._warnings(), bloated, has_lost_cuda, begun, (*fell_back,))
+        outcome = Outcome(failure, self._warnings(), has_grown, has_lost_cuda, begun, (*fell_back,))
         self._channel.send(Message("done", results, outcome))
         return True
 
@@ -133,23 +135,25 @@ class _Worker:
 
     def _initialize(self, payloads: Sequence[Payload]) -> list[Payload]:
         for payload in payloads:
-            from manyfit.workers.device_queue import handing_over
+            from manyfit.workers.device_queue import replaying_queue_items
 
             initializer, arguments = payload.open(persistent=True)
-            with handing_over(self._legacy, self._channel.send):
+            with replaying_queue_items(self._taken_before, self._channel.send):
                 initializer(*arguments)
         return []
 
-    def open_session(self, payloads: Sequence[Payload]) -> list[Payload]:
+    def _run_session(self, payloads: Sequence[Payload]) -> list[Payload]:
         self._had_segments = True  # They may come with any message.
         self._channel.send(Message("listening"))
-        with cleaning_up():
+        try:
             payloads[0].open()(Port(self._channel))
+        finally:
+            clean_up()
         return []
 
 
 def _open_streams() -> None:
-    """UTF-8, which is what the caller decodes, and a line in one write, so that it stays whole."""
+    """Open stdout and stderr in UTF-8, which the caller decodes, and with one write for a line."""
     for name, descriptor in (("stdout", 1), ("stderr", 2)):
         stream = open(  # noqa: SIM115
             descriptor, "w", 1, encoding="utf-8", errors="backslashreplace", closefd=False

@@ -15,12 +15,15 @@ from typing import Any
 from manyfit.serialization.import_hooks import when_imported
 from manyfit.workers import patches
 
-#: Takes the way in which a task asked for more than the limit.
+#: Is called with a description of the call by which a task asked for more than the limit.
 Overrule = Callable[[str], None]
 
 
 def enforce_limit(limit: int, fraction: float | None, overrule: Overrule) -> None:
-    """`limit` is in bytes on each GPU, and `fraction` the same as a share, if that is known."""
+    """Limit each framework to `limit` bytes on each GPU, once it is imported.
+
+    `fraction` is the same limit as a share of the GPU, if that is known.
+    """
     when_imported("tensorflow", lambda tf: _limit_tensorflow(max(1, limit >> 20), overrule))
     if fraction is not None:
         when_imported("tensorflow", lambda tf: _limit_sessions(fraction))
@@ -28,7 +31,7 @@ def enforce_limit(limit: int, fraction: float | None, overrule: Overrule) -> Non
 
 
 def _limit_tensorflow(megabytes: int, overrule: Overrule) -> None:
-    """As `set_logical_device_configuration` does, after which `set_memory_growth` would raise."""
+    """Limit the eager context's GPUs, as `set_logical_device_configuration` would."""
     context = sys.modules["tensorflow.python.eager.context"].Context
     compute = context._compute_gpu_options
 
@@ -49,7 +52,7 @@ def _limit_tensorflow(megabytes: int, overrule: Overrule) -> None:
 
 
 def _limit_sessions(fraction: float) -> None:
-    """A session with a config of its own, as an estimator's, does not ask the eager context."""
+    """Limit the sessions that have a config of their own."""
     session = sys.modules["tensorflow.python.client.session"].BaseSession
     start = session.__init__
 
@@ -65,19 +68,20 @@ def _limit_sessions(fraction: float) -> None:
 
 
 def _limit_torch(cuda: Any, limit: int, overrule: Overrule) -> None:
+    """Limit PyTorch's allocator when CUDA starts, and cap the fractions that a task sets."""
     set_fraction = cuda.set_per_process_memory_fraction
 
-    def ceiling(device: Any) -> float:
+    def largest_fraction(device: Any) -> float:
         return float(min(1.0, limit / cuda.get_device_properties(device).total_memory))
 
     def limit_all() -> None:
         # Some versions make the device the current one, so the first comes last.
         for device in reversed(range(cuda.device_count())):
-            set_fraction(ceiling(device), device)
+            set_fraction(largest_fraction(device), device)
 
     @functools.wraps(set_fraction)
     def set_limited_fraction(fraction: float, device: Any = None) -> None:
-        most = ceiling(cuda.current_device() if device is None else device)
+        most = largest_fraction(cuda.current_device() if device is None else device)
         if fraction > most:
             overrule(f"set_per_process_memory_fraction({fraction})")
         set_fraction(min(fraction, most), device)

@@ -5,12 +5,12 @@
                   <------------------   Took and Notice, if that reads a manager's queue
                   <------------------   Done
     Apply, Map or Converse  -------->
-                  <------------------   Listening, in a conversation only
+                  <------------------   Listening, in a session only
     Say           <----------------->   Say, likewise
                   <------------------   Done, or Exiting and the end of the stream
     Stop          ------------------>
 
-The user's objects are in `payloads`, closed, so one that cannot be opened spoils only its own task.
+The user's objects are in `payloads`, serialized, so one that fails to open fails only its own task.
 """
 
 from __future__ import annotations
@@ -36,14 +36,16 @@ class Message(NamedTuple):
 
 
 class Setup(NamedTuple):
+    """What a worker is told when it starts."""
+
     number: int
     """Counts the workers of one pool, replacements too, from 1."""
     devices: tuple[str, ...]
     inheritance: Inheritance
-    legacy: Sequence[bytes] = ()
+    taken_before: Sequence[bytes] = ()
     """What the initializer took from queues in the worker that this one replaces."""
     cpu_builds: frozenset[str] = frozenset()
-    """As in its `Placement`."""
+    """The frameworks that may compute on the CPU, as in the worker's `Placement`."""
 
 
 class Notice(NamedTuple):
@@ -54,6 +56,8 @@ class Notice(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """How a task or the initializer ended, and the state that it left the worker in."""
+
     failure: Failure | None = None
     warnings: Sequence[Notice] = ()
     bloated: bool = False
@@ -61,7 +65,7 @@ class Outcome(NamedTuple):
     has_lost_cuda: bool = False
     """A sticky error has left CUDA unusable, so the worker has to be replaced."""
     begun: int = 0
-    """Of a chunk, the calls that have begun. Without CUDA a worker begins no more."""
+    """How many calls of a chunk have begun. Without CUDA a worker begins no more."""
     fell_back: Sequence[str] = ()
     """The frameworks that have computed on the CPU in a worker with GPUs."""
 
@@ -71,10 +75,10 @@ class Undelivered(EOFError):
 
 
 class Messenger(Protocol):
-    """Either end. One thread may send while another receives."""
+    """Either end of a connection. One thread may send while another receives."""
 
     def send(self, message: Message) -> None:
-        """Raises `Undelivered` if the other end is gone."""
+        """Send a message, or raise `Undelivered` if the other end is gone."""
 
     def receive(self) -> Message:
-        """Raises `EOFError` if the other end is gone, also half-way through a message."""
+        """Wait for a message, or raise `EOFError` if the other end goes, even half-way."""

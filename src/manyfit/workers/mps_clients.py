@@ -14,47 +14,51 @@ from contextlib import suppress
 
 #: Tells a worker and the processes that it starts from the server's other clients.
 _MARK = "MANYFIT_MPS_CLIENT"
+#: The seconds to wait for the daemon's answer. One that hangs must not keep a worker alive.
 _PATIENCE = 3.0
 
 
 class MpsClient:
-    """The worker that is started with `environment`."""
+    """The connection to MPS of the worker that is started with `environment`."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.environment = {**environment, _MARK: os.urandom(8).hex()}
-        self._leaving = threading.Lock()
-        self._left = threading.Event()
+        self._disconnecting = threading.Lock()
+        self._disconnected = threading.Event()
 
-    def leave_then(self, kill: Callable[[], None]) -> None:
-        """From any thread, without blocking. Whatever the daemon does, `kill` is called."""
+    def disconnect_then(self, kill: Callable[[], None]) -> None:
+        """End the worker's CUDA contexts, and then call `kill`, whatever the daemon does.
 
-        def leave() -> None:
+        Any thread may call this, and it does not block.
+        """
+
+        def disconnect() -> None:
             try:
                 with suppress(OSError, subprocess.SubprocessError):
                     self._terminate_contexts()
             finally:
                 kill()
-                self._left.set()
+                self._disconnected.set()
 
-        if self._leaving.acquire(blocking=False):
+        if self._disconnecting.acquire(blocking=False):
             try:
-                threading.Thread(target=leave, name="manyfit-mps", daemon=True).start()
+                threading.Thread(target=disconnect, name="manyfit-mps", daemon=True).start()
             except RuntimeError:  # Python is exiting.
-                leave()
+                disconnect()
 
     def wait(self) -> None:
-        """Until a leave that has begun is over."""
-        if self._leaving.locked():
-            self._left.wait(2 * _PATIENCE)
+        """Wait until a disconnection that has begun is over."""
+        if self._disconnecting.locked():
+            self._disconnected.wait(2 * _PATIENCE)
 
     def _terminate_contexts(self) -> None:
         # A server that is not seen under its number is outside this container, and so are the
         # numbers of its clients.
-        for server in filter(_is_server, self._tell("get_server_list")):
-            for client in filter(self._is_ours, self._tell(f"get_client_list {server}")):
-                self._tell(f"terminate_client {server} {client}")
+        for server in filter(_is_server, self._ask_daemon("get_server_list")):
+            for client in filter(self._is_ours, self._ask_daemon(f"get_client_list {server}")):
+                self._ask_daemon(f"terminate_client {server} {client}")
 
-    def _tell(self, command: str) -> list[int]:
+    def _ask_daemon(self, command: str) -> list[int]:
         answer = subprocess.run(
             ["nvidia-cuda-mps-control"],
             input=f"{command}\n".encode(),

@@ -21,7 +21,7 @@ def behave_like_a_pool_worker(number: int) -> None:
 
 
 def _name_process(number: int, package: Any) -> None:
-    """Tasks read these to tell workers apart, in logs and to choose a seed or a file."""
+    """Name the process as a pool would. Tasks use the name in logs, seeds and file names."""
     process = package.current_process()
     process.name = f"PoolWorker-{number}"
     process._identity = (number,)

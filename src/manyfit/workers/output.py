@@ -19,26 +19,33 @@ from manyfit.workers.output_marks import MARK
 
 # No pipe holds more, so one read takes all that was written before it.
 _PIPE_CAPACITY = 1 << 20
+#: A line without an end is forwarded at this length, so that it cannot fill the caller's memory.
 _LONGEST_LINE = 1 << 26
+#: The bytes kept of diverted output whose logs are not known yet, and may never be.
 _MOST_HELD = 1 << 20
-_TAIL = 2000
-#: Python lists them after a crash's stack. With a framework, they would fill the whole tail.
+#: The bytes of stderr that a `WorkerDied` quotes: enough for a crash's stack.
+_STDERR_TAIL = 2000
+#: How often the forwarding thread looks whether it is to end, while its pipes stay open.
+_CLOSE_CHECK_SECONDS = 0.5
+#: Python lists the extension modules after a crash's stack. A framework's would fill the tail.
 _EXTENSION_MODULES = re.compile(rb"(?<=\nExtension modules:).*")
 
 
 class Logs(Protocol):
-    """Called from the threads of several workers."""
+    """The logs of a run's trials. The threads of several workers write to them."""
 
     def write(self, trial: int | None, stream: str, data: bytes) -> None: ...
     def warn(self, trial: int | None, gist: str, place: str) -> None: ...
 
 
 class Sink(Protocol):
+    """Takes the output of one worker."""
+
     def feed(self, name: str, data: bytes) -> None:
-        """More of "stdout" or "stderr", cut anywhere."""
+        """Take more of "stdout" or "stderr", which may be cut anywhere."""
 
     def finish_lines(self) -> None:
-        """A task or the worker has ended."""
+        """End the unfinished lines, since a task or the worker has ended."""
 
 
 # By process id, since a fork of the caller may inherit a lock that is held.
@@ -49,7 +56,7 @@ _logs: dict[str, Logs] = {}
 
 @contextmanager
 def receiving(logs: Logs) -> Iterator[str]:
-    """The key by which workers send their output to `logs`: see `marks`."""
+    """Yield the key by which workers send their output to `logs`: see `output_marks`."""
     key = os.urandom(8).hex()
     _logs[key] = logs
     try:
@@ -116,11 +123,11 @@ class _Stream:
         start = 0
         for mark in MARK.finditer(lines):
             self._deliver(lines[start : mark.start()])
-            start = mark.end() if self._obey(mark[1]) else mark.start()
+            start = mark.end() if self._apply_mark(mark[1]) else mark.start()
         self._deliver(lines[start:])
 
-    def _obey(self, mark: bytes) -> bool:
-        """False if it only looks like one."""
+    def _apply_mark(self, mark: bytes) -> bool:
+        """Act on a mark, and return False if it only looks like one."""
         try:
             fields = json.loads(mark)
         except ValueError:
@@ -194,7 +201,7 @@ class Forwarder:
     def _run(self) -> None:
         # The pipes normally end with the worker, but a process that escaped may hold them open.
         while (pipes := self._open) and not self._closing:
-            if readable_pipes(pipes, timeout=0.5):
+            if readable_pipes(pipes, timeout=_CLOSE_CHECK_SECONDS):
                 self.drain()
 
     def _read(self) -> None:
@@ -204,5 +211,5 @@ class Forwarder:
                 self._open = [other for other in self._open if other != pipe]
             if self._names[pipe] == "stderr":
                 errors = MARK.sub(b"", self._recent_errors + data)
-                self._recent_errors = _EXTENSION_MODULES.sub(b" ...", errors)[-_TAIL:]
+                self._recent_errors = _EXTENSION_MODULES.sub(b" ...", errors)[-_STDERR_TAIL:]
             self._sink.feed(self._names[pipe], data)

@@ -18,7 +18,7 @@ from typing import Any
 from manyfit.system.stdio import flush_c_stdout
 from manyfit.workers import patches
 
-#: Around a list in JSON: ["begin"], ["trial", key, number], ["warning", gist, place] or ["end"].
+#: A mark holds one JSON list: ["begin"], ["trial", key, number], ["warning", gist, place], ["end"].
 MARK = re.compile(rb"\0manyfit(\[[^\0\n]*\])\0\r?\n")
 # A pipe keeps only short writes in one piece. The log has the whole of a warning.
 _LONGEST_WARNING = 1500
@@ -77,7 +77,7 @@ def address(key: str) -> None:
 
 @contextlib.contextmanager
 def turn_of(trial: int) -> Iterator[None]:
-    """What is written from now on is this trial's, until another has its turn."""
+    """Attribute what is written from now on to this trial, until another is named."""
     if _marker is not None and _marker.trial != trial:
         _marker.trial = trial
         _marker.write("trial", _marker.key, trial)

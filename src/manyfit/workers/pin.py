@@ -37,7 +37,7 @@ class Pin:
             watch_for_fallback(devices, cpu_builds)
 
     def after_task(self) -> str | None:
-        """The warning to give, if the task was overruled."""
+        """Put back the pinned variables, and return a warning if the task was overruled."""
         for name, value in self._pinned.items():
             if value:
                 os.environ.setdefault(name, value)
@@ -58,7 +58,7 @@ class Pin:
         )
 
     def _kept(self, name: Any, value: Any) -> Any:
-        """The value that a variable gets when a task assigns this one."""
+        """Return the value that a variable gets when a task assigns this one."""
         name = os.fsdecode(name) if isinstance(name, bytes) else name
         if name not in self._pinned:
             return value

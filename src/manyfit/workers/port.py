@@ -1,4 +1,4 @@
-"""The worker's end of a conversation with its caller."""
+"""The worker's end of a session with its caller."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Port:
-    """Valid until the `serve` function that was given it returns."""
+    """Sends and receives objects, until the `serve` function that was given the port returns."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
@@ -30,5 +30,5 @@ class Port:
         return payload.open()
 
     def poll(self) -> bool:
-        """Whether the caller has sent something that was not yet received."""
+        """Return whether the caller has sent something that was not yet received."""
         return self._channel.readable()

@@ -17,7 +17,7 @@ def repair_frameworks() -> None:
 
 
 def _guard_iterators(module: Any) -> None:
-    """Those of a `tf.distribute` strategy, which are not safe to drop before their end."""
+    """Make the iterators of a `tf.distribute` strategy safe to drop before their end."""
     iterator: Any = getattr(module, "OwnedMultiDeviceIterator", None)
     if iterator is None:
         return
@@ -36,21 +36,23 @@ def _guard_iterators(module: Any) -> None:
 
 
 def _held_by_its_iterator(dataset: Any) -> Any:
-    """The strategy frees its dataset before it stops the thread that reads it.
+    """Return a copy of `dataset` that lives as long as the strategy's iterator over it.
 
-    Keras drops such an iterator after one batch in each `fit`. Every stage of a pipeline is held
-    by its own iterator too, except a last `with_options`, which has none. So a stage that does
-    nothing is put after the one that the strategy adds.
+    The strategy frees its dataset before it stops the thread that reads it, and Keras drops such an
+    iterator after one batch in each `fit`. Every stage of a pipeline is held by its own iterator
+    too, except a last `with_options`, which has none. So a stage that does nothing is put after the
+    one that the strategy adds.
     """
-    twin = copy.copy(dataset)
-    vars(twin)["with_options"] = lambda *a, **k: dataset.with_options(*a, **k).take(-1)
-    return twin
+    clone = copy.copy(dataset)
+    vars(clone)["with_options"] = lambda *a, **k: dataset.with_options(*a, **k).take(-1)
+    return clone
 
 
 def _warn_without_a_spare_thread(replicas: int) -> None:
-    """In a graph, dropping one holds a thread for each replica until yet another has done its work.
+    """Warn if TensorFlow has too few threads to drop a strategy's iterator in a graph.
 
-    A worker with GPUs has that thread. On a single core it would slow every model by a sixth.
+    Dropping one holds a thread for each replica until yet another has done its work. A worker with
+    GPUs has that thread. On a single core it would slow every model by a sixth.
     """
     import tensorflow as tf
 

@@ -1,21 +1,22 @@
-"""What a forked worker would have inherited from its caller, and a fresh one has to be told.
+"""Tells a fresh worker what a forked one would have inherited from its caller.
 
-    capture      `Inheritance`: taken in the caller, applied in the worker
-    environment  environment variables, and Keras's backend
-    settings     how a setting is read there and written here, once its module is imported
-    standard     the settings of the standard library and of NumPy
-    frameworks   those of TensorFlow, JAX and PyTorch; `keras_settings` has Keras's,
-                 and `torch_precision` PyTorch's switches for TF32
-    sources      the text of the script and of the user's modules, which the next two search
-    patches      assignments to a library's attributes, such as `Image.MAX_IMAGE_PIXELS = None`
-    side_effects plug-ins, and calls that set something in a library that is not listed here
-    seeds        the global random generators
-    diagnostics  logging and warning filters
-    edits        modules that changed on disk
-    imports      hooks into the import system
-    reset        what happens between two tasks
+    capture          `Inheritance`: taken in the caller, applied in the worker
+    environment      environment variables, and Keras's backend
+    module_versions  which modules the caller has imported, and the text of the user's own
+    settings         how a setting is read in the caller, and written once its library is imported
+    standard         the settings of the standard library, and of NumPy and its neighbours
+    diagnostics      logging and warning filters
+    frameworks       the settings of TensorFlow, JAX and PyTorch
+    keras_settings   the settings and custom objects of Keras
+    torch_precision  PyTorch's switches for TF32
+    seeds            the global random generators
+    source_scan      the imports and assignments in the user's source, for:
+      assignments      a library's attributes, such as `Image.MAX_IMAGE_PIXELS = None`
+      plug_ins         modules that are imported for their effect on a library
+    pickled          objects of any kind among the settings
+    reset            what happens between two tasks
 
-The values in the user's own modules travel with each task instead: see `packing.module_state`.
+The values in the user's own modules travel with each task instead: see `module_state`.
 """
 
 from manyfit.serialization.import_hooks import when_imported

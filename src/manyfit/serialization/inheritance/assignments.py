@@ -1,4 +1,4 @@
-"""What the user's code assigns to in libraries, such as `ImageFile.LOAD_TRUNCATED_IMAGES = True`.
+"""Sends what the user's code assigns to in libraries, as `Image.MAX_IMAGE_PIXELS = None` does.
 
 A library cannot say what has been changed in it, and has too many attributes to send. But the
 user's source names them. It is searched for assignments, and the attributes that it finds are
@@ -28,7 +28,7 @@ Target = tuple[str, str]
 Assigned = Pickled | str
 
 #: A worker has its own streams and hooks, and its environment is seen to elsewhere.
-_NOT_OURS = ("sys", "os", "manyfit")
+_NEVER_SENT = ("sys", "os", "manyfit")
 #: These travel together, as a setting. One that is read or assigned alone can raise or undo others.
 _TORCH_PRECISION = re.compile(r"torch\.backends\..*(allow_tf32|fp32_precision)")
 
@@ -51,15 +51,15 @@ def capture(users_modules: Mapping[str, object]) -> dict[Target, Assigned]:
         }
         _searched, _targets = now, found
     values = dict(_received)
-    for (module, path), author in _targets.items():
+    for (module, path), assigner in _targets.items():
         try:
             value = operator.attrgetter(path)(sys.modules[module])
         except (AttributeError, KeyError):
             continue
-        if author == "__main__" or type(value) in ATOMS:
+        if assigner == "__main__" or type(value) in ATOMS:
             values[module, path] = Pickled.of(value)
-        elif _is_defined_in(author, value) and origin_of(author) is ModuleOrigin.USER:
-            values[module, path] = author
+        elif _is_defined_in(assigner, value) and origin_of(assigner) is ModuleOrigin.USER:
+            values[module, path] = assigner
     return values
 
 
@@ -68,7 +68,7 @@ def inherit(values: Mapping[Target, Assigned]) -> None:
         if _received.get(target) != value:
             _received[target] = value
             if isinstance(value, str):
-                _import_author(target, value)
+                _import_assigner(target, value)
             else:
                 when_imported(target[0], functools.partial(_assign, target))
 
@@ -83,13 +83,16 @@ def _assign(target: Target, module: Any) -> None:
             setattr(owner, name, value.open())
 
 
-def _import_author(target: Target, author: str) -> None:
-    """Its function may wrap the library's own, so it has to run here, even if no task uses it."""
+def _import_assigner(target: Target, assigner: str) -> None:
+    """Import the user's module that puts a function of its own into a library.
+
+    That function may wrap the library's, so the module has to run here, even if no task uses it.
+    """
     with noting_failure(f"value of `{'.'.join(target)}`"):
-        importlib.import_module(author)
+        importlib.import_module(assigner)
         library = importlib.import_module(target[0])
-        if not _is_defined_in(author, operator.attrgetter(target[1])(library)):
-            raise RuntimeError(f"`{author}` assigned it, but not as it was imported")
+        if not _is_defined_in(assigner, operator.attrgetter(target[1])(library)):
+            raise RuntimeError(f"`{assigner}` assigned it, but not as it was imported")
 
 
 def _is_defined_in(module: str, value: object) -> bool:
@@ -110,7 +113,7 @@ def _library_targets(module_name: str, chains: Iterable[str]) -> Iterator[Target
         while len(path) > 1 and _is_module(vars(found).get(path[0])):
             found = vars(found)[path.pop(0)]
         name = found.__name__
-        if name.partition(".")[0] in _NOT_OURS or _TORCH_PRECISION.match(".".join([name, *path])):
+        if name.partition(".")[0] in _NEVER_SENT or _TORCH_PRECISION.match(".".join([name, *path])):
             continue
         if origin_of(name) is ModuleOrigin.LIBRARY:
             yield name, ".".join(path)

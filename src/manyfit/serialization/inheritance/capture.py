@@ -23,6 +23,8 @@ from manyfit.serialization.inheritance import (
     seeds,
     standard,
 )
+from manyfit.serialization.inheritance.assignments import Assigned, Target
+from manyfit.serialization.inheritance.plug_ins import PlugIn
 from manyfit.serialization.inheritance.settings import Values
 from manyfit.serialization.module_origin import current_directory
 from manyfit.serialization.pickler import digest
@@ -42,9 +44,9 @@ class Inheritance:
     variables: dict[str, str]
     imports: module_versions.Imports
     settings: list[Values]
-    assigned: dict[assignments.Target, assignments.Assigned]
+    assignments: dict[Target, Assigned]
     generators: dict[str, object]
-    extensions: frozenset[plug_ins.PlugIn]
+    plug_ins: frozenset[PlugIn]
     #: Only for a worker of `fit`, which has to train the model that the caller would.
     sources: module_versions.ModuleTexts | None = None
 
@@ -69,11 +71,11 @@ class Inheritance:
 
     @classmethod
     def for_training(cls) -> Inheritance:
-        """Also the text of the user's modules. A value that a trial lacks is then an error."""
-        return replace(cls.capture(), sources=module_versions.sources())
+        """Capture the text of the user's modules too, and make a missing value an error."""
+        return replace(cls.capture(), sources=module_versions.texts())
 
     def environment(self) -> dict[str, str]:
-        """The environment to start a worker with."""
+        """Return the environment to start a worker with."""
         return dict(self.variables)
 
     @property
@@ -83,12 +85,12 @@ class Inheritance:
     def relocated(
         self, directory: str | None, variables: dict[str, str], search_path: list[str]
     ) -> Inheritance:
-        """For a worker on another host."""
+        """Return a copy for a worker on another host."""
         settings = [{**self.settings[0], "path": search_path}, *self.settings[1:]]
         return replace(self, directory=directory, variables=variables, settings=settings)
 
     def needs_new_worker(self, previous: Inheritance) -> bool:
-        """Whether a worker that last applied `previous` is unable to adopt this."""
+        """Return whether a worker that last applied `previous` is unable to apply this one."""
         return self is not previous and (
             environment.needs_restart(previous.variables, self.variables)
             or self.imports.outdate(previous.imports)
@@ -118,9 +120,9 @@ class Inheritance:
         registered.callers_modules.update(self.imports.packages, self.imports.versions)
         for library, values in zip(_LIBRARIES, self.settings, strict=True):
             library.inherit(values)
-        assignments.inherit(self.assigned)
+        assignments.inherit(self.assignments)
         seeds.inherit(self.generators)
-        plug_ins.inherit(self.extensions)
+        plug_ins.inherit(self.plug_ins)
 
 
 def _keep_initializers_changes() -> None:
@@ -135,21 +137,22 @@ def _keep_initializers_changes() -> None:
 
 @contextlib.contextmanager
 def _importing(name: str) -> Iterator[None]:
-    """A module may change settings as it is imported, which under a fork happens only once.
+    """Decide, around a module's import, whether the settings that it changes are to stay.
 
-    If the caller has imported it, the caller's settings already include that and whatever came
-    after, so they are put back. If not, the changes have to outlast the task.
+    Under a fork, a module is imported only once. If the caller has imported it, the caller's
+    settings already include its changes and whatever came after, so they are put back. If not, the
+    changes have to outlast the task.
     """
     assert _applied is not None
     imports = _applied.imports
     if "." in name and name not in imports.versions and name.partition(".")[0] in imports.packages:
         yield  # A library's lazy part.
         return
-    users = name in imports.versions
-    libraries = (*frameworks.LIBRARIES, *(standard.LIBRARIES if users else ()))
+    is_users = name in imports.versions
+    libraries = (*frameworks.LIBRARIES, *(standard.LIBRARIES if is_users else ()))
     before = [library.capture() for library in libraries]
-    handlers = diagnostics.handlers_now() if users else None
-    with seeds.undisturbed() if users else contextlib.nullcontext():
+    handlers = diagnostics.handlers_now() if is_users else None
+    with seeds.undisturbed() if is_users else contextlib.nullcontext():
         yield
     for library, values in zip(libraries, before, strict=True):
         if imports.include(name):

@@ -17,7 +17,7 @@ _filters: tuple[list[Any], list[Any]] = ([], [])
 
 
 class _ByName(type):
-    """Of classes that stand for a category of warning, whose module need not be imported."""
+    """The metaclass of stand-ins for a category of warning, whose module need not be imported."""
 
     def __subclasscheck__(cls, other: type) -> bool:
         return any(_name(base) == _name(cls) for base in other.__mro__)
@@ -38,8 +38,8 @@ def read_filters(warnings: Any) -> list[Any]:
 
 def write_filters(warnings: Any, filters: list[Any]) -> None:
     warnings.resetwarnings()
-    for action, text, (home, name), module, line in filters:
-        category = _ByName(name, (Warning,), {"__module__": home})
+    for action, text, (defined_in, name), module, line in filters:
+        category = _ByName(name, (Warning,), {"__module__": defined_in})
         warnings.filters.append((action, text, category, module, line))
 
 
@@ -49,7 +49,7 @@ def write_filters(warnings: Any, filters: list[Any]) -> None:
 _loggers: set[str] = set()
 _handlers: list[tuple[Any, Any]] = []
 #: The handlers that the worker had already, and that stand for one of the caller's.
-_twins: list[Any] = []
+_reused: list[Any] = []
 _NOWHERE = os.path.abspath(os.devnull)
 
 
@@ -64,7 +64,7 @@ def read_logging(logging: Any) -> tuple[int, list[Any]]:
 
 
 def handlers_now() -> list[tuple[Any, Any]]:
-    """Each handler that the user may have added, with its logger."""
+    """Return each handler that the user may have added, with its logger."""
     if (logging := imported("logging")) is None:
         return []
     loggers = (logging.root, *list(logging.root.manager.loggerDict.values()))
@@ -73,9 +73,9 @@ def handlers_now() -> list[tuple[Any, Any]]:
 
 
 def drop_handlers_since(earlier: list[tuple[Any, Any]]) -> None:
-    """Remove those that a module's import has added here, and the caller has removed again."""
+    """Remove the handlers that a module's import has added, and the caller has removed again."""
     for logger, handler in handlers_now():
-        if (logger, handler) not in (*earlier, *_handlers) and handler not in _twins:
+        if (logger, handler) not in (*earlier, *_handlers) and handler not in _reused:
             logger.removeHandler(handler)
 
 
@@ -86,8 +86,8 @@ def _describe_all(logger: Any) -> list[Any]:
 def _users_handlers(logger: Any) -> list[Any]:
     # A library gives its own loggers their handlers when the worker imports it.
     package = logger.name.partition(".")[0]
-    theirs = package in sys.modules and package != "__main__" and _is_library(package)
-    return [h for h in logger.handlers if not theirs or hasattr(h, "baseFilename")]
+    of_library = package in sys.modules and package != "__main__" and _is_library(package)
+    return [h for h in logger.handlers if not of_library or hasattr(h, "baseFilename")]
 
 
 @functools.cache
@@ -96,6 +96,7 @@ def _is_library(package: str) -> bool:
 
 
 def _describe(handler: Any) -> tuple[Any, ...]:
+    """Return a handler's target, level and format, as plain data."""
     kind, stream = type(handler).__name__, getattr(handler, "stream", None)
     if described := getattr(handler, "_inherited_as", None):
         return tuple(described)
@@ -132,7 +133,7 @@ def write_logging(logging: Any, set_up: tuple[int, list[Any]]) -> None:
         logger.setLevel(logging.NOTSET)
         logger.propagate, logger.disabled = True, False
     _loggers.clear()
-    _twins.clear()
+    _reused.clear()
     for name, level, propagate, disabled, handlers in set_up[1]:
         _loggers.add(name)
         logger = logging.getLogger(name)
@@ -140,10 +141,10 @@ def write_logging(logging: Any, set_up: tuple[int, list[Any]]) -> None:
         logger.propagate, logger.disabled = propagate, disabled
         present = list(logger.handlers)
         for description in handlers:
-            if twin := next((h for h in present if _describe(h)[0] == description[0]), None):
-                present.remove(twin)
-                _twins.append(twin)
-                _configure(logging, twin, *description[1:])
+            if existing := next((h for h in present if _describe(h)[0] == description[0]), None):
+                present.remove(existing)
+                _reused.append(existing)
+                _configure(logging, existing, *description[1:])
             else:
                 handler = _make_handler(logging, *description)
                 handler._inherited_as = description

@@ -29,12 +29,14 @@ _latest: tuple[object, str | None, dict[str, str]] = (None, None, {})
 
 
 def keras_backend() -> str:
-    """The backend that this process uses, or would. No framework is imported to find out."""
-    return _imported_backend() or os.environ.get("KERAS_BACKEND") or _configured_backend(_home())
+    """Return the backend that this process uses, or would, without importing a framework."""
+    return (
+        _imported_backend() or os.environ.get("KERAS_BACKEND") or _configured_backend(_keras_home())
+    )
 
 
 def capture() -> dict[str, str]:
-    """The environment for a worker. The same object while nothing changes."""
+    """Return the environment for a worker, as the same object while nothing changes."""
     global _latest
     raw = getattr(os.environ, "_data", None) or dict(os.environ)  # Decoding takes 100 times longer.
     backend = _imported_backend()
@@ -68,7 +70,7 @@ def _imported_backend() -> str | None:
     return _DEFAULT_BACKEND if "keras.backend_config" in sys.modules else None  # Keras 2
 
 
-def _home() -> str:
+def _keras_home() -> str:
     return os.environ.get("KERAS_HOME") or os.path.expanduser(os.path.join("~", ".keras"))
 
 

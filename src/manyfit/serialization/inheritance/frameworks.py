@@ -27,7 +27,7 @@ def _context() -> Any:
 
 
 def _switch(name: str, is_on: str, turn_on: str, turn_off: str) -> Setting:
-    """A setting with one function for each direction, all given as `module:function`."""
+    """Return a setting with one function for each direction, all given as `module:function`."""
 
     def call(path: str) -> Any:
         module, _, function = path.partition(":")
@@ -113,12 +113,12 @@ TENSORFLOW = Library(
 
 # JAX
 
-#: The pool's business, or read before a setting could be written.
+#: These options are the pool's to set, or JAX reads them before a setting could be written.
 _JAX_PINNED = ("jax_platform", "jax_cuda_visible", "jax_rocm_visible", "jax_backend_target")
 
 
 class _JaxConfig(Library):
-    """Each option of `jax.config` is a setting."""
+    """The settings of JAX, one for each option of `jax.config`."""
 
     _latest: tuple[object, Values] = (None, {})
 
@@ -168,7 +168,7 @@ TORCH = Library(
     attribute("backends.cudnn.enabled"),
 )
 
-#: Put back after each task.
+#: The settings of these libraries are put back after each task.
 LIBRARIES = (
     TENSORFLOW,
     _JaxConfig("jax"),

@@ -67,16 +67,16 @@ def _write_x64_mode(keras: Any, mode: str) -> None:
 
 
 def _custom_objects(keras: Any) -> dict[str, Any]:
-    home = f"{keras.__name__}.src.saving.object_registration"
-    module = sys.modules.get(home) or sys.modules.get(home.replace(".src", ""))
+    module_name = f"{keras.__name__}.src.saving.object_registration"
+    module = sys.modules.get(module_name) or sys.modules.get(module_name.replace(".src", ""))
     objects: dict[str, Any] = (module or keras.utils).get_custom_objects()
     return objects
 
 
 def _write_custom_objects(keras: Any, objects: dict[str, Pickled]) -> None:
     registry = _custom_objects(keras)
-    home = sys.modules[keras.utils.get_custom_objects.__module__]
-    names = vars(home).get("GLOBAL_CUSTOM_NAMES", vars(home).get("_GLOBAL_CUSTOM_NAMES", {}))
+    private = vars(sys.modules[keras.utils.get_custom_objects.__module__])
+    names = private.get("GLOBAL_CUSTOM_NAMES", private.get("_GLOBAL_CUSTOM_NAMES", {}))
     for name, pickled in objects.items():
         with noting_failure(f"Keras object `{name}`"):
             registry[name] = pickled.open()
@@ -111,8 +111,8 @@ def _registry(name: str) -> Library:
     return Library(name, Setting("custom objects", read, _write_custom_objects))
 
 
-def holds_leftovers() -> bool:
-    """Whether Keras 3 holds more for this thread than its settings and the counters for names."""
+def holds_session_state() -> bool:
+    """Return whether Keras 3 holds more for this thread than settings and counters for names."""
     expected = (*_PER_THREAD, "dtype_policy", "object_name_uids", "nnx_enabled")
     held = vars(_keras_3_state().GLOBAL_STATE_TRACKER)
     return any(value is not None and name not in expected for name, value in held.items())

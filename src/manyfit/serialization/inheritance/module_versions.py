@@ -18,21 +18,25 @@ from manyfit.serialization.module_origin import file_of, is_library
 
 #: A file's time of modification and its size.
 Version = tuple[int, int]
+#: The version of a module whose file was edited before it was first looked at.
 _OVERWRITTEN: Version = (0, 0)
 #: No worker is older than this, give or take the grain of a file system's clock.
 _START = time.time_ns() - 2 * 10**9
 
 
 class Imports(NamedTuple):
+    """The modules that the caller has imported."""
+
     #: The top-level modules, and those without a file.
     packages: frozenset[str]
+    #: The user's own modules, each with its file's version at the import.
     versions: Mapping[str, Version]
 
     def include(self, module: str) -> bool:
         return module in self.versions or module in self.packages
 
     def outdate(self, old: Imports) -> bool:
-        """Whether a worker that knew `old` may have imported a module that was edited since."""
+        """Return whether a worker that knew `old` may hold a module that was edited since."""
         # A task can import what the caller has not, so a module that is new here counts too.
         return self.versions is not old.versions and any(
             old.versions[name] != version if name in old.versions else version[0] > _START
@@ -45,7 +49,7 @@ class ModuleTexts(NamedTuple):
 
     #: By name. None for a module whose file was edited before it could be read.
     texts: Mapping[str, bytes | None]
-    #: Whether any file differs by now, so that an earlier task may have imported other code.
+    #: True if any file differs by now, so that an earlier task may have imported other code.
     are_edited: bool
 
 
@@ -59,7 +63,7 @@ _imports = Imports(frozenset(), {})
 
 
 def capture() -> Imports:
-    """The same object while nothing is imported or reloaded."""
+    """Return the caller's imports, as the same object while nothing is imported or reloaded."""
     global _module_count, _imports
     with _lock:
         modules = sys.modules
@@ -68,7 +72,7 @@ def capture() -> Imports:
             _module_count = len(modules)
             names += modules.copy().keys() - _libraries - _specs.keys()
         if names:
-            news = {name: version for name in names if (version := _look_at(name))}
+            news = {name: version for name in names if (version := _record(name))}
             packages = _imports.packages | {
                 name for name in names if "." not in name or file_of(modules.get(name)) is None
             }
@@ -76,7 +80,7 @@ def capture() -> Imports:
         return _imports
 
 
-def sources() -> ModuleTexts:
+def texts() -> ModuleTexts:
     with _lock:
         versions = capture().versions
         files = {name: file for name in _texts if (file := file_of(sys.modules.get(name)))}
@@ -88,7 +92,8 @@ def _spec_of(module: object) -> object:
     return getattr(module, "__spec__", None)
 
 
-def _look_at(name: str) -> Version | None:
+def _record(name: str) -> Version | None:
+    """Note a newly imported module, and return its version if it is the user's own."""
     module = sys.modules.get(name)
     if module is None and name in _specs:
         _specs[name] = None
@@ -118,7 +123,7 @@ def _version(file: str) -> Version | None:
 
 
 def _was_edited(module: Any, file: str, version: Version) -> bool:
-    """Whether the file changed between its import and now, when it is first looked at."""
+    """Return whether a file changed between its import and now, when it is first looked at."""
     import psutil
 
     loader = vars(module).get("__loader__")
@@ -145,7 +150,7 @@ def _was_edited(module: Any, file: str, version: Version) -> bool:
 
 
 def _logic_of(code: CodeType) -> object:
-    """Equal for code that only a comment or a blank line has moved."""
+    """Return a value that is equal for code that only a comment or a blank line has moved."""
     constants = [_logic_of(c) if isinstance(c, CodeType) else (type(c), c) for c in code.co_consts]
     return code.co_name, code.co_code, code.co_names, code.co_varnames, *constants
 

@@ -11,7 +11,7 @@ from manyfit.serialization.notices import note_missing
 from manyfit.serialization.pickler import Pickler, dumps_atom, loads
 from manyfit.serialization.reducing import ATOMS, Transfer
 
-_packed: weakref.WeakKeyDictionary[object, Pickled] = weakref.WeakKeyDictionary()
+_pickled: weakref.WeakKeyDictionary[object, Pickled] = weakref.WeakKeyDictionary()
 
 
 class Pickled(NamedTuple):
@@ -21,18 +21,18 @@ class Pickled(NamedTuple):
 
     @classmethod
     def of(cls, obj: object) -> Pickled:
-        """A function or class is packed once, however often it is asked for."""
+        """Pickle `obj`; a function or class only once, however often it is asked for."""
         if not callable(obj):
-            return cls._pack(obj)
+            return cls._pickle(obj)
         try:
-            if obj not in _packed:
-                _packed[obj] = cls._pack(obj)
-            return _packed[obj]
+            if obj not in _pickled:
+                _pickled[obj] = cls._pickle(obj)
+            return _pickled[obj]
         except TypeError:  # It has no hash, or takes no weak reference.
-            return cls._pack(obj)
+            return cls._pickle(obj)
 
     @classmethod
-    def _pack(cls, obj: object) -> Pickled:
+    def _pickle(cls, obj: object) -> Pickled:
         if type(obj) in ATOMS:
             return cls(dumps_atom(obj))
         try:

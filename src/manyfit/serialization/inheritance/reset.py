@@ -1,4 +1,4 @@
-"""What happens in a worker between two tasks, so that the second cannot tell of the first."""
+"""Resets a worker between two tasks, so that the second finds no trace of the first."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from manyfit.serialization.keras_objects import name_counters
 
 _FRAMEWORKS = tuple(library.module for library in frameworks.LIBRARIES)
 _SEEDS = {"global_random_seed", "random.set_seed"}
+#: So many new modules mean that a framework was imported, whose objects are worth freezing.
+_MODULES_OF_A_FRAMEWORK = 500
 
 #: Per Keras package, how many layers of each name the initializer has made.
 _initializers_names: dict[str, dict[Any, int]] = {}
@@ -57,7 +59,7 @@ def keep_changes() -> None:
 def before_task() -> None:
     """Hide the frameworks' million objects from the collector, which makes collecting cheap."""
     global _modules_when_frozen
-    if len(sys.modules) > _modules_when_frozen + 500:
+    if len(sys.modules) > _modules_when_frozen + _MODULES_OF_A_FRAMEWORK:
         _modules_when_frozen = len(sys.modules)
         gc.collect()
         gc.freeze()
@@ -75,4 +77,4 @@ def _has_built_something(keras: Any) -> bool:
     if name_counters(keras.__name__) != _initializers_names.get(keras.__name__, {}):
         return True
     # Seeds, scopes and the like, and layers that were all given names.
-    return keras_settings.is_keras_3(keras) and keras_settings.holds_leftovers()
+    return keras_settings.is_keras_3(keras) and keras_settings.holds_session_state()

@@ -21,7 +21,7 @@ class _Generator(NamedTuple):
     is_seeded: Callable[[Any], bool]
     read: Callable[[Any], object]
     write: Callable[[Any, Any], object]
-    scramble: Callable[[Any], object]
+    reseed: Callable[[Any], object]
 
 
 def _numpy_is_seeded(module: Any) -> bool:
@@ -74,6 +74,7 @@ _python_start: tuple[Any, ...] | None = None
 
 
 def capture() -> dict[str, object]:
+    """Return the state of each generator that has been seeded, by its module."""
     states = {}
     for name, generator in _GENERATORS.items():
         module = imported(name) if name in sys.modules else None
@@ -83,7 +84,10 @@ def capture() -> dict[str, object]:
 
 
 def inherit(states: Mapping[str, object]) -> None:
-    """Only the first state counts. Going back to a later one would repeat this worker's draws."""
+    """Start each generator from the first state that the caller sends for it.
+
+    Going back to a later state would repeat this worker's draws.
+    """
     for name in states.keys() - _starts.keys():
         _starts[name] = states[name]
         when_imported(name, functools.partial(_restart, name))
@@ -114,7 +118,11 @@ def keep_changes() -> None:
 
 
 def forget_task(*, seeded: bool) -> None:
-    """Keras draws its seeds from `random`, so that is always renewed; the others if `seeded`."""
+    """Undo a task's effect on the generators.
+
+    Keras draws its seeds from `random`, so that is always renewed. The others are renewed if the
+    task has `seeded` them.
+    """
     if _python_start is None:
         random.seed()
     elif seeded:
@@ -128,4 +136,4 @@ def _restart(name: str, module: Any) -> None:
     if name in _starts:
         _GENERATORS[name].write(module, _starts[name])
     else:
-        _GENERATORS[name].scramble(module)
+        _GENERATORS[name].reseed(module)

@@ -41,7 +41,7 @@ class Library:
         self._inherited: Values = {}
 
     def capture(self) -> Values:
-        """The values in this process; none if it has not imported the module."""
+        """Return the values in this process, or none if it has not imported the module."""
         module = imported(self.module)
         return {} if module is None else self.read(module)
 
@@ -54,7 +54,7 @@ class Library:
             self._put({n: v for n, v in self._wanted().items() if values.get(n) != earlier.get(n)})
 
     def restore(self) -> set[str]:
-        """Go back to the values that a task starts with. Returns the names of those written."""
+        """Go back to the values that a task starts with, and return the names of those written."""
         return self._put(self._wanted())
 
     def keep_changes(self, since: Values | None = None) -> None:
@@ -63,7 +63,7 @@ class Library:
         self._own.update({n: v for n, v in self.capture().items() if v != before.get(n, v)})
 
     def undo_changes(self, since: Values) -> None:
-        """Put back what has changed, as far as the caller has a say in it."""
+        """Put back the settings that have changed, if the caller has sent a value for them."""
         self._put(
             {n: v for n, v in (since or self._inherited).items() if n in (self._callers or ())}
         )
@@ -106,7 +106,7 @@ class Library:
 
 
 def attribute(path: str) -> Setting:
-    """The setting that is the attribute at this dotted path from the module."""
+    """Return the setting that is the attribute at this dotted path from the module."""
     *parents, name = path.split(".")
     return Setting(
         path,
@@ -116,7 +116,7 @@ def attribute(path: str) -> Setting:
 
 
 def accessors(getter: str, setter: str) -> Setting:
-    """The setting that the functions at these dotted paths get and set."""
+    """Return the setting that the functions at these dotted paths get and set."""
     get, set_ = getter.split("."), setter.split(".")
     return Setting(
         setter,

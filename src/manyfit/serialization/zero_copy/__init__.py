@@ -1,10 +1,10 @@
-"""Lends TensorFlow the arrays that a worker has from its caller, which it would copy twice over.
+"""Has TensorFlow read a worker's shared arrays in place, which it would copy twice over.
 
-    originals  which arrays those are, and where they lie
+    originals  which arrays came from the caller, and where they lie
     tensors    tensors over that memory
     datasets   the hook in `tf.data.Dataset.from_tensor_slices` and `from_tensors`
     adapters   the hooks in Keras's `fit`, `evaluate` and `predict`
-    copies     the warning for each large copy that is still made
+    patches    the attributes that those hooks replace
 
 The arrays stay plain `ndarray`s, and no hook imports a framework. A hook that does not recognise
 its library, or its input, leaves both alone.

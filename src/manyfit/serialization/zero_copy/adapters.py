@@ -15,11 +15,11 @@ import numpy as np
 
 from manyfit.serialization.zero_copy import patches
 from manyfit.serialization.zero_copy.originals import is_from_caller, original_of
-from manyfit.serialization.zero_copy.tensors import Reader, can_lend, reader_of
+from manyfit.serialization.zero_copy.tensors import Reader, can_read_in_place, reader_of
 
 
-class _Loan:
-    """Stand-ins for the large arrays in a structure, and the way back from a dataset of them."""
+class _RowNumbers:
+    """Row numbers in place of a structure's large arrays, and the way back to their rows."""
 
     def __init__(self, arrays: Any, floatx: str) -> None:
         import tensorflow as tf
@@ -44,8 +44,8 @@ class _Loan:
         self._readers[place] = reader
         return np.arange(len(array), dtype=np.int64)
 
-    def redeem(self, dataset: Any) -> Any:
-        """The batches of the arrays, or `None` if these are not batches of the stand-ins."""
+    def with_rows(self, dataset: Any) -> Any:
+        """Return a dataset of the arrays' batches, or None if `dataset` has no row numbers."""
         import tensorflow as tf
 
         readers = self._readers
@@ -69,9 +69,9 @@ class _Loan:
 
 
 def _keras_of(module: Any, major: str) -> Any:
-    """The package that `module` is part of, if it has this major version and can be lent to."""
+    """Return the Keras that `module` is part of, if it has this version and can read in place."""
     keras = sys.modules[module.__name__.partition(".")[0]]
-    if not (getattr(keras, "__version__", "").startswith(f"{major}.") and can_lend()):
+    if not (getattr(keras, "__version__", "").startswith(f"{major}.") and can_read_in_place()):
         return None
     # To a shorter float, TensorFlow may round otherwise than NumPy, which Keras casts with.
     is_exact = keras.backend.floatx() in ("float32", "float64")
@@ -79,6 +79,7 @@ def _keras_of(module: Any, major: str) -> Any:
 
 
 def _hook_keras_3(module: Any) -> None:
+    """Have Keras 3's adapter for arrays batch row numbers, and then read those rows."""
     adapter: Any = getattr(module, "ArrayDataAdapter", None)
     stock: Any = getattr(adapter, "get_tf_dataset", None)
     if stock is None:
@@ -88,11 +89,11 @@ def _hook_keras_3(module: Any) -> None:
     def get_tf_dataset(self: Any, *args: Any, **kwargs: Any) -> Any:
         keras = _keras_of(module, "3")
         if keras is not None and hasattr(self, "_inputs"):
-            loan = _Loan(self._inputs, keras.backend.floatx())
-            if not loan.is_empty:
-                twin = copy.copy(self)
-                twin._inputs = loan.stand_ins
-                if (dataset := loan.redeem(stock(twin, *args, **kwargs))) is not None:
+            numbers = _RowNumbers(self._inputs, keras.backend.floatx())
+            if not numbers.is_empty:
+                clone = copy.copy(self)
+                clone._inputs = numbers.stand_ins
+                if (dataset := numbers.with_rows(stock(clone, *args, **kwargs))) is not None:
                     return dataset
         return stock(self, *args, **kwargs)
 
@@ -100,24 +101,24 @@ def _hook_keras_3(module: Any) -> None:
 
 
 def _hook_validation_split(module: Any) -> None:
-    """Keras 3 casts an array to `floatx` before it splits it. The adapter can do that later."""
+    """Have Keras 3 split row numbers, so that it does not cast a whole array to `floatx`."""
     stock: Any = getattr(module, "train_validation_split", None)
     if stock is None:
         return
 
-    def is_lent(array: Any) -> bool:
+    def is_shared_float(array: Any) -> bool:
         return is_from_caller(array) and array.dtype.kind == "f"
 
     def row_numbers(array: Any) -> Any:
-        return np.arange(len(array)) if is_lent(array) else array
+        return np.arange(len(array)) if is_shared_float(array) else array
 
     def rows(array: Any, part: Any) -> Any:
-        return array[part[0] : part[-1] + 1] if is_lent(array) else part
+        return array[part[0] : part[-1] + 1] if is_shared_float(array) else part
 
     @functools.wraps(stock)
     def train_validation_split(arrays: Any, *args: Any, **kwargs: Any) -> Any:
         keras = _keras_of(module, "3")
-        if keras is None or not any(map(is_lent, keras.tree.flatten(arrays))):
+        if keras is None or not any(map(is_shared_float, keras.tree.flatten(arrays))):
             return stock(arrays, *args, **kwargs)
         parts = stock(keras.tree.map_structure(row_numbers, arrays), *args, **kwargs)
         return tuple(keras.tree.map_structure(rows, arrays, part) for part in parts)
@@ -126,6 +127,7 @@ def _hook_validation_split(module: Any) -> None:
 
 
 def _hook_keras_2(module: Any) -> None:
+    """Have Keras 2's adapter for arrays batch row numbers, and then read those rows."""
     adapter: Any = getattr(module, "TensorLikeDataAdapter", None)
     if adapter is None:
         return
@@ -140,12 +142,12 @@ def _hook_keras_2(module: Any) -> None:
         has_modes = args or kwargs.get("sample_weight_modes")
         if keras is not None and type(self) is adapter and not has_modes:
             given = [part for part in (x, y, sample_weights) if part is not None]
-            loan = _Loan(given, keras.backend.floatx())
-            if not loan.is_empty:
-                stand_ins = iter(loan.stand_ins)
+            numbers = _RowNumbers(given, keras.backend.floatx())
+            if not numbers.is_empty:
+                stand_ins = iter(numbers.stand_ins)
                 parts = [None if p is None else next(stand_ins) for p in (x, y, sample_weights)]
                 stock(self, *parts, **kwargs)
-                self._dataset = loan.redeem(self.get_dataset())
+                self._dataset = numbers.with_rows(self.get_dataset())
                 if self._dataset is not None:
                     return
         stock(self, x, y, sample_weights, *args, **kwargs)

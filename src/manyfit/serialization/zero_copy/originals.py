@@ -12,7 +12,8 @@ from manyfit.data import Handle, Segment
 from manyfit.data.segments import address_of
 
 #: The copy of a smaller array is not worth a detour.
-_WORTH_LENDING = 8 * 2**20
+_LEAST_BYTES = 8 * 2**20
+#: Arrays are compared in pieces, which keeps the temporary result small.
 _PIECE_BYTES = 2**20
 
 #: The bytes of each copy-on-write view, by their address and the snapshot that they show.
@@ -28,17 +29,17 @@ def remember_snapshot(view: NDArray[Any], segment: Segment) -> None:
 
 
 def is_from_caller(value: object) -> bool:
-    """Whether this is a view of a shared array, a memory map or a snapshot, of so many bytes."""
-    return type(value) is np.ndarray and value.nbytes >= _WORTH_LENDING and _find(value) is not None
+    """Return whether `value` is a large view of a shared array, a memory map or a snapshot."""
+    return type(value) is np.ndarray and value.nbytes >= _LEAST_BYTES and _find(value) is not None
 
 
 def original_of(value: object) -> Handle | None:
-    """Where a large array's values lie in memory that no task can write to, if they do.
+    """Return where a large array's values lie in memory that no task can write to, if they do.
 
-    A task's view of a snapshot is writable. What is lent is the snapshot itself, for as long as
-    the two agree, so a later write reaches TensorFlow no more than it would reach a copy.
+    A task's view of a snapshot is writable. TensorFlow gets the snapshot itself, if the two still
+    agree, so a later write reaches TensorFlow no more than it would reach a copy.
     """
-    if type(value) is not np.ndarray or value.nbytes < _WORTH_LENDING:
+    if type(value) is not np.ndarray or value.nbytes < _LEAST_BYTES:
         return None
     found = _find(value)
     if found is None:

@@ -3,7 +3,7 @@
 TensorFlow knows that such memory is not its own, so it never reuses it for an operation's output.
 
 Whenever `tf.data` rewrites a pipeline, to optimize or to shard it, it fills a dummy as large as
-each tensor in it. So a lent tensor enters a pipeline only inside a scalar.
+each tensor in it. So such a tensor enters a pipeline only inside a scalar.
 """
 
 from __future__ import annotations
@@ -24,23 +24,23 @@ _SPARSEST = 32
 #: So is one whose rows lie in so many blocks this short that gathering would hold training up.
 _SHORT_BLOCK, _MOST_SHORT_BLOCKS = 16, 2048
 
-#: An older NumPy aborts the process when TensorFlow frees a lent tensor without the GIL.
-NUMPY_CAN_LEND = np.lib.NumpyVersion(np.__version__) >= "1.24.0"
+#: An older NumPy aborts the process when TensorFlow frees such a tensor without the GIL.
+NUMPY_CAN_EXPORT = np.lib.NumpyVersion(np.__version__) >= "1.24.0"
 
 #: From a vector of row numbers to those rows.
 Reader = Callable[[Any], Any]
 
 
-def can_lend() -> bool:
-    """Whether TensorFlow is one that we know, and is not building a graph."""
+def can_read_in_place() -> bool:
+    """Return whether TensorFlow is imported, has a known version and is not building a graph."""
     tf = sys.modules.get("tensorflow")
-    if tf is None or not NUMPY_CAN_LEND:
+    if tf is None or not NUMPY_CAN_EXPORT:
         return False
     return bool(tf.__version__.startswith("2.") and tf.executing_eagerly())
 
 
 def tensor_over(array: NDArray[Any]) -> Any:
-    """A tensor that is this array's memory, and keeps it alive; `None` if there can be none."""
+    """Return a tensor that is this array's memory and keeps it alive, or None if none can be."""
     import tensorflow as tf
 
     has_tensor_layout = array.flags.c_contiguous and address_of(array) % ALIGNMENT == 0
@@ -54,7 +54,7 @@ def tensor_over(array: NDArray[Any]) -> Any:
 
 
 def reader_of(handle: Handle, dtype: str) -> Reader | None:
-    """Reads the array's rows as `dtype`; `None` if it had better be copied."""
+    """Return a reader of the array's rows as `dtype`, or None if it had better be copied."""
     import tensorflow as tf
 
     tensor = tensor_over(handle.view())
@@ -70,7 +70,7 @@ def _gather_from(table: Any) -> Reader:
 
 
 def _reader_of_blocks(handle: Handle) -> Reader | None:
-    """For any strides and alignment.
+    """Return a reader for an array of any strides and alignment, or None if it would be slow.
 
     The memory around the array becomes a table of equal blocks of bytes, as long as the layout
     allows: whole rows at best, single numbers at worst. Reading is then one `tf.gather`.
@@ -102,7 +102,7 @@ def _reader_of_blocks(handle: Handle) -> Reader | None:
 
 
 def _grid_of(handle: Handle, low: int) -> tuple[int, int]:
-    """An aligned offset at or below `low`, and the longest block that steps from it to all data."""
+    """Return an aligned offset up to `low`, and the longest block that steps to all data."""
     run, axes = _runs_of_a_row(handle)
     block = math.gcd(run, handle.strides[0], *(stride for _, stride in axes))
     for start in range(low, -1, -block)[:ALIGNMENT]:
@@ -112,7 +112,7 @@ def _grid_of(handle: Handle, low: int) -> tuple[int, int]:
 
 
 def _runs_of_a_row(handle: Handle) -> tuple[int, list[tuple[int, int]]]:
-    """How many bytes of a row follow each other, and the length and stride of its other axes."""
+    """Return how many bytes of a row are contiguous, and its other axes' lengths and strides."""
     axes = [axis for axis in zip(handle.shape[1:], handle.strides[1:], strict=True) if axis[0] > 1]
     run = handle.dtype.itemsize
     while axes and axes[-1][1] == run:
@@ -121,7 +121,7 @@ def _runs_of_a_row(handle: Handle) -> tuple[int, list[tuple[int, int]]]:
 
 
 def _blocks_of_a_row(handle: Handle, block: int) -> NDArray[np.int64]:
-    """Their distances in bytes from the row's first number, in C order."""
+    """Return the distances in bytes of a row's blocks from its first number, in C order."""
     run, axes = _runs_of_a_row(handle)
     distances = np.arange(0, run, block, dtype=np.int64)
     for length, stride in reversed(axes):
@@ -134,7 +134,7 @@ def _is_number(dtype: np.dtype[Any]) -> bool:
 
 
 class _Exportable:
-    """Calls an array writable, since NumPy exports no other. The mapping keeps its protection."""
+    """Presents an array as writable, since NumPy exports no other. The mapping stays protected."""
 
     def __init__(self, array: NDArray[Any]) -> None:
         self._array = array
