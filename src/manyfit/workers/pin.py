@@ -93,8 +93,8 @@ class Pin:
 
     def _guard_tensorflow(self, tf: Any) -> None:
         patches.TF_DEVICE.install(self._redirected, tf)
-        patches.TF_V1_DEVICE.install(self._redirected, v1 := tf.compat.v1)
-        v1.device = vars(v1)["device"]  # The module has a cache, which only `setattr` updates.
+        # `TF_V1_DEVICE`. Its module is a wrapper in C, which takes only a plain assignment.
+        tf.compat.v1.device = self._redirected(tf.compat.v1.device)
 
     def _redirected(self, device: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(device)

@@ -30,7 +30,7 @@ _KINDS = (
     (Kind.TORCH_LOADER, "torch", ("DataLoader",)),
     (Kind.TORCH_STREAM, "torch", ("IterableDataset",)),
     (Kind.TORCH_ROWS, "torch", ("Dataset",)),
-    (Kind.OTHER, "manyfit", ("Tap",)),
+    (Kind.OTHER, "manyfit", ("DatasetClient",)),
     (Kind.OTHER, "grain", ("MapDataset", "IterDataset", "DataLoader")),
     (Kind.OTHER, "keras", ("DataAdapter", "DatasetCreator")),
     (Kind.OTHER, "tensorflow", ("DistributedDataset", "DistributedDatasetsFromFunction")),
