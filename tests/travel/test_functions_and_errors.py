@@ -95,7 +95,7 @@ def test_an_object_that_passes_on_its_attributes_travels_both_ways(pool):
     assert (type(generator), generator.random()) == (Wrapper, given[-1].random())
 
 
-def test_a_class_that_comes_home_still_sees_its_globals(pool):
+def test_a_class_that_comes_back_still_sees_its_globals(pool):
     cell = in_a_cell("""
         RATE = 1
         class Job:
@@ -160,13 +160,13 @@ def test_a_scripts_cached_and_decorated_functions_travel(pool):
     assert pool.apply(lambda table: table.rows, (cell["Table"](),)) == 23416728348467685
 
 
-def test_a_parcel_opens_as_a_fresh_copy_each_time_and_travels_unopened(pool):
+def test_a_payload_opens_as_a_fresh_copy_each_time_and_travels_unopened(pool):
     payload = pack({"items": [1]})
     payload.open()["items"].append(2)
     assert pool.apply(lambda payload: payload.open(), (payload,)) == {"items": [1]}
 
 
-def test_a_parcel_to_keep_opens_in_a_worker_that_never_saw_its_classes(pool):
+def test_a_payload_to_keep_opens_in_a_worker_that_never_saw_its_classes(pool):
     cell = in_a_cell("class State: best = 0.5")
     frames = pool.apply(lambda state: pack_to_keep(state).frames, (cell["State"](),))
     with manyfit.Pool(1) as other:
@@ -189,36 +189,6 @@ def test_a_function_imported_by_name_draws_from_the_workers_own_generator(pool, 
 def test_an_environ_imported_by_name_is_the_workers_own(pool):
     cell = in_a_cell("from os import environ\ndef pin(): return environ['CUDA_VISIBLE_DEVICES']")
     assert pool.apply(cell["pin"]) == pool.apply(os.getenv, ("CUDA_VISIBLE_DEVICES",))
-
-
-# A task's writes
-
-
-@pytest.mark.parametrize(
-    ("name", "value", "change"),
-    [
-        ("MODEL", "None", "MODEL = 'loaded'"),
-        ("SEEN", "[]", "SEEN.append(1)"),
-        ("COUNTS", "{'calls': 0}", "COUNTS['calls'] += 1"),
-        ("RNG", "random.Random(0)", "RNG.random()"),
-        ("NOISE", "np.random.default_rng(0)", "NOISE.normal()"),
-    ],
-)
-def test_a_change_to_a_global_that_a_fork_would_keep_is_named(pool, name, value, change):
-    cell = in_a_cell(f"""
-        import random, numpy as np
-        {name} = {value}
-        def read(_):
-            return repr({name})
-        def write(_):
-            global {name}
-            {change}
-        """)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        pool.map(cell["read"], range(300))
-    with pytest.warns(RuntimeWarning, match=f"changed the script's global `{name}`"):
-        pool.apply(cell["write"], (0,))
 
 
 # The initializer
@@ -559,7 +529,7 @@ def test_an_exception_that_cannot_be_printed_still_arrives(pool):
     assert type(raised_by(pool, Mute)) is Mute
 
 
-def test_code_with_constant_slices_travels_and_packs_alike_each_time(pool):
+def test_code_with_constant_slices_travels_and_serializes_alike_each_time(pool):
     def corners(x):
         def inner():
             return x[1:, 0].tolist(), x[::2, -1].tolist()

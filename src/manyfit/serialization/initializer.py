@@ -10,9 +10,12 @@ import contextlib
 import dis
 import functools
 import importlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
+
+#: Hashes what a value holds. It is passed in, since it needs the pickler, which needs this module.
+Digest = Callable[[object], object]
 
 _opening = False
 _unsettled = False
@@ -25,12 +28,13 @@ _watched: dict[int, tuple[Any, dict[str, tuple[object, object]]]] = {}
 _assigned: set[tuple[int, str]] = set()
 #: By `id` of a namespace or class, the names that keep the initializer's value.
 _kept: dict[int, set[str]] = {}
+#: The owners in `_kept`, so that no other object takes their ids.
 _held: list[object] = []
 
 
 @contextlib.contextmanager
-def opening() -> Iterator[None]:
-    """While the initializer is being unpacked."""
+def opening(digest: Digest) -> Iterator[None]:
+    """Watch the namespaces and classes that arrive while the block unpickles the initializer."""
     global _opening, _unsettled
     _opening = _unsettled = True
     try:
@@ -38,15 +42,15 @@ def opening() -> Iterator[None]:
     finally:
         _opening = False
     for key, (owner, _) in _watched.items():
-        _watched[key] = (owner, {k: (v, _contents(v)) for k, v in _items(owner).items()})
+        _watched[key] = (owner, {k: (v, _contents(v, digest)) for k, v in _items(owner).items()})
 
 
 def is_opening() -> bool:
     return _opening
 
 
-def settle() -> bool:
-    """Note what the initializer changed. Returns whether one has run since the last call."""
+def settle(digest: Digest) -> bool:
+    """Note what the initializer has changed, and return whether it has run since the last call."""
     global _unsettled
     if not _unsettled:
         return False
@@ -59,7 +63,7 @@ def settle() -> bool:
             if name not in before
             or (key, name) in _assigned
             or before[name][0] is not value
-            or before[name][1] != _contents(value)
+            or before[name][1] != _contents(value, digest)
         }
         if changed:
             _kept[key] = changed
@@ -77,11 +81,11 @@ def is_kept(owner: object, name: str) -> bool:
 
 
 def namespace_for(fresh: dict[str, Any], importable: bool) -> dict[str, Any]:
-    """The globals for a function that arrives by value: `fresh`, or the initializer's."""
+    """Return the globals for a function that arrives by value: `fresh`, or the initializer's."""
     name = fresh.get("__name__", "")
     if _opening:
-        home = vars(importlib.import_module(name)) if importable else fresh
-        namespace = _namespaces.setdefault(name, home)
+        candidate = vars(importlib.import_module(name)) if importable else fresh
+        namespace = _namespaces.setdefault(name, candidate)
         watch(namespace)
         return namespace
     return _namespaces[name] if id(_namespaces.get(name)) in _kept else fresh
@@ -93,6 +97,7 @@ def adopt_module(module: ModuleType) -> None:
 
 
 def bind(function: FunctionType, values: dict[str, Any]) -> None:
+    """Give a function that arrives its globals, except those that keep the initializer's value."""
     namespace = function.__globals__
     namespace.update(without_kept(namespace, values))
     if _opening:
@@ -108,7 +113,7 @@ def without_kept(owner: Any, values: dict[str, Any]) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=4096)
 def assigned_in(code: CodeType) -> frozenset[str]:
-    """The globals that `code` assigns to."""
+    """Return the globals that `code` assigns to."""
     own = (op.argval for op in dis.get_instructions(code) if op.opname == "STORE_GLOBAL")
     inner = (assigned_in(const) for const in code.co_consts if isinstance(const, CodeType))
     return frozenset(own).union(*inner)
@@ -119,10 +124,8 @@ def _items(owner: Any) -> Mapping[str, Any]:
     return {name: value for name, value in items.items() if not name.startswith("__")}
 
 
-def _contents(value: object) -> object:
-    """Something that differs after `value` was changed in place."""
-    from manyfit.serialization.module_state import digest
-
+def _contents(value: object, digest: Digest) -> object:
+    """Return a summary that differs after `value` was changed in place."""
     if isinstance(value, FunctionType):  # `task.queue = queue` is a usual way to avoid a global.
         return {name: id(attribute) for name, attribute in vars(value).items()}
     return None if isinstance(value, type | ModuleType) else digest(value)

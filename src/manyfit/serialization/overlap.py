@@ -1,6 +1,6 @@
-"""The calls of a long chunk share one copy of their arrays, yet must not see each other's writes.
+"""Keeps the calls of a long chunk from seeing each other's writes to their common arrays.
 
-So after each call the arrays that it had in common with others are compared.
+The calls share one copy of their arrays, so those are compared after each call.
 """
 
 from __future__ import annotations
@@ -12,22 +12,23 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-from manyfit.serialization.notices import note
-
-#: What is compared after one call. Arrays beyond that are checked once, and only warned of.
+#: The most that is compared after one call, so that a short call stays short. Writes to further
+#: arrays reach the later calls, as in `multiprocessing`.
 _MOST_BYTES = 4 << 20
 _MOST_ARRAYS = 256
 
 
 class SharedArrays:
-    """`in_function` and `in_calls` are the objects that unpickling each of the two made, by id."""
+    """The arrays that several calls of a chunk use, each with a copy of its first contents.
+
+    `in_function` and `in_calls` are the objects that unpickling each of the two made, by id.
+    """
 
     def __init__(
         self, in_function: Mapping[int, Any], calls: Sequence[Any], in_calls: Mapping[int, Any]
     ) -> None:
         #: By id, an array's bytes and a copy of them.
         self._guarded: dict[int, tuple[memoryview, bytearray]] = {}
-        self._checksums: dict[int, tuple[Any, int]] = {}
         self._of_all = self._guard(_arrays_among(in_function.values()))
         self._of_call: list[list[int]] = []
         if arrays := {id(x) for x in _arrays_among(in_calls.values())}:
@@ -48,15 +49,6 @@ class SharedArrays:
         for now, original in self._of(call):
             now[:] = original
 
-    def report(self) -> None:
-        for array, checksum in self._checksums.values():
-            if _checksum(array) != checksum:
-                note(
-                    f"A task wrote to an array of shape {array.shape} that the items of a long "
-                    "chunk have in common, so later items saw its changes. Write to a copy, or "
-                    "pass chunksize=1."
-                )
-
     def _of(self, call: int) -> Iterable[tuple[memoryview, bytearray]]:
         return map(
             self._guarded.__getitem__, self._of_call[call] if self._of_call else self._of_all
@@ -73,8 +65,6 @@ class SharedArrays:
                 if key not in self._guarded:
                     data = array.ravel("K").view("u1").data
                     self._guarded[key] = (data, bytearray(data))
-            elif key not in self._checksums:
-                self._checksums[key] = (array, _checksum(array))
         return keys
 
 
@@ -90,7 +80,7 @@ def _arrays_among(objects: Iterable[Any]) -> list[Any]:
 def _reached(
     call: Any, arrays: set[int], arrived: Mapping[int, Any], known: dict[int, set[int]]
 ) -> set[int]:
-    """The ids of the arrays in a call. `known` keeps those in each of its arguments."""
+    """Return the ids of the arrays in a call. `known` caches them for each argument."""
     found: set[int] = set()
     for argument in call:
         for part in argument if type(argument) is tuple else (argument,):
@@ -105,14 +95,3 @@ def _reached(
                 known[id(part)] = seen & arrays
             found |= known[id(part)]
     return found
-
-
-def _checksum(array: Any) -> int:
-    import zlib
-
-    from manyfit.data.sharing import pieces
-
-    checksum = 0
-    for piece in pieces(array):
-        checksum = zlib.crc32(piece.data, checksum)
-    return checksum

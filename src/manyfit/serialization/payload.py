@@ -1,4 +1,4 @@
-"""Parcels: an object, ready to cross to another process."""
+"""The interface of serialization: `Payload`, and the functions that make one."""
 
 from __future__ import annotations
 
@@ -8,20 +8,21 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from manyfit.serialization import initializer, keras_objects, module_state
-from manyfit.serialization.pickler import ATOMS, Pickler, Trip, dumps_atom, loads
+from manyfit.serialization.pickler import Pickler, digest, dumps_atom, loads
 from manyfit.serialization.reach import Reach
+from manyfit.serialization.reducing import ATOMS, PicklingContext, SelfReducing, Transfer
 from manyfit.serialization.refusals import refusal
 
 if TYPE_CHECKING:
     from manyfit.data import Segment
 
-_submission: ContextVar[Trip | None] = ContextVar("submission", default=None)
+_submission: ContextVar[Transfer | None] = ContextVar("submission", default=None)
 
 
-class Payload:
-    """An object as it was when it was packed: bytes, and the shared memory that they refer to.
+class Payload(SelfReducing):
+    """An object as it was when it was pickled: bytes, and the shared memory that they refer to.
 
-    A parcel inside a packed object travels unopened.
+    A payload inside a pickled object travels unopened.
     """
 
     __slots__ = ("_pinned", "frames", "holds_keras", "segments")
@@ -30,18 +31,18 @@ class Payload:
         #: The object; then, if it reaches any, the state of the user's modules.
         self.frames = list(frames)
         self.segments = tuple(segments)
-        #: Whether a Keras layer, model, optimizer, metric or variable is inside.
+        #: True if a Keras layer, model, optimizer, metric or variable is inside.
         self.holds_keras = False
         self._pinned: Sequence[object] = ()
 
     @property
     def size(self) -> int:
-        """The bytes that travel by value."""
+        """The number of bytes that travel by value."""
         return sum(memoryview(frame).nbytes for frame in self.frames)
 
     @property
     def holds_proxy(self) -> bool:
-        """Whether a `Manager`'s proxy is inside. Only the process that packed it knows."""
+        """True if a `Manager`'s proxy is inside. Only the process that pickled it knows."""
         return any(not isinstance(held, Payload) or held.holds_proxy for held in self._pinned)
 
     def open(
@@ -60,7 +61,7 @@ class Payload:
             made: Gets, by id, all objects that are in the copy.
         """
         if persistent:
-            with initializer.opening():
+            with initializer.opening(digest):
                 return self.open(read_only=read_only, made=made)
         if read_only and self.segments:
             from manyfit.serialization.arrays import reading_only
@@ -74,6 +75,13 @@ class Payload:
             module_state.adopt(self.frames[1])
         return loads(self.frames[0], made)
 
+    def reduce(self, pickler: PicklingContext) -> Any:
+        pickler.segments.update((segment.id, segment) for segment in self.segments)
+        pickler.holds_keras |= self.holds_keras
+        pickler.pinned.append(self)
+        frames = [bytes(frame) for frame in self.frames]
+        return self._rebuild, (frames, [segment.id for segment in self.segments], self.holds_keras)
+
     @classmethod
     def _rebuild(cls, frames: list[bytes], segments: list[str], holds_keras: bool) -> Payload:
         payload = cls(frames)
@@ -86,7 +94,7 @@ class Payload:
 
 
 def pack(obj: object, *, share_large: bool = True) -> Payload:
-    """Pack `obj` as it is now.
+    """Serialize `obj` as it is now.
 
     Args:
         share_large: True on the way to a worker, where large arrays go as snapshots. False for a
@@ -99,13 +107,15 @@ def pack(obj: object, *, share_large: bool = True) -> Payload:
         return Payload([dumps_atom(obj)])
     if type(obj) in (tuple, list) and _is_flat(obj):
         return Payload([dumps_atom(obj)])
-    return _pack(obj, (_submission.get() or Trip()) if share_large else Trip(outbound=False))
+    return _serialize(
+        obj, (_submission.get() or Transfer()) if share_large else Transfer(outbound=False)
+    )
 
 
 @contextlib.contextmanager
 def one_submission() -> Iterator[None]:
     """Promise that nothing changes while this is open, so that an array is compared only once."""
-    token = _submission.set(Trip())
+    token = _submission.set(Transfer())
     try:
         yield
     finally:
@@ -113,36 +123,36 @@ def one_submission() -> Iterator[None]:
 
 
 def pack_to_keep(obj: object) -> Payload:
-    """Pack `obj` so that any process can open it at any time, from its frames alone.
+    """Serialize `obj` so that any process can open it at any time, from its frames alone.
 
-    A result refers to the classes and the shared arrays that its caller is known to have.
+    A task's result, by contrast, refers to classes and shared arrays that its caller has.
     """
-    return _pack(obj, Trip(outbound=False, carries_segments=False, hollow=frozenset()))
+    return _serialize(obj, Transfer(outbound=False, carries_segments=False, omitted=frozenset()))
 
 
 def pack_model_without_weights(model: Any) -> Payload:
-    """Like `pack_to_keep`, for a model whose weights and slots will come from `load_weights`."""
-    hollow = keras_objects.saved_variables(model)
-    return _pack(model, Trip(outbound=False, carries_segments=False, hollow=hollow))
+    """Serialize a model as `pack_to_keep` does, but for what `load_weights` will fill."""
+    omitted = keras_objects.saved_variables(model)
+    return _serialize(model, Transfer(outbound=False, carries_segments=False, omitted=omitted))
 
 
 def _is_flat(items: Any) -> bool:
-    """Whether a list or tuple holds only atoms and tuples of atoms, as most arguments do."""
+    """Return whether a list or tuple holds only atoms and tuples of atoms, as most arguments do."""
     return all(
         type(item) in ATOMS or (type(item) is tuple and ATOMS.issuperset(map(type, item)))
         for item in items
     )
 
 
-def _pack(obj: object, trip: Trip) -> Payload:
-    reach = Reach(trip) if trip.outbound else None
-    pickler = Pickler(trip, reach)
+def _serialize(obj: object, transfer: Transfer) -> Payload:
+    reach = Reach(transfer) if transfer.outbound else None
+    pickler = Pickler(transfer, reach)
     try:
         frames = [pickler.dumps(obj)]
     except MemoryError:
         raise
     except Exception as error:
-        raise refusal(obj, pickler.latest, error, outbound=trip.outbound) from error
+        raise refusal(obj, pickler.latest, error, outbound=transfer.outbound) from error
     if reach and (state := reach.state(pickler)):
         frames.append(state)
     payload = Payload(frames, pickler.segments.values())

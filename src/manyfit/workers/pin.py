@@ -6,12 +6,12 @@ import functools
 import os
 import re
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from manyfit.devices import limits
-from manyfit.serialization.inheritance import when_imported
+from manyfit.serialization.import_hooks import when_imported
 from manyfit.system.memory import format_bytes
+from manyfit.workers import patches
 from manyfit.workers.gpu_check import watch_for_fallback
 from manyfit.workers.memory_limits import enforce_limit
 
@@ -37,7 +37,7 @@ class Pin:
             watch_for_fallback(devices, cpu_builds)
 
     def after_task(self) -> str | None:
-        """The warning to give, if the task was overruled."""
+        """Put back the pinned variables, and return a warning if the task was overruled."""
         for name, value in self._pinned.items():
             if value:
                 os.environ.setdefault(name, value)
@@ -58,7 +58,7 @@ class Pin:
         )
 
     def _kept(self, name: Any, value: Any) -> Any:
-        """The value that a variable gets when a task assigns this one."""
+        """Return the value that a variable gets when a task assigns this one."""
         name = os.fsdecode(name) if isinstance(name, bytes) else name
         if name not in self._pinned:
             return value
@@ -88,12 +88,13 @@ class Pin:
         def pinned_putenv(name: Any, value: Any, /) -> None:
             putenv(name, kept(name, value))
 
-        os.environ.__class__ = PinnedEnviron
-        os.putenv = pinned_putenv
+        patches.ENVIRON_CLASS.install(lambda _: PinnedEnviron)
+        patches.PUTENV.install(lambda _: pinned_putenv)
 
-    def _guard_tensorflow(self, tf: ModuleType) -> None:
-        for api in (tf, tf.compat.v1):
-            api.device = self._redirected(api.device)  # type: ignore[union-attr]
+    def _guard_tensorflow(self, tf: Any) -> None:
+        patches.TF_DEVICE.install(self._redirected, tf)
+        # `TF_V1_DEVICE`. Its module is a wrapper in C, which takes only a plain assignment.
+        tf.compat.v1.device = self._redirected(tf.compat.v1.device)
 
     def _redirected(self, device: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(device)

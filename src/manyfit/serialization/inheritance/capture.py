@@ -10,21 +10,24 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from manyfit.serialization import initializer, notices, registered
+from manyfit.serialization.import_hooks import observe_imports, pinned_sources
 from manyfit.serialization.inheritance import (
+    assignments,
     diagnostics,
-    edits,
     environment,
     frameworks,
     keras_settings,
-    patches,
+    module_versions,
+    plug_ins,
     reset,
     seeds,
-    side_effects,
     standard,
 )
-from manyfit.serialization.inheritance.imports import observe_imports, pinned_sources
+from manyfit.serialization.inheritance.assignments import Assigned, Target
+from manyfit.serialization.inheritance.plug_ins import PlugIn
 from manyfit.serialization.inheritance.settings import Values
 from manyfit.serialization.module_origin import current_directory
+from manyfit.serialization.pickler import digest
 
 _LIBRARIES = (*standard.LIBRARIES, *frameworks.LIBRARIES, *keras_settings.REGISTRIES)
 
@@ -39,26 +42,26 @@ class Inheritance:
 
     directory: str | None
     variables: dict[str, str]
-    imports: edits.Imports
+    imports: module_versions.Imports
     settings: list[Values]
-    patches: dict[patches.Target, patches.Patch]
+    assignments: dict[Target, Assigned]
     generators: dict[str, object]
-    effects: side_effects.SideEffects
+    plug_ins: frozenset[PlugIn]
     #: Only for a worker of `fit`, which has to train the model that the caller would.
-    sources: edits.Sources | None = None
+    sources: module_versions.ModuleTexts | None = None
 
     @classmethod
     def capture(cls) -> Inheritance:
         global _captured
-        imports = edits.capture()
+        imports = module_versions.capture()
         now = cls(
             current_directory(),
             environment.capture(),
             imports,
             [library.capture() if library.module in sys.modules else {} for library in _LIBRARIES],
-            patches.capture(imports.versions),
+            assignments.capture(imports.versions),
             seeds.capture(),
-            side_effects.capture(imports.versions),
+            plug_ins.capture(imports.versions),
         )
         earlier = _captured
         if earlier is not None and now == earlier:
@@ -68,11 +71,11 @@ class Inheritance:
 
     @classmethod
     def for_training(cls) -> Inheritance:
-        """Also the text of the user's modules. A value that a trial lacks is then an error."""
-        return replace(cls.capture(), sources=edits.sources())
+        """Capture the text of the user's modules too, and make a missing value an error."""
+        return replace(cls.capture(), sources=module_versions.texts())
 
     def environment(self) -> dict[str, str]:
-        """The environment to start a worker with."""
+        """Return the environment to start a worker with."""
         return dict(self.variables)
 
     @property
@@ -82,12 +85,12 @@ class Inheritance:
     def relocated(
         self, directory: str | None, variables: dict[str, str], search_path: list[str]
     ) -> Inheritance:
-        """For a worker on another host."""
+        """Return a copy for a worker on another host."""
         settings = [{**self.settings[0], "path": search_path}, *self.settings[1:]]
         return replace(self, directory=directory, variables=variables, settings=settings)
 
     def needs_new_worker(self, previous: Inheritance) -> bool:
-        """Whether a worker that last applied `previous` is unable to adopt this."""
+        """Return whether a worker that last applied `previous` is unable to apply this one."""
         return self is not previous and (
             environment.needs_restart(previous.variables, self.variables)
             or self.imports.outdate(previous.imports)
@@ -97,7 +100,7 @@ class Inheritance:
     def apply(self) -> None:
         """Make this worker like its caller, but for what the pool's initializer has set."""
         global _applied
-        if initializer.settle():
+        if initializer.settle(digest):
             _keep_initializers_changes()
         reset.before_task()
         directory = _initializers_directory or self.directory
@@ -117,9 +120,9 @@ class Inheritance:
         registered.callers_modules.update(self.imports.packages, self.imports.versions)
         for library, values in zip(_LIBRARIES, self.settings, strict=True):
             library.inherit(values)
-        patches.inherit(self.patches)
+        assignments.inherit(self.assignments)
         seeds.inherit(self.generators)
-        side_effects.inherit(self.effects)
+        plug_ins.inherit(self.plug_ins)
 
 
 def _keep_initializers_changes() -> None:
@@ -134,22 +137,22 @@ def _keep_initializers_changes() -> None:
 
 @contextlib.contextmanager
 def _importing(name: str) -> Iterator[None]:
-    """A module may change settings as it is imported, which under a fork happens only once.
+    """Decide, around a module's import, whether the settings that it changes are to stay.
 
-    If the caller has imported it, the caller's settings already include that and whatever came
-    after, so they are put back. If not, the changes have to outlast the task.
+    Under a fork, a module is imported only once. If the caller has imported it, the caller's
+    settings already include its changes and whatever came after, so they are put back. If not, the
+    changes have to outlast the task.
     """
     assert _applied is not None
     imports = _applied.imports
     if "." in name and name not in imports.versions and name.partition(".")[0] in imports.packages:
         yield  # A library's lazy part.
         return
-    users = name in imports.versions
-    libraries = (*frameworks.LIBRARIES, *(standard.LIBRARIES if users else ()))
+    is_users = name in imports.versions
+    libraries = (*frameworks.LIBRARIES, *(standard.LIBRARIES if is_users else ()))
     before = [library.capture() for library in libraries]
-    missing = [module for module in imports.versions if module not in sys.modules or module == name]
-    handlers = diagnostics.handlers_now() if users else None
-    with seeds.undisturbed() if users else contextlib.nullcontext():
+    handlers = diagnostics.handlers_now() if is_users else None
+    with seeds.undisturbed() if is_users else contextlib.nullcontext():
         yield
     for library, values in zip(libraries, before, strict=True):
         if imports.include(name):
@@ -158,4 +161,3 @@ def _importing(name: str) -> Iterator[None]:
             library.keep_changes(values)
     if handlers is not None:
         diagnostics.drop_handlers_since(handlers)
-    imports.check(missing)

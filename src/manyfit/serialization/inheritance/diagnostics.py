@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from manyfit.serialization.inheritance.imports import imported
+from manyfit.serialization.import_hooks import imported
 from manyfit.serialization.module_origin import ModuleOrigin, origin_of
 from manyfit.serialization.notices import note_missing
 
@@ -17,7 +17,7 @@ _filters: tuple[list[Any], list[Any]] = ([], [])
 
 
 class _ByName(type):
-    """Of classes that stand for a category of warning, whose module need not be imported."""
+    """The metaclass of stand-ins for a category of warning, whose module need not be imported."""
 
     def __subclasscheck__(cls, other: type) -> bool:
         return any(_name(base) == _name(cls) for base in other.__mro__)
@@ -38,8 +38,8 @@ def read_filters(warnings: Any) -> list[Any]:
 
 def write_filters(warnings: Any, filters: list[Any]) -> None:
     warnings.resetwarnings()
-    for action, text, (home, name), module, line in filters:
-        category = _ByName(name, (Warning,), {"__module__": home})
+    for action, text, (defined_in, name), module, line in filters:
+        category = _ByName(name, (Warning,), {"__module__": defined_in})
         warnings.filters.append((action, text, category, module, line))
 
 
@@ -49,24 +49,22 @@ def write_filters(warnings: Any, filters: list[Any]) -> None:
 _loggers: set[str] = set()
 _handlers: list[tuple[Any, Any]] = []
 #: The handlers that the worker had already, and that stand for one of the caller's.
-_twins: list[Any] = []
-#: The loggers that will warn of the caller's filters, with those.
-_watched: set[tuple[str, tuple[str, ...]]] = set()
+_reused: list[Any] = []
 _NOWHERE = os.path.abspath(os.devnull)
 
 
 def read_logging(logging: Any) -> tuple[int, list[Any]]:
     loggers = [
-        (log.name, log.level, log.propagate, log.disabled, _describe_all(log), _users_filters(log))
+        (log.name, log.level, log.propagate, log.disabled, _describe_all(log))
         for log in (logging.root, *list(logging.root.manager.loggerDict.values()))
         if type(log) is not logging.PlaceHolder
-        and (log.level or log.handlers or log.filters or log.disabled or not log.propagate)
+        and (log.level or log.handlers or log.disabled or not log.propagate)
     ]
     return logging.root.manager.disable, loggers
 
 
 def handlers_now() -> list[tuple[Any, Any]]:
-    """Each handler that the user may have added, with its logger."""
+    """Return each handler that the user may have added, with its logger."""
     if (logging := imported("logging")) is None:
         return []
     loggers = (logging.root, *list(logging.root.manager.loggerDict.values()))
@@ -75,9 +73,9 @@ def handlers_now() -> list[tuple[Any, Any]]:
 
 
 def drop_handlers_since(earlier: list[tuple[Any, Any]]) -> None:
-    """Remove those that a module's import has added here, and the caller has removed again."""
+    """Remove the handlers that a module's import has added, and the caller has removed again."""
     for logger, handler in handlers_now():
-        if (logger, handler) not in (*earlier, *_handlers) and handler not in _twins:
+        if (logger, handler) not in (*earlier, *_handlers) and handler not in _reused:
             logger.removeHandler(handler)
 
 
@@ -88,28 +86,8 @@ def _describe_all(logger: Any) -> list[Any]:
 def _users_handlers(logger: Any) -> list[Any]:
     # A library gives its own loggers their handlers when the worker imports it.
     package = logger.name.partition(".")[0]
-    theirs = package in sys.modules and package != "__main__" and _is_library(package)
-    return [h for h in logger.handlers if not theirs or hasattr(h, "baseFilename")]
-
-
-def _users_filters(logger: Any) -> tuple[str, ...]:
-    if not logger.filters:
-        return ()
-    homes = [(f, str(getattr(f, "__module__", None)).partition(".")[0]) for f in logger.filters]
-    return tuple(_label("filter", f) for f, package in homes if not _is_library(package))
-
-
-def _extras(filterer: Any) -> tuple[str, ...]:
-    """The filters of a logger or handler, and a formatter that is more than its format string."""
-    extras = [_label("filter", f) for f in filterer.filters]
-    formatter = getattr(filterer, "formatter", None)
-    if formatter is not None and type(formatter).__module__ != "logging":
-        extras.append(_label("formatter", formatter))
-    return tuple(extras)
-
-
-def _label(kind: str, obj: object) -> str:
-    return f"logging {kind} `{getattr(obj, '__name__', type(obj).__name__)}`"
+    of_library = package in sys.modules and package != "__main__" and _is_library(package)
+    return [h for h in logger.handlers if not of_library or hasattr(h, "baseFilename")]
 
 
 @functools.cache
@@ -118,6 +96,7 @@ def _is_library(package: str) -> bool:
 
 
 def _describe(handler: Any) -> tuple[Any, ...]:
+    """Return a handler's target, level and format, as plain data."""
     kind, stream = type(handler).__name__, getattr(handler, "stream", None)
     if described := getattr(handler, "_inherited_as", None):
         return tuple(described)
@@ -140,7 +119,7 @@ def _describe(handler: Any) -> tuple[Any, ...]:
             formatter.datefmt,
             style.get(type(formatter._style).__name__, "%"),
         )
-    return target, handler.level, layout, _extras(handler)
+    return target, handler.level, layout
 
 
 def write_logging(logging: Any, set_up: tuple[int, list[Any]]) -> None:
@@ -154,21 +133,18 @@ def write_logging(logging: Any, set_up: tuple[int, list[Any]]) -> None:
         logger.setLevel(logging.NOTSET)
         logger.propagate, logger.disabled = True, False
     _loggers.clear()
-    _twins.clear()
-    for name, level, propagate, disabled, handlers, filters in set_up[1]:
+    _reused.clear()
+    for name, level, propagate, disabled, handlers in set_up[1]:
         _loggers.add(name)
         logger = logging.getLogger(name)
         logger.setLevel(level)
         logger.propagate, logger.disabled = propagate, disabled
-        if filters and (name, filters) not in _watched:
-            _watched.add((name, filters))
-            _warn_when_used(logger, filters)
         present = list(logger.handlers)
         for description in handlers:
-            if twin := next((h for h in present if _describe(h)[0] == description[0]), None):
-                present.remove(twin)
-                _twins.append(twin)
-                _configure(logging, twin, *description[1:])
+            if existing := next((h for h in present if _describe(h)[0] == description[0]), None):
+                present.remove(existing)
+                _reused.append(existing)
+                _configure(logging, existing, *description[1:])
             else:
                 handler = _make_handler(logging, *description)
                 handler._inherited_as = description
@@ -176,32 +152,14 @@ def write_logging(logging: Any, set_up: tuple[int, list[Any]]) -> None:
                 _handlers.append((logger, handler))
 
 
-def _configure(
-    logging: Any, handler: Any, level: int, layout: Any, extras: tuple[str, ...]
-) -> None:
+def _configure(logging: Any, handler: Any, level: int, layout: Any) -> None:
     """Make a handler that a module has added here like the caller's, which may have changed it."""
     handler.setLevel(level)
     if _describe(handler)[2] != layout:
         handler.setFormatter(layout and logging.Formatter(*layout, validate=False))
-    if set(extras) - set(_extras(handler)):
-        _warn_when_used(handler, extras)
 
 
-def _warn_when_used(filterer: Any, wanted: tuple[str, ...]) -> None:
-    """Not before, since a module that the worker has yet to import may add them."""
-
-    def warn_of_missing(record: object) -> bool:
-        for extra in wanted:
-            if extra not in _extras(filterer):
-                note_missing(extra, "only levels and format strings travel")
-        return True
-
-    filterer.addFilter(warn_of_missing)
-
-
-def _make_handler(
-    logging: Any, target: tuple[Any, ...], level: int, layout: Any, extras: tuple[str, ...]
-) -> Any:
+def _make_handler(logging: Any, target: tuple[Any, ...], level: int, layout: Any) -> Any:
     kind, *details = target
     if kind == "file" and not os.path.isdir(os.path.dirname(details[0])):  # On another host.
         kind = "stderr"
@@ -219,6 +177,4 @@ def _make_handler(
     handler.setLevel(level)
     if layout is not None:
         handler.setFormatter(logging.Formatter(*layout, validate=False))
-    if extras and kind not in ("null", "missing"):
-        _warn_when_used(handler, extras)
     return handler

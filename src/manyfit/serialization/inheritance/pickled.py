@@ -8,34 +8,35 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from manyfit.serialization.notices import note_missing
-from manyfit.serialization.pickler import ATOMS, Pickler, Trip, dumps_atom, loads
+from manyfit.serialization.pickler import Pickler, dumps_atom, loads
+from manyfit.serialization.reducing import ATOMS, Transfer
 
-_packed: weakref.WeakKeyDictionary[object, Shipped] = weakref.WeakKeyDictionary()
+_pickled: weakref.WeakKeyDictionary[object, Pickled] = weakref.WeakKeyDictionary()
 
 
-class Shipped(NamedTuple):
+class Pickled(NamedTuple):
     """An object's pickle or, as a string, the reason why it has none."""
 
     data: bytes | str
 
     @classmethod
-    def of(cls, obj: object) -> Shipped:
-        """A function or class is packed once, however often it is asked for."""
+    def of(cls, obj: object) -> Pickled:
+        """Pickle `obj`; a function or class only once, however often it is asked for."""
         if not callable(obj):
-            return cls._pack(obj)
+            return cls._pickle(obj)
         try:
-            if obj not in _packed:
-                _packed[obj] = cls._pack(obj)
-            return _packed[obj]
+            if obj not in _pickled:
+                _pickled[obj] = cls._pickle(obj)
+            return _pickled[obj]
         except TypeError:  # It has no hash, or takes no weak reference.
-            return cls._pack(obj)
+            return cls._pickle(obj)
 
     @classmethod
-    def _pack(cls, obj: object) -> Shipped:
+    def _pickle(cls, obj: object) -> Pickled:
         if type(obj) in ATOMS:
             return cls(dumps_atom(obj))
         try:
-            return cls(Pickler(Trip(carries_segments=False)).dumps(obj))
+            return cls(Pickler(Transfer(carries_segments=False)).dumps(obj))
         except Exception as error:
             return cls(f"it cannot be sent ({error})")
 
