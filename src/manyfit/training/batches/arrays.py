@@ -172,6 +172,10 @@ class ArrayBatches(Batches):
         whole, rest = divmod(len(self.rows), self.batch_size)
         return [self.batch_size] * (whole > 0) + [rest] * (rest > 0)
 
+    @functools.cached_property
+    def _row_bytes(self) -> int:
+        return sum(leaf.nbytes for leaf in nest.leaves(self.sample(1)))
+
     @property
     def _content_key(self) -> str:
         """A text that tells the rows' values apart, whatever their order and the batch size."""
@@ -207,13 +211,12 @@ class ArrayBatches(Batches):
         arrays = nest.leaves((self.part.x, self.part.y, self.part.sample_weight))
         if any(array.flags.writeable for array in arrays):
             return None  # A callback may change them.
-        row_bytes = sum(leaf.nbytes for leaf in nest.leaves(self.sample(1)))
-        step = max(1, self.tuning.upload_bytes // row_bytes)
+        step = max(1, self.tuning.upload_bytes // self._row_bytes)
         pieces = (
             [*map(upload, self._leaves_of(self.rows[start : start + step]))]
             for start in range(0, len(self.rows), step)
         )
-        return gpu_feed.copy_of(self._content_key, self, row_bytes * len(self.rows), pieces)
+        return gpu_feed.copy_of(self._content_key, self, self._row_bytes * len(self.rows), pieces)
 
     def _for_keras(
         self, model: Any, count: int, start: Callable[[], tuple[int, int]] = lambda: (0, 0)
