@@ -342,34 +342,6 @@ def test_ranks_that_use_mpi_without_the_cluster_may_leave_at_any_time(script):
     assert (done.returncode, done.stdout, done.stderr) == (0, "alive\n", "")
 
 
-def test_waiting_ranks_give_up_the_memory_of_their_arrays_but_not_the_values(script, tmp_path):
-    np.save(tmp_path / "x.npy", np.arange(16 * MIB, dtype=np.int32).reshape(-1, 8))
-    command = script("""
-        import json, numpy as np, psutil, sys
-        rank = int(os.environ["PMI_RANK"])
-        x = np.load(f"{sys.argv[1]}/x.npy")
-        def main():
-            own = {"view": [np.full(6 * 2**20, rank + 1.0)[1:]]}
-            try:
-                with manyfit.Pool(1, cluster="mpi"):
-                    others = set(psutil.Process().parent().children()) - {psutil.Process()}
-                    maps = [p.memory_maps() for p in others]
-                    print(json.dumps({
-                        "own": [sum(m.anonymous for m in each) for each in maps],
-                        "files": len({m.path for each in maps for m in each if "/#" in m.path}),
-                    }))
-            finally:
-                assert (x.ravel() == np.arange(x.size)).all() and (own["view"][0] == rank + 1).all()
-                x[...] = rank
-        main()
-    """)
-    done = run([*MPIEXEC, "-n", "4", *command], 60)
-    assert (done.returncode, done.stderr) == (0, "")
-    found = json.loads(done.stdout)
-    assert max(found["own"]) < 48 * MIB
-    assert found["files"] == 1 + 3
-
-
 def test_an_exit_that_is_caught_or_is_no_error_ends_no_other_rank(script):
     text = """
         import sys, time

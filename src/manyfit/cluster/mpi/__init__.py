@@ -20,7 +20,7 @@ from manyfit.cluster import versions
 from manyfit.cluster.allocation import ResourceRequest, Resources, deal, settle
 from manyfit.cluster.host_list import HostList, unused_name
 from manyfit.cluster.hosts import Host, RemoteHost
-from manyfit.cluster.mpi import ballast, rank_watchdog
+from manyfit.cluster.mpi import rank_watchdog
 from manyfit.cluster.mpi.exchange import Exchange, abort, wait_for
 from manyfit.devices import Share
 from manyfit.devices.gpus import visible_gpus
@@ -107,10 +107,8 @@ def _job() -> _Job | None:
     ranks.all_have_met()
     with _ending_all_on_error(world):
         neighbours = world.Split_type(mpi.COMM_TYPE_SHARED, key=world.rank)
-        ballast.shed(neighbours, keeps=world.rank == 0)
         lent = neighbours.gather((ranks.cores_of_the_job(), [gpu.uuid for gpu in visible_gpus()]))
         is_alone = neighbours.size == world.size
-        wait_for(world.Ibarrier())  # Other hosts may still be writing, and `gather` would spin.
         descriptions = world.gather(lent and _describe(lent, is_alone))
         if world.rank == 0:
             return _Job(mpi, world, descriptions)
