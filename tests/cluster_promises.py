@@ -130,8 +130,8 @@ class OnAnyEngine:
         from manyfit.training.batches.pipeline import PassRequest, Reader, sources
         from manyfit.training.batches.pipeline.server import Pipeline
 
-        def read(tap):
-            reader = Reader(tap)
+        def read(client):
+            reader = Reader(client)
             try:
                 return [int(x.sum()) for x, _ in reader.read(PassRequest())]
             finally:
@@ -140,7 +140,7 @@ class OnAnyEngine:
         batches = ((np.full((4, 100_000), n), np.zeros(4)) for n in range(5))
         pipeline = Pipeline(sources.OneShot(batches))
         try:
-            assert afar(pool, read, pipeline.tap) == [400_000 * n for n in range(5)]
+            assert afar(pool, read, pipeline.client) == [400_000 * n for n in range(5)]
         finally:
             pipeline.close()
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from manyfit.cluster import messages
 from manyfit.cluster.host_channel import HostChannel, Transport
 from manyfit.cluster.replication import ReplicaStore
-from manyfit.cluster.tunnel import Entrance
+from manyfit.cluster.tunnel import AgentTunnel
 from manyfit.cluster.worker_environment import WorkerEnvironment
 from manyfit.cluster.worker_relay import WorkerRelay
 from manyfit.workers.messages import Setup
@@ -29,8 +29,8 @@ class _Agent:
     def __init__(self, line: HostChannel) -> None:
         self._line = line
         self._store = ReplicaStore()
-        self._entrance = Entrance(line.post)
-        self._surroundings = WorkerEnvironment(self._entrance.variables)
+        self._tunnel = AgentTunnel(line.post)
+        self._surroundings = WorkerEnvironment(self._tunnel.variables)
         self._relays: dict[int, WorkerRelay] = {}
 
     def run(self) -> None:
@@ -44,7 +44,7 @@ class _Agent:
                 relay.finish(0)
             for relay in self._relays.values():
                 relay.thread.join()
-            self._entrance.close()
+            self._tunnel.close()
             self._surroundings.close()
 
     def _obey(self, letter: object) -> None:
@@ -55,8 +55,8 @@ class _Agent:
                 self._store.write(letter)
             case messages.Drop(segment):
                 self._store.drop(segment)
-            case messages.Traffic():
-                self._entrance.deliver(letter)
+            case messages.TunnelData():
+                self._tunnel.deliver(letter)
             case messages.Launch(worker, placement, heritage):
                 self._relays = {n: r for n, r in self._relays.items() if r.thread.is_alive()}
                 inheritance = self._surroundings.localize(heritage)

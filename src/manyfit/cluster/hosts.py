@@ -20,7 +20,7 @@ from manyfit.cluster.host_channel import HostChannel, Transport
 from manyfit.cluster.remote import RemoteWorker
 from manyfit.cluster.replication import Replicator
 from manyfit.cluster.sources import Sources
-from manyfit.cluster.tunnel import Connections
+from manyfit.cluster.tunnel import CallerTunnel
 from manyfit.devices import Placement, Share, nvml
 from manyfit.devices.placement import remote_probes
 from manyfit.serialization.inheritance import Inheritance
@@ -71,7 +71,7 @@ class RemoteHost(Host):
         self.line = HostChannel(wire)
         self.shipper = Replicator(self.line)
         self._sources, self._bequeathing = Sources(), threading.Lock()
-        self._connections = Connections(self.line.post)
+        self._tunnel = CallerTunnel(self.line.post)
         self._numbers = itertools.count()
         self._workers: dict[int, RemoteWorker] = {}
         self._questions: dict[int, concurrent.futures.Future[messages.Answer]] = {}
@@ -159,10 +159,10 @@ class RemoteHost(Host):
             case messages.Files(directory, changes):
                 for name, change in changes.items():
                     self._put_back(Path(directory, name), change)
-            case messages.Dial():
-                self._connections.dial(letter)
-            case messages.Traffic():
-                self._connections.deliver(letter)
+            case messages.OpenTunnel():
+                self._tunnel.open(letter)
+            case messages.TunnelData():
+                self._tunnel.deliver(letter)
             case _ if worker := self._workers.get(letter.worker):
                 worker.take(letter)
                 if isinstance(letter, messages.Buried):
@@ -191,7 +191,7 @@ class RemoteHost(Host):
         for uuid in self.share.uuids:
             if remote_probes.get(uuid) == self._failure_of:
                 del remote_probes[uuid]
-        self._connections.close()
+        self._tunnel.close()
         self.shipper.close()
         try:
             if not self._is_closing:

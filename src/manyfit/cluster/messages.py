@@ -138,14 +138,14 @@ class Buried(NamedTuple):
     death: Death
 
 
-class Dial(NamedTuple):
+class OpenTunnel(NamedTuple):
     """A worker connects to a loopback port of the caller."""
 
     connection: int
     port: int
 
 
-class Traffic(NamedTuple):
+class TunnelData(NamedTuple):
     connection: int
     #: Empty at the end.
     data: bytes

@@ -1,135 +1,115 @@
-"""Carries a worker's connections to the caller's loopback ports over its host's line.
+"""Carries a worker's connections to the caller's loopback ports over its host's channel.
 
-The agent listens on its own loopback interface, for those who know a secret from their environment.
+    worker --loopback--> AgentTunnel ==channel==> CallerTunnel --loopback--> server
+
+The worker finds the agent's port and secret in its environment. Once it has named the caller's
+port, the tunnel only copies bytes, so the server there still checks a secret of its own.
 """
 
 from __future__ import annotations
 
-import hmac
 import itertools
 import os
 import queue
-import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from manyfit.cluster.messages import Dial, Traffic
+from manyfit.cluster.loopback import Endpoint, LoopbackServer, SocketConnection
+from manyfit.cluster.messages import OpenTunnel, TunnelData
 
 _VARIABLE = "MANYFIT_TUNNEL"
-_LOOPBACK = "127.0.0.1"
-_SECRET_BYTES = 32
-_SECONDS_FOR_THE_SECRET = 60.0
-# A script may have made SIGPIPE fatal.
-_QUIETLY = getattr(socket, "MSG_NOSIGNAL", 0)
+_THREAD_NAME = "manyfit-tunnel"
+#: Small against a packet of the channel, so that a large batch holds up no other message for long.
+_READ_BYTES = 2**20
 
 
-def here() -> str | None:
-    """Equal in the processes that have one loopback interface."""
+def host_id() -> str | None:
+    """Return a value that is equal in all processes that share this loopback interface."""
     return os.environ.get(_VARIABLE)
 
 
-def connect(link: socket.socket, address: tuple[str, int], home: str | None) -> None:
-    """Connect to a loopback address, of the process whose `here()` is `home`."""
-    if (tunnel := here()) is None or tunnel == home:
-        link.connect(address)
-        return
-    port, secret = tunnel.split(":")
-    link.connect((_LOOPBACK, int(port)))
-    link.sendall(bytes.fromhex(secret) + address[1].to_bytes(2, "big"), _QUIETLY)
+def connect(server: Endpoint, server_host: str | None) -> SocketConnection:
+    """Return an authenticated connection to a server whose `host_id()` is `server_host`."""
+    if (tunnel := host_id()) is None or tunnel == server_host:
+        connection = SocketConnection.to(server.port)
+    else:
+        port, secret = tunnel.split(":")
+        connection = SocketConnection.to(int(port))
+        connection.authenticate(bytes.fromhex(secret))
+        connection.send(server.port)
+    connection.authenticate(server.secret)
+    return connection
 
 
-class Connections:
-    """Either end. What they carry must ask before it is sent more, since nothing holds it back."""
+class _TunnelEnd:
+    """Copies bytes between local connections and the channel.
+
+    Nothing slows a fast sender, so the protocol inside must ask for each message.
+    """
 
     def __init__(self, post: Callable[[object], None]) -> None:
         self._post = post
         self._inboxes: dict[int, queue.SimpleQueue[bytes]] = {}
 
-    def dial(self, letter: Dial) -> None:
-        try:
-            link = socket.create_connection((_LOOPBACK, letter.port))
-        except OSError:
-            self._post(Traffic(letter.connection, b""))
-        else:
-            self._carry(letter.connection, link)
-
-    def deliver(self, letter: Traffic) -> None:
-        if inbox := self._inboxes.get(letter.connection):
-            inbox.put(letter.data)
+    def deliver(self, message: TunnelData) -> None:
+        if inbox := self._inboxes.get(message.connection):
+            inbox.put(message.data)
 
     def close(self) -> None:
         for inbox in list(self._inboxes.values()):
             inbox.put(b"")
 
-    def _carry(self, number: int, link: socket.socket, first: Dial | None = None) -> None:
-        inbox = self._inboxes[number] = queue.SimpleQueue()
-        link.settimeout(None)
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if first is not None:
-            self._post(first)
-
-        def read() -> None:
+    def _copy_both_ways(self, number: int, connection: SocketConnection) -> None:
+        with connection:
+            reader = _start_thread(self._copy_to_channel, number, connection)
             with suppress(OSError):
-                while data := link.recv(2**20):
-                    self._post(Traffic(number, data))
-            self._post(Traffic(number, b""))
-            inbox.put(b"")
+                while data := self._inboxes[number].get():
+                    connection.write(data)
+            connection.shutdown()
+            reader.join()
+        del self._inboxes[number]
 
-        def write() -> None:
-            with link:
-                reader = _start(read)
-                with suppress(OSError):
-                    while data := inbox.get():
-                        link.sendall(data, _QUIETLY)
-                with suppress(OSError):
-                    link.shutdown(socket.SHUT_RDWR)
-                reader.join()
-            del self._inboxes[number]
-
-        _start(write)
+    def _copy_to_channel(self, number: int, connection: SocketConnection) -> None:
+        with suppress(OSError):
+            while data := connection.socket.recv(_READ_BYTES):
+                self._post(TunnelData(number, data))
+        self._post(TunnelData(number, b""))
+        self._inboxes[number].put(b"")
 
 
-class Entrance(Connections):
-    """The agent's end."""
+class CallerTunnel(_TunnelEnd):
+    def open(self, message: OpenTunnel) -> None:
+        try:
+            connection = SocketConnection.to(message.port)
+        except OSError:
+            self._post(TunnelData(message.connection, b""))
+        else:
+            self._inboxes[message.connection] = queue.SimpleQueue()
+            _start_thread(self._copy_both_ways, message.connection, connection)
 
+
+class AgentTunnel(_TunnelEnd):
     def __init__(self, post: Callable[[object], None]) -> None:
         super().__init__(post)
-        self._listener = socket.create_server((_LOOPBACK, 0), backlog=socket.SOMAXCONN)
-        self._listener.settimeout(1)
-        self._secret = os.urandom(_SECRET_BYTES)
         self._numbers = itertools.count()
-        self._closing = threading.Event()
-        #: For the workers' environment.
-        self.variables = {_VARIABLE: f"{self._listener.getsockname()[1]}:{self._secret.hex()}"}
-        _start(self._accept)
+        self._server = LoopbackServer(self._serve, _THREAD_NAME)
+        endpoint = self._server.endpoint
+        #: The variables that the host's workers need in their environment.
+        self.variables = {_VARIABLE: f"{endpoint.port}:{endpoint.secret.hex()}"}
 
     def close(self) -> None:
-        self._closing.set()
+        self._server.close()
         super().close()
 
-    def _accept(self) -> None:
-        with self._listener:
-            while not self._closing.is_set():
-                try:
-                    _start(self._admit, self._listener.accept()[0])
-                except OSError:  # Nobody came, or there is no descriptor to spare just now.
-                    self._closing.wait(0.001)
-
-    def _admit(self, link: socket.socket) -> None:
-        opening = b""
-        link.settimeout(_SECONDS_FOR_THE_SECRET)
-        with suppress(OSError):
-            while (missing := _SECRET_BYTES + 2 - len(opening)) and (more := link.recv(missing)):
-                opening += more
-        if hmac.compare_digest(opening[:-2], self._secret):
-            number = next(self._numbers)
-            self._carry(number, link, Dial(number, int.from_bytes(opening[-2:], "big")))
-        else:
-            link.close()
+    def _serve(self, connection: SocketConnection) -> None:
+        number, port = next(self._numbers), connection.recv()
+        self._inboxes[number] = queue.SimpleQueue()
+        self._post(OpenTunnel(number, port))
+        self._copy_both_ways(number, connection)
 
 
-def _start(target: Callable[..., None], *arguments: object) -> threading.Thread:
-    thread = threading.Thread(target=target, args=arguments, name="manyfit-tunnel", daemon=True)
+def _start_thread(target: Callable[..., None], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=target, args=arguments, name=_THREAD_NAME, daemon=True)
     thread.start()
     return thread

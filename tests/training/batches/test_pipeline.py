@@ -6,7 +6,6 @@ import functools
 import itertools
 import pickle
 import random
-import socket
 import subprocess
 import sys
 import threading
@@ -66,7 +65,7 @@ def read(reader, count=None, **request):
 def test_each_batch_is_made_once_however_far_a_reader_lags(start, limits):
     dataset = Reshuffling()
     pipeline = start(Source(dataset), limits)
-    fast, slow = Reader(pipeline.tap), Reader(pipeline.tap)
+    fast, slow = Reader(pipeline.client), Reader(pipeline.client)
     passes = [read(fast) for _ in range(3)]
     assert pipeline.passes.store.memory < limits.memory + 2 * BATCH_BYTES
     assert [read(slow) for _ in range(3)] == passes
@@ -77,19 +76,19 @@ def test_each_batch_is_made_once_however_far_a_reader_lags(start, limits):
 
 def test_the_first_pass_is_kept_for_a_worker_that_is_still_starting(start):
     pipeline = start(Source(Reshuffling()), DISK, 2)
-    assert read(Reader(pipeline.tap)) == read(Reader(pipeline.tap))
+    assert read(Reader(pipeline.client)) == read(Reader(pipeline.client))
 
 
 def test_a_pass_that_nobody_else_will_read_never_goes_to_disk(start):
     pipeline = start(Source(Reshuffling()), DISK)
-    reader = Reader(pipeline.tap)
+    reader = Reader(pipeline.client)
     assert {pipeline.passes.store.disk for _ in range(2) for _ in reader.read(PassRequest())} == {0}
 
 
 def test_it_works_ahead_but_not_far(start):
     made = []
     pipeline = start(OneShot(made.append(n) or batch(n) for n in itertools.count()))
-    batches = Reader(pipeline.tap).read(PassRequest(steps=10))
+    batches = Reader(pipeline.client).read(PassRequest(steps=10))
     assert numbers(batches, 30) == list(range(30))
     assert eventually(lambda: len(made) > 40)
     assert not eventually(lambda: len(made) > 50, within=0.1)
@@ -105,7 +104,7 @@ def test_readers_that_come_lag_and_go_at_random_get_whole_passes(start, limits, 
 
     def train(number):
         luck = random.Random(f"{seed} {number}")
-        reader, pace = Reader(pipeline.tap), luck.choice([0, 0.001])
+        reader, pace = Reader(pipeline.client), luck.choice([0, 0.001])
         read(reader, luck.randrange(1, 30))  # As one that is stopped half-way.
         for _ in range(luck.randrange(1, 4)):
             seen = []
@@ -123,25 +122,25 @@ def test_readers_that_come_lag_and_go_at_random_get_whole_passes(start, limits, 
 
 def test_a_latecomer_does_not_wait_for_a_reader_that_has_stopped(start):
     pipeline = start(Source(Reshuffling()), DISK)
-    stopped = Reader(pipeline.tap).read(PassRequest())
+    stopped = Reader(pipeline.client).read(PassRequest())
     seen = numbers(stopped, 20)
-    assert sorted(read(Reader(pipeline.tap))) == ALL
+    assert sorted(read(Reader(pipeline.client))) == ALL
     assert sorted(seen + numbers(stopped)) == ALL
 
 
 def test_without_room_a_reader_that_has_stopped_is_given_up_and_told(start):
     pipeline = start(Source(Reshuffling()), dataclasses.replace(NO_DISK, patience=0.2))
-    stopped = Reader(pipeline.tap).read(PassRequest())
+    stopped = Reader(pipeline.client).read(PassRequest())
     next(stopped)
-    assert sorted(read(Reader(pipeline.tap))) == ALL
+    assert sorted(read(Reader(pipeline.client))) == ALL
     with pytest.raises(RuntimeError, match=r"read no batch for 0\.2 s while others waited"):
         numbers(stopped)
 
 
 READ_AND_HANG = """
 import pickle, sys, time
-from manyfit.training.batches.pipeline import Reader, Request
-batches = Reader(pickle.load(sys.stdin.buffer)).read(Request())
+from manyfit.training.batches.pipeline import PassRequest, Reader
+batches = Reader(pickle.load(sys.stdin.buffer)).read(PassRequest())
 print(len(next(batches)), flush=True)
 time.sleep(100)
 """
@@ -152,10 +151,10 @@ def test_a_reader_that_is_killed_holds_up_nobody(start):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", READ_AND_HANG], **pipes) as victim:
         try:
-            victim.stdin.write(pickle.dumps(pipeline.tap))
+            victim.stdin.write(pickle.dumps(pipeline.client))
             victim.stdin.flush()
             assert victim.stdout.readline().strip() == b"1"
-            survivor = Reader(pipeline.tap).read(PassRequest())
+            survivor = Reader(pipeline.client).read(PassRequest())
             seen = numbers(survivor, 1)
         finally:
             victim.kill()
@@ -170,7 +169,7 @@ def test_the_data_sets_error_reaches_every_reader_after_the_good_batches(start, 
 
     pipeline = start(OneShot(failing()))
     for _ in range(2):
-        batches = Reader(pipeline.tap).read(PassRequest())
+        batches = Reader(pipeline.client).read(PassRequest())
         assert numbers(batches, 3) == [0, 1, 2]
         with pytest.raises(type(error), match="no such file") as caught:
             next(batches)
@@ -184,15 +183,15 @@ def test_a_generator_that_fills_one_array_again_is_kept_for_every_reader(start):
             yield (array,)
 
     pipeline = start(OneShot(refilling()), DISK)
-    first = Reader(pipeline.tap)
-    assert read(first) == read(first) == read(Reader(pipeline.tap)) == ALL
+    first = Reader(pipeline.client)
+    assert read(first) == read(first) == read(Reader(pipeline.client)) == ALL
 
 
 def test_a_generator_that_is_too_long_to_keep_is_refused_to_a_latecomer(start):
     pipeline = start(OneShot(map(batch, ALL)), NO_DISK)
-    assert read(Reader(pipeline.tap)) == ALL
+    assert read(Reader(pipeline.client)) == ALL
     with pytest.raises(RuntimeError, match=r"runs only once.*Pass the function"):
-        read(Reader(pipeline.tap))
+        read(Reader(pipeline.client))
 
 
 class Counting:
@@ -216,7 +215,7 @@ class Counting:
 def test_each_reader_gets_the_epoch_that_it_is_in_itself(start, workers):
     dataset = Counting(workers=workers)
     pipeline = start(KerasDataset(dataset), Limits(memory=0, disk=0))
-    early, late = Reader(pipeline.tap), Reader(pipeline.tap)
+    early, late = Reader(pipeline.client), Reader(pipeline.client)
     assert read(early, hooks="b") == [0, 1, 2]
     assert read(early, hooks="bebeb") == [20, 21, 22]
     assert read(late, hooks="beb") == [10, 11, 12]
@@ -257,15 +256,15 @@ def test_training_and_validation_data_take_turns_at_the_file_that_both_read():
     members = {"__module__": "keras", "__len__": lambda self: 3, "__getitem__": fetch}
     dataset = type("PyDataset", (), members)
     both = {"x": dataset(), "validation_data": dataset()}
-    with pipelines_for(both, None, [{"batch_size": None}], 1) as taps, ThreadPoolExecutor(2) as two:
-        assert list(two.map(read, map(Reader, taps.values()))) == [[0, 1, 2]] * 2
+    with pipelines_for(both, None, [{"batch_size": None}], 1) as clients, ThreadPoolExecutor(2) as two:
+        assert list(two.map(read, map(Reader, clients.values()))) == [[0, 1, 2]] * 2
     assert not any(overlaps)
 
 
 def test_batches_are_shuffled_by_the_seed_and_the_lap_alone(start):
     orders = []
     for _ in range(2):
-        reader = Reader(start(KerasDataset(Counting())).tap)
+        reader = Reader(start(KerasDataset(Counting())).client)
         orders.append([read(reader, seed=7, lap=lap) for lap in range(4)])
     assert orders[0] == orders[1] != [orders[0][0]] * 4
     assert all(sorted(order) == [0, 1, 2] for order in orders[0])
@@ -285,20 +284,18 @@ def test_a_copy_has_its_own_state_and_shares_what_cannot_be_copied():
     assert (first.inner.lock, first.load) == (dataset.inner.lock, dataset.load)
 
 
-def test_only_those_who_know_the_secrets_talk_to_each_other(start):
-    tap = start(Source(Reshuffling())).tap
-    assert tap.address[0] == "127.0.0.1"
-    with socket.create_connection(tap.address):  # It says nothing, and holds up nobody.
-        for secret in ("password", "countersign"):
-            with pytest.raises(RuntimeError, match="cannot reach"):
-                Reader(dataclasses.replace(tap, **{secret: bytes(32)}))
-        assert sorted(read(Reader(tap))) == ALL
+def test_a_reader_without_the_secret_is_refused(start):
+    client = start(Source(Reshuffling())).client
+    guess = dataclasses.replace(client.endpoint, secret=bytes(32))
+    with pytest.raises(RuntimeError, match="cannot reach"):
+        Reader(dataclasses.replace(client, endpoint=guess))
+    assert sorted(read(Reader(client))) == ALL
 
 
 def test_closing_ends_its_threads_files_and_readers():
     with nothing_left_behind():
         pipeline = Pipeline(Source(Reshuffling()), DISK)
-        waiting, batches = Reader(pipeline.tap), Reader(pipeline.tap).read(PassRequest())
+        waiting, batches = Reader(pipeline.client), Reader(pipeline.client).read(PassRequest())
         numbers(batches, 20)
         assert pipeline.passes.store.disk > 0
         pipeline.close()

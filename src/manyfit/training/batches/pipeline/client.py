@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import hmac
 import math
 import os
-import pickle
-import socket
 import threading
 import weakref
 from collections.abc import Generator
@@ -15,23 +11,27 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from manyfit.cluster import tunnel
-from manyfit.training.batches.pipeline import encoding, messages
+from manyfit.cluster.loopback import Endpoint, SocketConnection
+from manyfit.training.batches.pipeline import encoding
+from manyfit.training.batches.pipeline.messages import Hello, PassRequest
+
+_UNREACHABLE = (
+    "This trial cannot reach the process that runs its data set, which may have run out of "
+    "memory. Pass a function that returns the data set, and each trial runs its own."
+)
 
 
 @dataclass(frozen=True)
 class DatasetClient:
-    """What travels to the workers in place of a data set. See `Source` for what it tells."""
+    """Travels to the workers in place of a data set. `Source` describes the last four fields."""
 
-    address: tuple[str, int]
-    password: bytes = field(repr=False)
-    #: The pipeline's answer, without which nothing from that address is unpickled.
-    countersign: bytes = field(repr=False)
+    endpoint: Endpoint
+    #: The `tunnel.host_id()` of the pipeline's process.
+    host_id: str | None = field(repr=False)
     length: int | None
     has_single_rows: bool
     is_torch: bool
     signature: bytes | None = field(repr=False)
-    #: On whose loopback interface that address is.
-    home: str | None = field(default_factory=tunnel.here, repr=False)
 
     def batches_in_a_pass(self, batch_size: int) -> int | None:
         if self.length is not None and self.has_single_rows:
@@ -40,90 +40,69 @@ class DatasetClient:
 
 
 class Reader:
-    """One trial. From its making until `leave`, the pipeline keeps for it what others read."""
+    """Reads passes for one trial. While it is connected, the pipeline keeps batches for it."""
 
-    def __init__(self, tap: DatasetClient) -> None:
-        self._tap, self._name = tap, os.urandom(8).hex()
+    def __init__(self, client: DatasetClient) -> None:
+        self._client, self._name = client, os.urandom(8).hex()
         #: TensorFlow reads on threads of its own, and may begin a pass that Keras never wants.
-        self._links: dict[socket.socket, messages.Hello] = {}
+        self._connections: dict[SocketConnection, Hello] = {}
         self._lock = threading.Lock()
-        weakref.finalize(self, _hang_up_all, self._links)
-        self._connect(messages.Hello(self._name))
+        weakref.finalize(self, _close_all, self._connections)
+        self._connect(Hello(self._name))
 
-    def read(
-        self, request: messages.PassRequest, *, is_peek: bool = False
-    ) -> Generator[Any, None, None]:
-        """One pass."""
-        if not self._links:
-            self._connect(messages.Hello(self._name))
-        link = self._connect(messages.Hello(self._name, request, is_peek))
+    def read(self, request: PassRequest, *, is_peek: bool = False) -> Generator[Any, None, None]:
+        """Yield the batches of one pass."""
+        if not self._connections:
+            self._connect(Hello(self._name))
+        connection = self._connect(Hello(self._name, request, is_peek))
         try:
-            # Two are asked for at first, so that one is always on its way.
-            asking = b"." if is_peek else b".."
-            while (message := self._ask(link, asking)) and message != encoding.END:
+            # Ask for two batches at first, so that one is always on its way.
+            count = 1 if is_peek else 2
+            while (message := self._ask(connection, count)) != encoding.END_OF_PASS:
                 yield encoding.decode(message)
-                asking = b"."
+                count = 1
         finally:
-            self._links.pop(
-                link, None
-            )  # Without the lock: the garbage collector may be the caller.
-            _hang_up(link)
+            # Without the lock, since the garbage collector may be the caller.
+            self._connections.pop(connection, None)
+            connection.close()
 
     def end_passes(self) -> None:
-        """Give up those that are being read, for which batches are kept until then."""
+        """Abandon the passes that are being read, so that no more batches are kept for them."""
         with self._lock:
-            for link, hello in self._links.copy().items():
+            for connection, hello in self._connections.copy().items():
                 if hello.request is not None:
-                    self._links.pop(link, None)
-                    _hang_up(link)
+                    self._connections.pop(connection, None)
+                    connection.close()
 
     def leave(self) -> None:
-        """Until the next `read`."""
+        """Disconnect from the pipeline until the next `read`."""
         with self._lock:
-            _hang_up_all(self._links)
+            _close_all(self._connections)
 
-    def _ask(self, link: socket.socket, asking: bytes) -> bytearray | None:
+    def _ask(self, connection: SocketConnection, count: int) -> bytes:
+        """Ask for `count` more messages, and return the next one that arrives."""
         try:
-            messages.write(link, asking)
-            return messages.receive(link)
+            for _ in range(count):
+                connection.send_bytes(b"")
+            return connection.recv_bytes()
         except OSError as error:
-            if link not in self._links:  # It was given up.
-                return None
-            raise _lost() from error
+            if connection not in self._connections:  # The pass was abandoned.
+                return encoding.END_OF_PASS
+            raise RuntimeError(_UNREACHABLE) from error
 
-    def _connect(self, hello: messages.Hello) -> socket.socket:
-        link = socket.socket()
+    def _connect(self, hello: Hello) -> SocketConnection:
         with self._lock:
-            self._links[link] = hello
             try:
-                messages.prepare(link)
-                tunnel.connect(link, self._tap.address, self._tap.home)
-                messages.write(link, self._tap.password)
-                messages.send(link, pickle.dumps(hello))
-                answer = messages.read(link, messages.SECRET_BYTES)
-                if not hmac.compare_digest(answer, self._tap.countersign):
-                    raise ConnectionRefusedError("Something else has taken its address.")
+                connection = tunnel.connect(self._client.endpoint, self._client.host_id)
+                connection.send(hello)
+                connection.recv_bytes()
             except OSError as error:
-                _hang_up(link)
-                del self._links[link]
-                raise _lost() from error
-        return link
+                raise RuntimeError(_UNREACHABLE) from error
+            self._connections[connection] = hello
+        return connection
 
 
-def _lost() -> RuntimeError:
-    return RuntimeError(
-        "This trial cannot reach the process that runs its data set, which may have run out of "
-        "memory. Pass a function that returns the data set, and each trial runs its own."
-    )
-
-
-def _hang_up(link: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        link.shutdown(socket.SHUT_RDWR)  # Also for a thread that is reading, and forked children.
-    link.close()
-
-
-def _hang_up_all(links: dict[socket.socket, messages.Hello]) -> None:
-    for link in links.copy():
-        links.pop(link, None)
-        _hang_up(link)
+def _close_all(connections: dict[SocketConnection, Hello]) -> None:
+    for connection in connections.copy():
+        connections.pop(connection, None)
+        connection.close()

@@ -12,7 +12,7 @@ import numpy as np
 from manyfit.serialization import Failure
 from manyfit.training.spec import kinds, nest
 
-END = pickle.dumps(None)
+END_OF_PASS = pickle.dumps(None)
 
 
 def encode(batch: Any) -> bytes:
@@ -31,7 +31,7 @@ def encode_error(error: BaseException) -> bytes:
     return pickle.dumps(Failure.capture(error))
 
 
-def decode(message: bytes | bytearray) -> Any:
+def decode(message: bytes) -> Any:
     """The batch, or None at the end of a pass. The data set's error is raised."""
     batch = pickle.loads(message)
     if isinstance(batch, Failure):

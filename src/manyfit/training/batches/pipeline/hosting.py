@@ -42,7 +42,7 @@ def pipelines_for(
 
     `steps` names, for each data argument, the option that ends an endless data set.
     """
-    taps = {}
+    clients = {}
     # One for both, which may be two parts of one data set, or read from one open file.
     alone = threading.Lock()
     with contextlib.ExitStack() as stack:
@@ -61,12 +61,12 @@ def pipelines_for(
                 helper = Pool(1, devices="cpu")
                 stack.callback(helper.terminate)
                 method = multiprocessing.get_start_method(allow_none=True)
-                taps[name] = helper.submit(_run_here, dataset, trials, method).result()
+                clients[name] = helper.submit(_run_here, dataset, trials, method).result()
             else:
                 pipeline = Pipeline(source, trials=trials)
                 stack.callback(pipeline.close)
-                taps[name] = pipeline.tap
-        yield {**arguments, **taps}
+                clients[name] = pipeline.client
+        yield {**arguments, **clients}
 
 
 def _check(
@@ -81,7 +81,7 @@ def _check(
 def _run_here(dataset: Any, trials: int, start_method: str | None) -> DatasetClient:
     """In a process of its own, whose end is the pipeline's."""
     multiprocessing.set_start_method(start_method, force=True)
-    return Pipeline(_SOURCES[kinds.kind_of(dataset)](dataset), trials=trials).tap
+    return Pipeline(_SOURCES[kinds.kind_of(dataset)](dataset), trials=trials).client
 
 
 def _reaches(root: object, target: object) -> bool:

@@ -1,19 +1,20 @@
 """What a trial and a pipeline say to each other.
 
-A connection begins with a secret from each side, and the trial's `Hello`. After that, each byte
-from the trial asks for one message: a batch, None at the end of the pass, or a `Failure`. To hang
-up is to leave, so a trial that is killed needs nobody's help to do so.
+    trial                               pipeline
+    Hello             -------------->
+                      <--------------   an empty message, once the trial is registered
+    an empty message  -------------->
+                      <--------------   a batch, the end of the pass, or a `Failure`
+
+The last two repeat. A trial leaves by closing its connection, so one that is killed leaves too.
 """
 
 from __future__ import annotations
 
-import socket
 from dataclasses import dataclass
 
-SECRET_BYTES = 32
 #: The calls of a data set's `on_epoch_begin` and `on_epoch_end`, as letters of `PassRequest.hooks`.
 BEGIN, END = "b", "e"
-_LENGTH_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -46,34 +47,3 @@ class Hello:
     request: PassRequest | None = None
     #: A look at the first batches, after which the trial may still train on that pass.
     is_peek: bool = False
-
-
-def prepare(link: socket.socket) -> None:
-    link.settimeout(None)  # Whatever `socket.setdefaulttimeout` says.
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-
-
-def write(link: socket.socket, data: bytes) -> None:
-    # A script may have made SIGPIPE fatal, and the other side's death must not kill it.
-    link.sendall(data, getattr(socket, "MSG_NOSIGNAL", 0))
-
-
-def read(link: socket.socket, size: int) -> bytearray:
-    data = bytearray(size)
-    missing = memoryview(data)
-    while missing:
-        count = link.recv_into(missing[: 1 << 30])
-        if count == 0:
-            raise ConnectionResetError("The other side has hung up.")
-        missing = missing[count:]
-    return data
-
-
-def send(link: socket.socket, message: bytes) -> None:
-    length = len(message).to_bytes(_LENGTH_BYTES, "little")
-    for piece in (length + message,) if len(message) < 1 << 16 else (length, message):
-        write(link, piece)
-
-
-def receive(link: socket.socket) -> bytearray:
-    return read(link, int.from_bytes(read(link, _LENGTH_BYTES), "little"))

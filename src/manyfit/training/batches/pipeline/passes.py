@@ -98,7 +98,7 @@ class Passes:
                 self._drop_idle()
 
     @contextlib.contextmanager
-    def seat(self, hello: Hello) -> Iterator[Cursor]:
+    def reading(self, hello: Hello) -> Iterator[Cursor]:
         assert hello.request is not None
         with self._changed:
             trial = self._trials[hello.reader]
@@ -125,7 +125,7 @@ class Passes:
             self._changed.notify_all()
             self._changed.wait_for(lambda: seat.refusal or seat.position < at.made or at.ending)
             if seat.refusal or seat.position == at.made:
-                return seat.refusal or at.ending or encoding.END
+                return seat.refusal or at.ending or encoding.END_OF_PASS
             data = self.store.get(at.kept[seat.position - at.dropped])
             seat.position, seat.moved = seat.position + 1, time.monotonic()
             if at.dropped:
@@ -145,7 +145,7 @@ class Passes:
         replays = self._source.runs_once
         for each in self._passes:
             if each.request == request and not each.dropped:
-                has_failed = each.ending not in (None, encoding.END)
+                has_failed = each.ending not in (None, encoding.END_OF_PASS)
                 if replays or not (has_failed or trial in each.read_by):
                     break
         else:
@@ -169,7 +169,7 @@ class Passes:
                     try:
                         self._add(at, encoding.encode(next(made)))
                     except StopIteration:
-                        ending = encoding.END
+                        ending = encoding.END_OF_PASS
         except BaseException as error:  # Even `sys.exit()` must not leave the readers waiting.
             ending = encoding.encode_error(error)
         with self._changed:
