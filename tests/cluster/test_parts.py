@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import manyfit
-from manyfit.cluster import folders, versions
+from manyfit.cluster import versions
+from manyfit.cluster.folders import ScratchFolders
 from manyfit.cluster.allocation import ResourceRequest, Resources, deal, settle
 from manyfit.cluster.hosts import Host
 from manyfit.devices import Share
@@ -87,15 +88,17 @@ def test_hosts_are_held_to_the_caller_and_to_each_other(monkeypatch):
 
 
 def test_a_folder_is_mirrored_and_a_log_sends_only_its_new_lines(tmp_path):
-    source, target = folders.Folder(tmp_path / "a"), tmp_path / "b"
-    (source.path / "logs").mkdir(parents=True)
-    log, model = source.path / "logs" / "log", source.path / "model"
+    scratch, target = ScratchFolders(tmp_path), tmp_path / "target"
+    source = scratch.path_for(str(target))
+    (source / "logs").mkdir()
+    log, model = source / "logs" / "log", source / "model"
 
     def mirror():
-        changes = source.changes()
-        for name, change in changes.items():
-            folders.apply(target / name, change)
-        return {name: change and change.data for name, change in changes.items()}
+        sent = {}
+        for changes in scratch.changes():
+            changes.apply()
+            sent |= {name: change and change.data for name, change in changes.files.items()}
+        return sent
 
     log.write_bytes(b"1"), model.write_bytes(b"old")
     assert mirror() == {"logs/log": b"1", "model": b"old"}
@@ -109,21 +112,21 @@ def test_a_folder_is_mirrored_and_a_log_sends_only_its_new_lines(tmp_path):
 
 def test_a_trials_files_go_out_and_come_back_ahead_of_its_end(tmp_path, monkeypatch):
     monkeypatch.setenv("MANYFIT_SCRATCH", str(tmp_path))
-    (home := tmp_path / "trial").mkdir()
+    (folder := tmp_path / "trial").mkdir()
     for name in ("notes", "checkpoint.zip"):
-        (home / name).write_text("old")
-    order, said = OpenTrial(0, 1, None, home, None), []
-    commands = iter([TrialFiles.for_(order), order])
-    porter = FileSyncConnection(types.SimpleNamespace(receive=commands.__next__, send=said.append))
-    scratch = porter.receive().directory
+        (folder / name).write_text("old")
+    command, said = OpenTrial(0, 1, None, folder, None), []
+    commands = iter([TrialFiles.for_(command), command])
+    connection = FileSyncConnection(types.SimpleNamespace(receive=commands.__next__, send=said.append))
+    scratch = connection.receive().directory
     assert [file.name for file in scratch.iterdir()] == ["notes"]
     (scratch / "notes").write_text("old and new")
-    (board := Path(stand_in_for(str(tmp_path / "board"), scratch))).mkdir()
+    board = Path(stand_in_for(str(tmp_path / "board"), scratch))
     (board / "events").write_text("scalars")
-    porter.send(Skipped(0, 1, ""))
-    for luggage in said[:-1]:
-        luggage.unpack()
-    assert (home / "notes").read_text() == "old and new"
+    connection.send(Skipped(0, 1, ""))
+    for files in said[:-1]:
+        files.unpack()
+    assert (folder / "notes").read_text() == "old and new"
     assert (tmp_path / "board" / "events").read_text() == "scalars"
     assert not scratch.exists()
 

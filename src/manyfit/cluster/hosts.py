@@ -156,8 +156,8 @@ class RemoteHost(Host):
                 with self._lock:
                     if question := self._questions.pop(number, None):
                         question.set_result(letter)
-            case messages.Files(directory, changes):
-                for name, change in changes.items():
+            case folders.FolderChanges(directory, files):
+                for name, change in files.items():
                     self._put_back(Path(directory, name), change)
             case messages.OpenTunnel():
                 self._tunnel.open(letter)
@@ -168,7 +168,7 @@ class RemoteHost(Host):
                 if isinstance(letter, messages.Buried):
                     self._workers.pop(letter.worker, None)
 
-    def _put_back(self, path: Path, change: folders.Change | None) -> None:
+    def _put_back(self, path: Path, change: folders.FileChange | None) -> None:
         """The task did not see the caller's files, so it cannot have meant to replace one."""
         if path not in self._returned:
             beside = path.with_name(f"{path.stem}.{self.name}{path.suffix}")
@@ -176,7 +176,7 @@ class RemoteHost(Host):
             if path.exists():
                 _log.warning("%s exists, so what %s wrote there is in %s.", path, self.name, beside)
         try:
-            folders.apply(self._returned[path], change)
+            folders.apply_change(self._returned[path], change)
         except OSError as error:
             _log.warning("A file from %s could not be written: %s", self.name, error)
 

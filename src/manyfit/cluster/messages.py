@@ -26,7 +26,6 @@ from manyfit.serialization import Payload
 from manyfit.workers.messages import Kind, Message
 
 if TYPE_CHECKING:
-    from manyfit.cluster.folders import Changes
     from manyfit.data import Segment
     from manyfit.devices import Placement
     from manyfit.serialization.inheritance import Inheritance
@@ -109,13 +108,6 @@ class Output(NamedTuple):
     stream: str
     #: None where a task has ended, and with it any unfinished line.
     data: bytes | None
-
-
-class Files(NamedTuple):
-    """What tasks have written to the stand-in for a working directory that the host lacks."""
-
-    directory: str
-    changes: Changes
 
 
 class Kill(NamedTuple):

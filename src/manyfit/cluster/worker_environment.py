@@ -10,8 +10,8 @@ import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from manyfit.cluster.folders import Folder
-from manyfit.cluster.messages import Files, Heritage, Source
+from manyfit.cluster.folders import FolderChanges, ScratchFolders
+from manyfit.cluster.messages import Heritage, Source
 from manyfit.serialization.inheritance import Inheritance
 
 #: A folder for a worker's own files, which goes when the caller leaves the host.
@@ -38,7 +38,7 @@ class WorkerEnvironment:
         self._variables = {**variables, SCRATCH_VARIABLE: str(self._scratch)}
         self._mirrors: dict[str, Path] = {}
         self._differing: set[str] = set()
-        self._directories: dict[str, Folder] = {}
+        self._directories = ScratchFolders(self._scratch)
         self._looking = threading.Lock()
 
     def localize(self, heritage: Heritage) -> Inheritance:
@@ -56,12 +56,11 @@ class WorkerEnvironment:
             list(dict.fromkeys([*users, *sys.path, *others])),
         )
 
-    def send_back(self, post: Callable[[Files], None]) -> None:
+    def send_back(self, post: Callable[[FolderChanges], None]) -> None:
         """What was written to the stand-ins for working directories."""
         with self._looking:
-            for directory, folder in self._directories.items():
-                if changes := folder.changes():
-                    post(Files(directory, changes))
+            for changes in self._directories.changes():
+                post(changes)
 
     def close(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
@@ -83,10 +82,7 @@ class WorkerEnvironment:
         if directory is None or os.access(directory, os.X_OK):
             return directory
         with self._looking:
-            if directory not in self._directories:
-                path = Path(tempfile.mkdtemp(prefix="directory-", dir=self._scratch))
-                self._directories[directory] = Folder(path.resolve())
-            return str(self._directories[directory].path)
+            return str(self._directories.path_for(directory))
 
 
 def _is_here(file: Path, source: Source) -> bool:

@@ -1,102 +1,97 @@
-"""A trial's files, between the caller's run directory and a worker on another host.
+"""Moves a trial's files between the caller's run directory and a worker on another host.
 
-There the trial gets a scratch folder. What its callbacks have written comes back ahead of each
-checkpoint and of its end, and goes out again when the trial goes on elsewhere.
+On that host the trial gets a scratch folder. What its callbacks have written comes back ahead of
+each checkpoint and of its end, and goes out again when the trial goes on elsewhere.
 """
 
 from __future__ import annotations
 
 import os
 import re
-import shutil
-import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
-from manyfit.cluster import folders
+from manyfit.cluster.folders import FolderChanges, ScratchFolders, WatchedFolder
 from manyfit.cluster.worker_environment import SCRATCH_VARIABLE
 from manyfit.scheduler import decisions, events
 from manyfit.training.spec import messages
 
-_MILESTONES = (messages.Checkpoint, events.Paused, events.Ended)
-#: What the caller keeps in a trial's folder, and no worker reads.
-_OF_THE_RUN = re.compile(
+#: The reports ahead of which a trial's files are sent.
+_SYNC_POINTS = (messages.Checkpoint, events.Paused, events.Ended)
+#: The files that the caller keeps in a trial's folder, and that no worker reads.
+_CALLERS_FILES = re.compile(
     r"\..*|trial\.json|output\.log|model\.(keras|h5|weights\.h5)|checkpoint(-\d+)?\.zip"
 )
 
-#: In a remote worker, by a trial's scratch folder: the stand-in for each of the caller's folders.
-_stand_ins: dict[Path, dict[str, folders.Folder]] = {}
+#: In a remote worker, the scratch folders of each open trial, by the trial's own folder.
+_scratch_folders: dict[Path, ScratchFolders] = {}
 
 
 @dataclass(frozen=True)
 class TrialFiles(events.Report):
-    #: As the caller names it.
-    folder: str
-    changes: folders.Changes
+    """Changes to a trial's folders. The caller applies them only with the report that follows."""
+
+    changes: Sequence[FolderChanges]
 
     @classmethod
-    def for_(cls, order: messages.OpenTrial) -> TrialFiles:
-        """In the caller: what earlier attempts have left."""
-        changes = folders.Folder(order.directory).changes(skip=_OF_THE_RUN.fullmatch)
-        return cls(order.trial, order.attempt, str(order.directory), changes)
+    def for_(cls, command: messages.OpenTrial) -> TrialFiles:
+        """Collect, in the caller, the files that earlier attempts of the trial have left."""
+        files = WatchedFolder(command.directory).changes(skip=_CALLERS_FILES.fullmatch)
+        changes = [FolderChanges(str(command.directory), files)] if files else []
+        return cls(command.trial, command.attempt, changes)
 
     def unpack(self, folder: Path | None = None) -> None:
-        for name, change in self.changes.items():
-            folders.apply(Path(folder or self.folder, PurePosixPath(name)), change)
+        for changes in self.changes:
+            changes.apply(folder)
 
 
 def stand_in_for(path: str, trial_folder: Path) -> str:
-    """Where a trial writes what is to end up in the caller's folder `path`."""
-    if trial_folder not in _stand_ins or "://" in path:
+    """Return the folder where a trial writes what is to end up in the caller's folder `path`."""
+    if trial_folder not in _scratch_folders or "://" in path:
         return path
-    known = _stand_ins[trial_folder]
-    new = folders.Folder(trial_folder.with_name(f"{trial_folder.name}.{len(known)}"))
-    return str(known.setdefault(path, new).path)
+    return str(_scratch_folders[trial_folder].path_for(path))
 
 
 class FileSyncConnection:
-    """The line of a remote worker."""
+    """A remote worker's `Connection`, which sends and receives the trials' files on the side."""
 
-    def __init__(self, line: messages.Connection) -> None:
-        self._line = line
+    def __init__(self, connection: messages.Connection) -> None:
+        self._connection = connection
         self._arrived: dict[int, TrialFiles] = {}
         self._folders: dict[int, Path] = {}
 
     def send(self, obj: object) -> None:
-        if isinstance(obj, _MILESTONES) and obj.trial in self._folders:
-            for path, folder in _stand_ins[self._folders[obj.trial]].items():
-                if changes := folder.changes():
-                    self._line.send(TrialFiles(obj.trial, obj.attempt, path, changes))
+        if isinstance(obj, _SYNC_POINTS) and obj.trial in self._folders:
+            if changes := _scratch_folders[self._folders[obj.trial]].changes():
+                self._connection.send(TrialFiles(obj.trial, obj.attempt, changes))
             if isinstance(obj, events.Ended):
-                self._clear(obj.trial)
-        self._line.send(obj)
+                self._remove_folders(obj.trial)
+        self._connection.send(obj)
 
     def receive(self) -> Any:
-        while isinstance(command := self._line.receive(), TrialFiles):
+        while isinstance(command := self._connection.receive(), TrialFiles):
             self._arrived[command.trial] = command
         if isinstance(command, messages.OpenTrial):
-            return replace(command, directory=self._move_in(command))
+            return replace(command, directory=self._make_folder(command))
         if isinstance(command, decisions.Close):
-            self._clear(command.trial)
+            self._remove_folders(command.trial)
         return command
 
     def poll(self) -> bool:
-        return self._line.poll()
+        return self._connection.poll()
 
-    def _move_in(self, order: messages.OpenTrial) -> Path:
-        self._clear(order.trial)
-        scratch = tempfile.mkdtemp(prefix="trial-", dir=os.environ[SCRATCH_VARIABLE])
-        folder = folders.Folder(Path(scratch, order.directory.name))
-        folder.path.mkdir()
-        if luggage := self._arrived.pop(order.trial, None):
-            luggage.unpack(folder.path)
-            folder.changes()
-        self._folders[order.trial] = folder.path
-        _stand_ins[folder.path] = {str(order.directory): folder}
-        return folder.path
+    def _make_folder(self, command: messages.OpenTrial) -> Path:
+        self._remove_folders(command.trial)
+        scratch = ScratchFolders(os.environ[SCRATCH_VARIABLE])
+        folder = self._folders[command.trial] = scratch.path_for(str(command.directory))
+        _scratch_folders[folder] = scratch
+        if files := self._arrived.pop(command.trial, None):
+            files.unpack(folder)
+            scratch.changes()  # The caller has these already.
+        return folder
 
-    def _clear(self, trial: int) -> None:
+    def _remove_folders(self, trial: int) -> None:
         if folder := self._folders.pop(trial, None):
-            del _stand_ins[folder]
-            shutil.rmtree(folder.parent, ignore_errors=True)
+            _scratch_folders.pop(folder).remove()
