@@ -17,9 +17,9 @@ from typing import Any
 from manyfit.cluster import folders, messages
 from manyfit.cluster.allocation import ResourceRequest
 from manyfit.cluster.host_channel import HostChannel, Transport
-from manyfit.cluster.remote import RemoteWorker
+from manyfit.cluster.remote_worker import RemoteWorker
 from manyfit.cluster.replication import Replicator
-from manyfit.cluster.sources import Sources
+from manyfit.cluster.user_modules import ModuleSender
 from manyfit.cluster.tunnel import CallerTunnel
 from manyfit.devices import Placement, Share, nvml
 from manyfit.devices.placement import remote_probes
@@ -68,10 +68,10 @@ class RemoteHost(Host):
 
     def __init__(self, name: str, address: str, share: Share, wire: Transport) -> None:
         super().__init__(name, address, share)
-        self.line = HostChannel(wire)
-        self.shipper = Replicator(self.line)
-        self._sources, self._bequeathing = Sources(), threading.Lock()
-        self._tunnel = CallerTunnel(self.line.post)
+        self._channel = HostChannel(wire)
+        self._replicator = Replicator(self._channel)
+        self._modules = ModuleSender(self._channel)
+        self._tunnel = CallerTunnel(self._channel.post)
         self._numbers = itertools.count()
         self._workers: dict[int, RemoteWorker] = {}
         self._questions: dict[int, concurrent.futures.Future[messages.Answer]] = {}
@@ -90,19 +90,15 @@ class RemoteHost(Host):
         with self._lock:
             if self.loss is not None:
                 raise HostLost(self.loss)
-            worker = self._workers[number] = RemoteWorker(self, number)
-        self.bequeath(inheritance, partial(messages.Launch, number, placement))
+            worker = RemoteWorker(number, self.name, self._channel, self._replicator, self._modules)
+            self._workers[number] = worker
+        self._modules.post(inheritance, partial(messages.Launch, number, placement))
         return worker
-
-    def bequeath(self, given: Inheritance, letter: Callable[[messages.Heritage], object]) -> None:
-        """Post a letter with the modules that are new, ahead of any that counts on them."""
-        with self._bequeathing:
-            self.line.post(letter(self._sources.heritage(given)))
 
     def close(self) -> None:
         """The agent kills the workers that are left, and removes its files."""
         self._is_closing = True
-        self.line.close(0)
+        self._channel.close(0)
         if self._reader is not threading.current_thread():
             self._reader.join(_PATIENCE_AT_THE_END)
         self._lose("the caller has left it")
@@ -128,7 +124,7 @@ class RemoteHost(Host):
             if self.loss is not None:
                 raise HostLost(self.loss)
             future = self._questions[number] = concurrent.futures.Future()
-        self.line.post(messages.Question(number, question))
+        self._channel.post(messages.Question(number, question))
         return future
 
     def _value_of(self, answer: messages.Answer) -> Any:
@@ -141,13 +137,13 @@ class RemoteHost(Host):
     def _read_all(self) -> None:
         how = "its agent has ended"
         try:
-            for letter in self.line:
+            for letter in self._channel:
                 self._take(letter)
                 del letter  # It may be a large result.
         except Exception as error:
             how = str(error) if isinstance(error, EOFError) and error.args else repr(error)
         finally:
-            self.line.close(0)
+            self._channel.close(0)
             self._lose(how)
 
     def _take(self, letter: Any) -> None:
@@ -184,15 +180,17 @@ class RemoteHost(Host):
         with self._lock:
             if self.loss is not None:
                 return
-            self.loss = f"Host {self.name} is gone: {how}."
             workers, self._workers = self._workers, {}
+            for worker in list(workers.values()):
+                worker.is_gone = True
+            self.loss = f"Host {self.name} is gone: {how}."
             while self._questions:
                 self._questions.popitem()[1].set_exception(HostLost(self.loss))
         for uuid in self.share.uuids:
             if remote_probes.get(uuid) == self._failure_of:
                 del remote_probes[uuid]
         self._tunnel.close()
-        self.shipper.close()
+        self._replicator.close()
         try:
             if not self._is_closing:
                 self.was_lost = True

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from manyfit.cluster.host_channel import HostChannel
 from manyfit.cluster.messages import Heritage, Source
 from manyfit.serialization.inheritance import Inheritance
 from manyfit.serialization.module_origin import file_of, is_library
@@ -20,13 +22,20 @@ from manyfit.serialization.module_origin import file_of, is_library
 _MOST_UNASKED = 8 * 2**20
 
 
-class Sources:
+class ModuleSender:
     """Remembers what one host has been sent."""
 
-    def __init__(self) -> None:
+    def __init__(self, channel: HostChannel) -> None:
+        self._channel = channel
+        self._lock = threading.Lock()
         self._sent: dict[tuple[str, Path], tuple[int, int]] = {}
 
-    def heritage(self, inheritance: Inheritance) -> Heritage:
+    def post(self, inheritance: Inheritance, message_with: Callable[[Heritage], object]) -> None:
+        """Post a message that carries the inheritance and the modules that the host lacks."""
+        with self._lock:  # The modules must arrive ahead of any message that counts on them.
+            self._channel.post(message_with(self._with_modules(inheritance)))
+
+    def _with_modules(self, inheritance: Inheritance) -> Heritage:
         base = inheritance.directory or ""
         roots = [os.path.abspath(os.path.join(base, entry)) for entry in inheritance.search_path]
         wanted = {root: set(_unasked(Path(root))) for root in roots if _is_users(root)}
