@@ -1,4 +1,4 @@
-"""A cluster whose engine is a pipe, and a way to reach a pool's remote worker."""
+"""A cluster whose transport is a pipe, and a way to reach a pool's remote worker."""
 
 import multiprocessing.connection
 import queue
@@ -22,20 +22,23 @@ _SHARE = Share(1, ())
 
 
 class Pipes:
-    """Put its `connect` in place of that of `manyfit.pool.interface`. A host has one worker."""
+    """A cluster with one worker on each host. Its `connect` replaces `manyfit.pool.interface`'s."""
 
     name = "pipes"
 
-    def __init__(self, *, with_own=True, patience=0, prelude=""):
-        self._with_own, self._patience, self._prelude = with_own, patience, prelude
+    def __init__(self, *, with_own=True, wait_for_host=0, prelude=""):
+        self._with_own, self._wait_for_host, self._prelude = with_own, wait_for_host, prelude
         self.agents, self._pipes, self._sent = [], [], 0
 
-    def connect(self, engine, request):
-        self.roster, self._request = HostList(self.close, self._patience), request.of(1)
+    def connect(self, cluster, request):
+        self.host_list, self._request = (
+            HostList(self.close, self._wait_for_host),
+            request.for_workers(1),
+        )
         if self._with_own:
-            self.roster.admit({Host("own", "127.0.0.1", _SHARE): self._request})
+            self.host_list.add({Host("own", "127.0.0.1", _SHARE): self._request})
         self.add_host()
-        return self.roster
+        return self.host_list
 
     def add_host(self):
         near, far = socket.socketpair()
@@ -49,11 +52,11 @@ class Pipes:
             self.agents.append(subprocess.Popen(command, pass_fds=[far.fileno()]))
         pipe = multiprocessing.connection.Connection(near.detach())
         self._pipes.append(pipe)
-        engine = self
+        pipes = self
 
-        class Wire:
+        class Transport:
             def send(self, packet):
-                engine._sent += len(packet)
+                pipes._sent += len(packet)
                 try:
                     pipe.send_bytes(packet)
                 except OSError as error:
@@ -62,15 +65,15 @@ class Pipes:
             def receive(self):
                 return pipe.recv_bytes()
 
-        host = RemoteHost(f"far{len(self.agents)}", "127.0.0.1", _SHARE, Wire())
-        self.roster.admit({host: self._request})
+        host = RemoteHost(f"far{len(self.agents)}", "127.0.0.1", _SHARE, Transport())
+        self.host_list.add({host: self._request})
 
     def bytes_sent(self):
         return self._sent
 
     def close(self):
-        self.roster.stop_waiting()
-        for host in self.roster.hosts.values():
+        self.host_list.stop_waiting()
+        for host in self.host_list.hosts.values():
             host.close()
         for agent, pipe in zip(self.agents, self._pipes, strict=True):
             agent.wait()
@@ -78,7 +81,7 @@ class Pipes:
 
 
 def afar(pool, function, *arguments):
-    """Call it in the pool's worker on another host."""
+    """Call a function in the pool's worker on another host."""
     slot = next(n for n, placement in enumerate(pool._placements) if placement.is_remote)
     inbox = queue.SimpleQueue()
     pool.open_session(slot, lambda port: port.send(function(*arguments)), inbox.put)

@@ -1,4 +1,4 @@
-"""What a pool promises on any engine. The fixture `engine` has one worker on each of two hosts."""
+"""What a pool promises on any cluster. The fixture `cluster` has two hosts of one worker."""
 
 import gc
 import importlib
@@ -15,16 +15,16 @@ from cluster_kit import afar
 
 import manyfit
 from leaks import eventually, shared_memory_of
-from manyfit.cluster.host_channel import PACKET
+from manyfit.cluster.host_channel import PACKET_BYTES
 
 MIB = 2**20
 
 
-class OnAnyEngine:
+class OnAnyCluster:
     @pytest.fixture(scope="class")
     @classmethod
-    def pool(cls, engine):
-        with manyfit.Pool(2, cluster=engine.name, initializer=os.umask, initargs=(0o27,)) as pool:
+    def pool(cls, cluster):
+        with manyfit.Pool(2, cluster=cluster.name, initializer=os.umask, initargs=(0o27,)) as pool:
             yield pool
 
     def test_tasks_run_on_both_hosts_after_the_initializer(self, pool):
@@ -65,25 +65,25 @@ class OnAnyEngine:
         assert eventually(lambda: len(sys.stdout.getvalue().split()) >= 16)
         assert sorted(map(int, capsys.readouterr().out.split())) == list(range(16))
 
-    def test_data_crosses_once_and_again_only_where_it_was_written_to(self, pool, engine):
+    def test_data_crosses_once_and_again_only_where_it_was_written_to(self, pool, cluster):
         x = manyfit.share(np.ones(24 * MIB, np.uint8))
         afar(pool, abs, 0)
-        before = engine.bytes_sent()
+        before = cluster.bytes_sent()
         for _ in range(3):
             assert afar(pool, np.sum, x) == x.size
-        first = engine.bytes_sent()
+        first = cluster.bytes_sent()
         assert x.nbytes <= first - before < 1.1 * x.nbytes
         x[-5:] = 3
         assert afar(pool, np.sum, x[::-1]) == x.size + 10
-        assert engine.bytes_sent() - first < 2 * MIB
+        assert cluster.bytes_sent() - first < 2 * MIB
 
-    def test_only_the_part_of_a_mapped_file_that_is_used_crosses(self, pool, engine, tmp_path):
+    def test_only_the_part_of_a_mapped_file_that_is_used_crosses(self, pool, cluster, tmp_path):
         x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.uint8, (64 * MIB,))
-        before = engine.bytes_sent()
+        before = cluster.bytes_sent()
         for value in (1, 2):
             x[40 * MIB : 41 * MIB] = value
             assert afar(pool, np.sum, x[40 * MIB : 41 * MIB]) == value * MIB
-        assert engine.bytes_sent() - before < 8 * MIB
+        assert cluster.bytes_sent() - before < 8 * MIB
 
     def test_a_host_frees_what_the_caller_has_dropped(self, pool):
         def held_by_the_agent():
@@ -98,7 +98,7 @@ class OnAnyEngine:
         assert eventually(lambda: not gc.collect() and afar(pool, held_by_the_agent) <= before)
 
     def test_plain_arrays_are_the_tasks_own_and_results_of_any_size_come_back(self, pool):
-        x = np.arange(PACKET // 2, dtype=np.float32)
+        x = np.arange(PACKET_BYTES // 2, dtype=np.float32)
         np.testing.assert_array_equal(afar(pool, lambda: np.multiply(x, 2, out=x)), x * 2)
         assert afar(pool, lambda: x[-1]) == x[-1]
         shared = manyfit.share(x)

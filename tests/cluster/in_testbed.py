@@ -1,5 +1,6 @@
-"""Run by test_engines.py on the first host of `benchmarks.testbed`, with its engine in ENGINE."""
+"""Tests that test_ray_and_mpi.py runs on the first host of `benchmarks.testbed`."""
 
+import functools
 import os
 import socket
 import tempfile
@@ -18,17 +19,18 @@ import kit
 import manyfit
 from benchmarks import testbed
 from leaks import eventually
+from manyfit.cluster import ray as ray_hosts
 
-ENGINE = os.environ["ENGINE"]
-only_on_ray = pytest.mark.skipif(ENGINE != "ray", reason="an MPI job has its hosts for good")
+CLUSTER = os.environ["CLUSTER"]
+only_on_ray = pytest.mark.skipif(CLUSTER != "ray", reason="an MPI job has its hosts for good")
 
 
 @pytest.fixture(scope="module")
-def engine():
-    return types.SimpleNamespace(name=ENGINE, bytes_sent=lambda: testbed.bytes_sent_to("node2"))
+def cluster():
+    return types.SimpleNamespace(name=CLUSTER, bytes_sent=lambda: testbed.bytes_sent_to("node2"))
 
 
-class TestPromises(cluster_promises.OnAnyEngine):
+class TestPromises(cluster_promises.OnAnyCluster):
     def test_hosts_have_their_names_and_addresses_and_share_no_folder(self, pool, tmp_path):
         places = [(placement.host, placement.address) for placement in pool._placements]
         assert places == [("node1", "10.77.0.1"), ("node2", "10.77.0.2")]
@@ -50,12 +52,16 @@ class TestPromises(cluster_promises.OnAnyEngine):
         assert afar(pool, lambda: (x[:: 2**27].tolist(), x[-1])) == (list(range(1, 18)), 99)
 
 
+def tune_ray(monkeypatch, **arguments):
+    monkeypatch.setattr(ray_hosts, "connect", functools.partial(ray_hosts.connect, **arguments))
+
+
 @pytest.fixture
 def free_cores(monkeypatch):
-    """As Ray's books have them, for which a pool then waits as long as a busy machine needs."""
+    """Count the cores that Ray has free. A pool waits for that as long as a busy machine needs."""
     import ray
 
-    monkeypatch.setattr("manyfit.cluster.ray._PATIENCE_WITH_THE_BOOKS", 15)
+    tune_ray(monkeypatch, release_timeout=15)
     return lambda: ray.available_resources().get("CPU", 0)
 
 
@@ -63,7 +69,7 @@ def test_a_request_that_no_host_can_meet_is_refused():
     with pytest.raises(
         ValueError, match=r"(?s)needs 2 GPUs of one host.*node2: \d+ cores?, 0 GPUs"
     ):
-        manyfit.Pool(gpus_per_task=2, cluster=ENGINE)
+        manyfit.Pool(gpus_per_task=2, cluster=CLUSTER)
 
 
 def test_versions_that_differ_are_refused(monkeypatch, free_cores):
@@ -74,8 +80,8 @@ def test_versions_that_differ_are_refused(monkeypatch, free_cores):
     with pytest.raises(
         RuntimeError, match=r"(?s)Host node\d has other.*numpy is .* 1.0 on the call"
     ):
-        manyfit.Pool(cluster=ENGINE)
-    assert ENGINE != "ray" or free_cores() == 2
+        manyfit.Pool(cluster=CLUSTER)
+    assert CLUSTER != "ray" or free_cores() == 2
 
 
 @only_on_ray
@@ -94,11 +100,11 @@ def test_an_actor_that_cannot_start_is_an_error(monkeypatch, free_cores):
         def __init__(self):
             raise OSError("out of order")
 
-        def introduce(self, serves):
+        def describe(self, serves):
             pass
 
-    monkeypatch.setattr("manyfit.cluster.ray.Agent", Broken)
-    monkeypatch.setattr("manyfit.cluster.ray._MOST_FAILURES", 1)
+    monkeypatch.setattr("manyfit.cluster.ray.AgentActor", Broken)
+    tune_ray(monkeypatch, max_failures=1)
     with pytest.raises(RuntimeError, match=r"(?s)cannot keep an actor on any host.*out of order"):
         manyfit.Pool(cluster="ray")
     assert free_cores() == 2
@@ -166,7 +172,7 @@ class TestTraining:
     @pytest.fixture(scope="class")
     @classmethod
     def pool(cls):
-        with manyfit.Pool(2, cluster=ENGINE) as pool:
+        with manyfit.Pool(2, cluster=CLUSTER) as pool:
             yield pool
 
     def test_models_logs_and_files_come_back(self, pool, local):
@@ -231,7 +237,7 @@ class TestTraining:
 
 
 def _waiting_for_node3():
-    """Its trial stalls in the fourth epoch, and the others until it is dead. All see the home."""
+    """Stall node3's trial in its fourth epoch, and the others until that host is dead."""
     import keras
 
     def wait(epoch, logs):

@@ -1,4 +1,4 @@
-"""The promises of a cluster with a pipe for its engine, which needs neither Ray nor MPI."""
+"""The promises of a cluster with a pipe for its transport, which needs neither Ray nor MPI."""
 
 import os
 import sys
@@ -19,14 +19,14 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="passes a socket
 
 
 @pytest.fixture(scope="class")
-def engine():
+def cluster():
     with pytest.MonkeyPatch.context() as patch, nothing_left_behind():
-        engine = Pipes()
-        patch.setattr(interface, "connect", engine.connect)
-        yield engine
+        cluster = Pipes()
+        patch.setattr(interface, "connect", cluster.connect)
+        yield cluster
 
 
-class TestOverAPipe(cluster_promises.OnAnyEngine):
+class TestOverAPipe(cluster_promises.OnAnyCluster):
     pass
 
 
@@ -35,9 +35,9 @@ def pipes(monkeypatch, tmp_path):
     monkeypatch.setenv("TMPDIR", str(tmp_path))  # A killed agent cannot remove its scratch folder.
 
     def use(**options):
-        engine = Pipes(**options)
-        monkeypatch.setattr(interface, "connect", engine.connect)
-        return engine
+        cluster = Pipes(**options)
+        monkeypatch.setattr(interface, "connect", cluster.connect)
+        return cluster
 
     with nothing_left_behind():
         yield use
@@ -52,15 +52,15 @@ def _note_and_wait(folder, name):
 
 
 def test_a_lost_host_fails_its_own_task_and_the_next_host_takes_the_rest(pipes, tmp_path):
-    engine = pipes(with_own=False, patience=60)
+    cluster = pipes(with_own=False, wait_for_host=60)
     with warnings.catch_warnings(record=True) as given, manyfit.Pool(cluster="pipes") as pool:
         warnings.simplefilter("always")
         first, second = (pool.submit(_note_and_wait, tmp_path, name) for name in "ab")
         pid = int(eventually(lambda: (tmp_path / "a").exists() and (tmp_path / "a").read_text()))
-        engine.agents[0].kill()
+        cluster.agents[0].kill()
         assert eventually(lambda: not is_running(pid))
         (tmp_path / "go").touch()
-        engine.add_host()
+        cluster.add_host()
         with pytest.raises(manyfit.WorkerDied, match=r"(?s)went with its host.*far1 is gone"):
             first.result()
         assert second.result() == "b"
@@ -70,10 +70,10 @@ def test_a_lost_host_fails_its_own_task_and_the_next_host_takes_the_rest(pipes, 
 
 @pytest.mark.filterwarnings("ignore:Host far1 is gone")
 def test_without_a_host_every_task_ends(pipes):
-    engine = pipes(with_own=False)
+    cluster = pipes(with_own=False)
     with manyfit.Pool(cluster="pipes") as pool:
         futures = [pool.submit(time.sleep, 600) for _ in range(3)]
-        engine.agents[0].kill()
+        cluster.agents[0].kill()
         assert all(isinstance(future.exception(), HostLost) for future in futures)
         with pytest.raises(HostLost):
             pool.apply(abs, (1,))

@@ -26,7 +26,10 @@ def echo(handled):
         handled.append(connection.socket.getsockname()[0])
         connection.send_bytes(connection.recv_bytes())
 
-    with nothing_left_behind(), contextlib.closing(LoopbackServer(handle, "manyfit-echo")) as server:
+    with (
+        nothing_left_behind(),
+        contextlib.closing(LoopbackServer(handle, "manyfit-echo")) as server,
+    ):
         yield server.endpoint
 
 

@@ -1,4 +1,4 @@
-"""Training that loses hosts, with a pipe for its engine."""
+"""Training that loses hosts, with a pipe for its transport."""
 
 import os
 import sys
@@ -27,17 +27,17 @@ def pipes(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
     def use(**options):
-        engine = Pipes(with_own=False, **options)
-        monkeypatch.setattr(interface, "connect", engine.connect)
-        return engine
+        cluster = Pipes(with_own=False, **options)
+        monkeypatch.setattr(interface, "connect", cluster.connect)
+        return cluster
 
     return use
 
 
 def test_a_run_that_loses_its_last_host_ends_with_that(pipes):
-    engine = pipes()
+    cluster = pipes()
     with manyfit.Pool(cluster="pipes", initializer=time.sleep, initargs=(600,)) as pool:
-        (timer := threading.Timer(0.5, engine.agents[0].kill)).start()
+        (timer := threading.Timer(0.5, cluster.agents[0].kill)).start()
         for _ in "during", "after":
             with pytest.raises(HostLost):
                 manyfit.fit(kit.mlp, kit.X, kit.Y, repeats=2, pool=pool, verbose=0)
@@ -75,7 +75,7 @@ def test_files_that_arrive_without_their_checkpoint_are_dropped(pipes, tmp_path)
 
 @pytest.mark.cluster
 def test_a_population_that_loses_its_host_goes_on_unchanged_on_the_next(pipes):
-    engine = pipes(patience=60)
+    cluster = pipes(wait_for_host=60)
 
     def live(pool, between):
         call = {"params": manyfit.grid(lr=[0.01, 0.02]), "pool": pool, "verbose": 0}
@@ -86,10 +86,10 @@ def test_a_population_that_loses_its_host_goes_on_unchanged_on_the_next(pipes):
             return population.finish()
 
     def replace_the_host():
-        pid = engine.agents[0].pid
+        pid = cluster.agents[0].pid
         os.kill(pid, 9)
-        assert eventually(lambda: engine.roster.hosts["far1"].loss)
-        engine.add_host()
+        assert eventually(lambda: cluster.host_list.hosts["far1"].loss)
+        cluster.add_host()
 
     with manyfit.Pool(cluster="pipes") as pool:
         disturbed, wanted = live(pool, replace_the_host), live(pool, lambda: None)

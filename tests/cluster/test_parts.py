@@ -10,8 +10,8 @@ import pytest
 
 import manyfit
 from manyfit.cluster import versions
+from manyfit.cluster.allocation import ResourceRequest, Resources, deal, resolve
 from manyfit.cluster.folders import ScratchFolders
-from manyfit.cluster.allocation import ResourceRequest, Resources, deal, settle
 from manyfit.cluster.hosts import Host
 from manyfit.devices import Share
 from manyfit.devices.gpus import visible_gpus
@@ -22,7 +22,7 @@ MIXED = {"head": Resources(8, 0), "large": Resources(32, 4), "small": Resources(
 
 
 def taken(hosts, **arguments):
-    claims = deal(settle(ResourceRequest(**arguments), hosts), hosts)
+    claims = deal(resolve(ResourceRequest(**arguments), hosts), hosts)
     return {name: (*claim.resources, claim.request.limit) for name, claim in claims.items()}
 
 
@@ -40,7 +40,7 @@ def test_a_few_workers_go_to_different_hosts_and_take_a_core_each():
     }
 
 
-def test_every_worker_is_dealt_and_no_host_gives_more_than_it_has():
+def test_every_worker_is_allocated_and_no_host_gives_more_than_it_has():
     chance = random.Random(0)
     for _ in range(300):
         sizes = range(chance.randint(1, 6))
@@ -65,26 +65,26 @@ def test_a_host_plans_within_its_share(machine):
         Host("a", "10.0.0.1", Share(8, uuids)).plan(ResourceRequest(devices=[2]))
 
 
-@pytest.mark.parametrize(("engine", "package"), [("ray", "ray"), ("mpi", "mpi4py")])
-def test_a_missing_extra_is_named(engine, package, monkeypatch):
+@pytest.mark.parametrize(("cluster", "package"), [("ray", "ray"), ("mpi", "mpi4py")])
+def test_a_missing_extra_is_named(cluster, package, monkeypatch):
     find = importlib.util.find_spec
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name: None if name == package else find(name)
     )
-    with pytest.raises(ImportError, match=rf'pip install "manyfit\[{engine}\]"'):
-        manyfit.Pool(cluster=engine)
+    with pytest.raises(ImportError, match=rf'pip install "manyfit\[{cluster}\]"'):
+        manyfit.Pool(cluster=cluster)
 
 
 def test_hosts_are_held_to_the_caller_and_to_each_other(monkeypatch):
     here = {"Python": "3.11", "keras": "3.16.0"}
     monkeypatch.setattr(versions, "installed", lambda: here)
-    known = versions.Versions(trains=True)
+    known = versions.VersionCheck(trains=True)
     known.check("a", {**here, "numpy": "2.1"})
     with pytest.raises(RuntimeError, match=r"numpy is 2\.2 there, and 2\.1 on a"):
         known.check("b", {**here, "numpy": "2.2"})
     with pytest.raises(RuntimeError, match=r"keras is missing there, and 3\.16\.0 on the caller"):
         known.check("c", {"Python": "3.11"})
-    versions.Versions(trains=False).check("c", {"Python": "3.11"})
+    versions.VersionCheck(trains=False).check("c", {"Python": "3.11"})
 
 
 def test_a_folder_is_mirrored_and_a_log_sends_only_its_new_lines(tmp_path):
@@ -117,7 +117,9 @@ def test_a_trials_files_go_out_and_come_back_ahead_of_its_end(tmp_path, monkeypa
         (folder / name).write_text("old")
     command, said = OpenTrial(0, 1, None, folder, None), []
     commands = iter([TrialFiles.for_(command), command])
-    connection = FileSyncConnection(types.SimpleNamespace(receive=commands.__next__, send=said.append))
+    connection = FileSyncConnection(
+        types.SimpleNamespace(receive=commands.__next__, send=said.append)
+    )
     scratch = connection.receive().directory
     assert [file.name for file in scratch.iterdir()] == ["notes"]
     (scratch / "notes").write_text("old and new")

@@ -1,21 +1,25 @@
 """Workers on the hosts of a Ray cluster or an MPI job.
 
-    Slot <-> RemoteWorker <-> RemoteHost <== Ray or MPI ==> Agent <-> Relay <-> LocalWorker
+    Slot <-> RemoteWorker <-> RemoteHost <== Ray or MPI ==> agent <-> WorkerRelay <-> LocalWorker
 
-Each host but the caller's has one agent, which starts ordinary workers there. The engines differ
+Each host but the caller's has one agent, which starts ordinary workers there. Ray and MPI differ
 only in how they find hosts and carry bytes.
 
-    roster        the hosts of one pool, as they come and go; `ray` and `mpi` fill it
-      dealing       how much of each host a request takes
-      versions      what must be the same on all of them
-    hosts         the caller's side of a host; `remote` is its side of a worker
-    agent         the host's side; `relay` is its side of a worker
-    letters       all that the two say to each other, over a `line`
-    cargo         shared memory, once for each host
-    sources       the user's modules, on their way out
-    surroundings  a worker's folder, variables and modules on another host
-    folders       files, on their way back
-    tunnel        a worker's connections to the caller's loopback ports
+    host_list             the hosts of one pool, as they come and go; `ray` and `mpi` fill it
+      allocation          how much of each host a request takes
+      versions            what must be the same on all hosts
+    hosts                 the caller's side of a host
+      remote_worker       the caller's side of a worker there
+    agent                 the host's side
+      worker_relay        the agent's side of a worker
+      worker_environment  a worker's folder, variables and modules on another host
+    messages              all that the two sides say to each other
+      host_channel        carries the messages over Ray or MPI
+    replication           shared memory, once for each host
+    user_modules          the user's modules, on their way out
+    folders               files, on their way back
+    tunnel                a worker's connections to the caller's loopback ports
+      loopback            connections that need a secret, for the tunnel and for data pipelines
 """
 
 from __future__ import annotations
@@ -28,27 +32,27 @@ if TYPE_CHECKING:
     from manyfit.cluster.allocation import ResourceRequest
     from manyfit.cluster.host_list import HostList
 
-_NEEDS = {"ray": "ray", "mpi": "mpi4py"}
+_PACKAGES = {"ray": "ray", "mpi": "mpi4py"}
 
 
-def connect(engine: str, request: ResourceRequest) -> HostList:
-    """Take what the request needs. Under MPI only the first rank returns."""
-    roster: HostList = _module_of(engine).connect(request)
-    return roster
+def connect(cluster: str, request: ResourceRequest) -> HostList:
+    """Return the hosts that the request needs. Under MPI only the first rank returns."""
+    host_list: HostList = _module_of(cluster).connect(request)
+    return host_list
 
 
-def meet(engine: str | None) -> None:
-    """Keep MPI's other ranks here, before they look at data that only the first needs to have."""
-    if engine == "mpi":
-        _module_of(engine).meet()
+def meet(cluster: str | None) -> None:
+    """Keep MPI's other ranks here, before they look at data that only rank 0 needs to have."""
+    if cluster == "mpi":
+        _module_of(cluster).meet()
 
 
-def _module_of(engine: str) -> ModuleType:
-    if not isinstance(engine, str) or engine not in _NEEDS:
-        raise ValueError(f'`cluster` must be "ray", "mpi" or None, not {engine!r}.')
-    if importlib.util.find_spec(_NEEDS[engine]) is None:
+def _module_of(cluster: str) -> ModuleType:
+    if not isinstance(cluster, str) or cluster not in _PACKAGES:
+        raise ValueError(f'`cluster` must be "ray", "mpi" or None, not {cluster!r}.')
+    if importlib.util.find_spec(_PACKAGES[cluster]) is None:
         raise ImportError(
-            f'cluster="{engine}" needs {_NEEDS[engine]}, on every host: '
-            f'`pip install "manyfit[{engine}]"`.'
+            f'cluster="{cluster}" needs {_PACKAGES[cluster]}, on every host: '
+            f'`pip install "manyfit[{cluster}]"`.'
         )
-    return importlib.import_module(f"{__name__}.{engine}")
+    return importlib.import_module(f"{__name__}.{cluster}")

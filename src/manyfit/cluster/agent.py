@@ -1,4 +1,4 @@
-"""Works for the caller on one host: starts its workers, and keeps what they have in common."""
+"""The agent serves the caller on one host: it starts workers, and keeps what they share."""
 
 from __future__ import annotations
 
@@ -14,30 +14,30 @@ from manyfit.cluster.worker_relay import WorkerRelay
 from manyfit.workers.messages import Setup
 
 
-def serve(wire: Transport) -> None:
-    """Until the caller closes the line or is lost. No worker and no file outlasts that."""
-    line = HostChannel(wire)
+def serve(transport: Transport) -> None:
+    """Serve until the caller closes the channel or is lost, then remove all workers and files."""
+    channel = HostChannel(transport)
     try:
-        _Agent(line).run()
+        _Agent(channel).run()
     finally:
-        line.close()
+        channel.close()
 
 
 class _Agent:
-    """One thread reads the letters, and waits for no worker."""
+    """Handles the caller's messages on one thread, which never waits for a worker."""
 
-    def __init__(self, line: HostChannel) -> None:
-        self._line = line
-        self._store = ReplicaStore()
-        self._tunnel = AgentTunnel(line.post)
-        self._surroundings = WorkerEnvironment(self._tunnel.variables)
+    def __init__(self, channel: HostChannel) -> None:
+        self._channel = channel
+        self._replicas = ReplicaStore()
+        self._tunnel = AgentTunnel(channel.post)
+        self._environment = WorkerEnvironment(self._tunnel.variables)
         self._relays: dict[int, WorkerRelay] = {}
 
     def run(self) -> None:
         try:
             with suppress(EOFError):
-                for letter in self._line:
-                    self._obey(letter)
+                for message in self._channel:
+                    self._handle(message)
         finally:
             for relay in self._relays.values():
                 relay.kill()
@@ -45,49 +45,49 @@ class _Agent:
             for relay in self._relays.values():
                 relay.thread.join()
             self._tunnel.close()
-            self._surroundings.close()
+            self._environment.close()
 
-    def _obey(self, letter: object) -> None:
-        match letter:
-            case messages.Mail():
-                self._deliver(letter)
-            case messages.Block():
-                self._store.write(letter)
-            case messages.Drop(segment):
-                self._store.drop(segment)
+    def _handle(self, message: object) -> None:
+        match message:
+            case messages.WorkerMessage():
+                self._deliver(message)
+            case messages.WriteBlock():
+                self._replicas.write(message)
+            case messages.DropSegment(segment):
+                self._replicas.drop(segment)
             case messages.TunnelData():
-                self._tunnel.deliver(letter)
-            case messages.Launch(worker, placement, heritage):
+                self._tunnel.deliver(message)
+            case messages.LaunchWorker(worker, placement, inheritance):
                 self._relays = {n: r for n, r in self._relays.items() if r.thread.is_alive()}
-                inheritance = self._surroundings.localize(heritage)
+                localized = self._environment.localize(inheritance)
                 self._relays[worker] = WorkerRelay(
-                    worker, placement, inheritance, self._line, self._surroundings
+                    worker, placement, localized, self._channel, self._environment
                 )
-            case messages.Kill(worker) if worker in self._relays:
+            case messages.KillWorker(worker) if worker in self._relays:
                 self._relays[worker].kill()
-            case messages.Finish(worker, grace):
+            case messages.FinishWorker(worker, grace):
                 self._relays[worker].finish(grace)
-            case messages.Question():
-                self._line.post(_answer(letter))
+            case messages.HostRequest():
+                self._channel.post(_reply_to(message))
 
-    def _deliver(self, mail: messages.Mail) -> None:
-        relay, detail = self._relays[mail.worker], mail.detail
-        if isinstance(detail, messages.Heritage):
-            detail = self._surroundings.localize(detail)
+    def _deliver(self, message: messages.WorkerMessage) -> None:
+        relay, detail = self._relays[message.worker], message.detail
+        if isinstance(detail, messages.InheritanceWithModules):
+            detail = self._environment.localize(detail)
         elif isinstance(detail, Setup):
             detail = detail._replace(inheritance=relay.inheritance)
         try:
-            relay.send(mail._replace(detail=detail).message(self._store.named))
+            relay.send(message._replace(detail=detail).unwrap(self._replicas.named))
         except MemoryError as error:
-            self._line.post(messages.Refusal(mail.worker, error))
+            self._channel.post(messages.WorkerError(message.worker, error))
 
 
-def _answer(question: messages.Question) -> messages.Answer:
+def _reply_to(request: messages.HostRequest) -> messages.HostReply:
     value = failure = None
-    with warnings.catch_warnings(record=True) as given:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            value = question.ask()
+            value = request.function()
         except Exception as error:
             failure = (ValueError if isinstance(error, ValueError) else RuntimeError)(str(error))
-    return messages.Answer(question.number, value, failure, [str(w.message) for w in given])
+    return messages.HostReply(request.number, value, failure, [str(w.message) for w in caught])

@@ -1,4 +1,4 @@
-"""Objects of any size, in order, over an engine that carries packets of bytes."""
+"""Carries objects of any size, in order, over a transport that takes packets of bytes."""
 
 from __future__ import annotations
 
@@ -11,72 +11,72 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 #: Far below MPI's 2 GiB, and small enough for any Ray's object store.
-PACKET = 4 * 2**20
+PACKET_BYTES = 4 * 2**20
 
 
 class Transport(Protocol):
-    """Either end. One thread sends, and another receives. Both raise `EOFError` after a loss."""
+    """One end of a route for packets. One thread sends, another receives; a loss is `EOFError`."""
 
     def send(self, packet: bytes) -> None:
-        """Waits while the other end is far behind. An empty packet is the last."""
+        """Send a packet, waiting while the other end is far behind. An empty one is the last."""
 
     def receive(self) -> bytes | bytearray: ...
 
 
 class HostChannel:
-    """Letters that are posted while a packet is on its way share the next one."""
+    """One end of a channel. Messages posted while a packet is on its way share the next one."""
 
-    def __init__(self, wire: Transport) -> None:
-        self._wire = wire
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self._sender = threading.Thread(target=self._send_all, name="manyfit-line", daemon=True)
+        self._sender = threading.Thread(target=self._send_all, name="manyfit-channel", daemon=True)
         self._sender.start()
 
-    def post(self, letter: object) -> None:
-        """It never blocks, so a finalizer may call it. After the end, the letter is dropped."""
+    def post(self, message: object) -> None:
+        """Queue a message, or drop it after the end. This never blocks, so finalizers may call."""
         if self._sender.is_alive():
-            self._outbox.put(letter)
+            self._outbox.put(message)
 
-    def catch_up(self) -> None:
+    def wait_until_sent(self) -> None:
         """Wait until what was posted is on its way, so that a fast sender piles up nothing."""
         reached = threading.Event()
         self.post(reached)
         while self._sender.is_alive() and not reached.wait(0.2):
             pass
 
-    def close(self, patience: float | None = None) -> None:
-        """Send what was posted, and then the end."""
+    def close(self, timeout: float | None = None) -> None:
+        """Send what was posted, and then tell the other end that the channel is closed."""
         self.post(None)
-        self._sender.join(patience)
+        self._sender.join(timeout)
 
     def __iter__(self) -> Iterator[Any]:
-        """The other end's letters, until it closes. Raises `EOFError` if it is lost."""
-        incoming = io.BufferedReader(_Incoming(self._wire))
+        """Yield the other end's messages until it closes. Raise `EOFError` if it is lost."""
+        incoming = io.BufferedReader(_PacketReader(self._transport))
         while incoming.peek(1):
             yield pickle.load(incoming)
 
     def _send_all(self) -> None:
-        outgoing = _Outgoing(self._wire)
-        with suppress(EOFError):  # The reader learns of it too.
+        outgoing = _PacketWriter(self._transport)
+        with suppress(EOFError):  # The receiving thread learns of the loss too.
             try:
-                while (letter := self._outbox.get()) is not None:
-                    if isinstance(letter, threading.Event):
-                        letter.set()
+                while (message := self._outbox.get()) is not None:
+                    if isinstance(message, threading.Event):
+                        message.set()
                     else:
-                        pickle.dump(letter, outgoing, 5)
-                    del letter
+                        pickle.dump(message, outgoing, 5)
+                    del message
                     if self._outbox.empty():
                         outgoing.flush()
                 outgoing.flush()
             finally:
-                self._wire.send(b"")
+                self._transport.send(b"")
 
 
-class _Outgoing:
-    def __init__(self, wire: Transport) -> None:
-        self._wire = wire
+class _PacketWriter:
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
         self._parts: list[memoryview] = []
-        self._room = PACKET
+        self._room = PACKET_BYTES
 
     def write(self, data: Any) -> None:
         rest = pickle.PickleBuffer(data).raw()
@@ -89,13 +89,13 @@ class _Outgoing:
 
     def flush(self) -> None:
         if self._parts:
-            packet, self._parts, self._room = b"".join(self._parts), [], PACKET
-            self._wire.send(packet)
+            packet, self._parts, self._room = b"".join(self._parts), [], PACKET_BYTES
+            self._transport.send(packet)
 
 
-class _Incoming(io.RawIOBase):
-    def __init__(self, wire: Transport) -> None:
-        self._wire = wire
+class _PacketReader(io.RawIOBase):
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
         self._unread = memoryview(b"")
         self._has_ended = False
 
@@ -104,7 +104,7 @@ class _Incoming(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         if not self._unread and not self._has_ended:
-            self._unread = memoryview(self._wire.receive())
+            self._unread = memoryview(self._transport.receive())
             self._has_ended = not self._unread
         count = min(len(buffer), len(self._unread))
         buffer[:count], self._unread = self._unread[:count], self._unread[count:]

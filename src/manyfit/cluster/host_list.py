@@ -18,29 +18,31 @@ _log = logging.getLogger("manyfit")
 
 
 class HostList:
-    """`patience` is the seconds for which it waits for another host, when it has lost the last."""
+    """The hosts of one pool. Having lost the last, it waits `wait_for_host` seconds for another."""
 
-    def __init__(self, release: Callable[[], None] = lambda: None, patience: float = 0) -> None:
-        self._patience = patience
+    def __init__(
+        self, release: Callable[[], None] = lambda: None, wait_for_host: float = 0
+    ) -> None:
+        self._wait_for_host = wait_for_host
+        #: All hosts by name, including the lost ones.
         self.hosts: dict[str, Host] = {}
-        """The lost ones too."""
+        #: Releases the hosts, once the workers are gone. It may be called more than once.
         self.close = release
-        """Gives the hosts back, once the workers are gone. It may be called again."""
         self._placements: list[Placement] = []
         self._on_join: Callable[[Sequence[Placement]], None] = lambda placements: None
-        self._on_loss: Callable[[str, str], None] = lambda host, how: None
+        self._on_loss: Callable[[str, str], None] = lambda host, reason: None
         self._lock = threading.Condition()
 
     @property
     def size(self) -> int:
-        """The workers that the hosts which are left have room for."""
+        """The number of workers that the remaining hosts have room for."""
         return sum(self.hosts[str(p.host)].loss is None for p in self._placements)
 
-    def admit(self, requests: Mapping[Host, ResourceRequest]) -> None:
-        """Their slots come in turns, so that the first few are on different hosts."""
+    def add(self, requests: Mapping[Host, ResourceRequest]) -> None:
+        """Add hosts. Their slots alternate, so that the first few are on different hosts."""
         hosts = sorted(requests, key=lambda host: (isinstance(host, RemoteHost), host.name))
         plans = [_plan(host, requests[host]) for host in hosts]
-        new = [p for turn in itertools.zip_longest(*plans) for p in turn if p is not None]
+        new = [p for row in itertools.zip_longest(*plans) for p in row if p is not None]
         with self._lock:
             self.hosts |= {host.name: host for host in requests}
             self._placements += new
@@ -53,7 +55,7 @@ class HostList:
     def watch(
         self, on_join: Callable[[Sequence[Placement]], None], on_loss: Callable[[str, str], None]
     ) -> None:
-        """Tell of all so far, and from now on from any thread. A loss may be told twice."""
+        """Report all joins and losses, past and future. Any thread may call, and one loss twice."""
         with self._lock:
             self._on_join, self._on_loss = on_join, on_loss
             on_join(self._placements)
@@ -65,14 +67,16 @@ class HostList:
 
     def stop_waiting(self) -> None:
         with self._lock:
-            self._patience = 0
+            self._wait_for_host = 0
             self._lock.notify_all()
 
     def _on_lost(self, host: Host) -> None:
         with self._lock:
-            if self._patience and not self.size:
-                _log.warning("%s Waiting %g s for another to join.", host.loss, self._patience)
-                self._lock.wait_for(lambda: self.size or not self._patience, self._patience)
+            if self._wait_for_host and not self.size:
+                _log.warning("%s Waiting %g s for another to join.", host.loss, self._wait_for_host)
+                self._lock.wait_for(
+                    lambda: self.size or not self._wait_for_host, self._wait_for_host
+                )
             self._report(host)
 
     def _report(self, host: Host) -> None:
@@ -83,11 +87,11 @@ class HostList:
 def _plan(host: Host, request: ResourceRequest) -> list[Placement]:
     try:
         return host.plan(request)
-    except HostLost:  # As at any later moment, that is told, and the others go on.
+    except HostLost:  # The loss is reported like any later one, and the other hosts go on.
         return []
 
 
 def unused_name(name: str, taken: Container[str]) -> str:
-    """Several nodes may run on one machine, and one that was lost may come back."""
+    """Return the name, numbered if it is taken: nodes may share a machine, or come back."""
     names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
     return next(name for name in names if name not in taken)

@@ -1,17 +1,19 @@
 """All that the caller and a host's agent say to each other.
 
-    caller                              agent
-    Question      ------------------>
-                  <------------------   Answer
-    Launch        ------------------>
-    Block, for what the host lacks  ->
-    Mail          <----------------->   Mail: the pool's messages, still closed
-                  <------------------   Output, Files; Refusal, for a message that cannot be given
-    Kill          ------------------>
-                  <------------------   HungUp
-    Finish        ------------------>
-                  <------------------   Buried
-    Drop          ------------------>
+    caller                            agent
+    HostRequest    --------------->
+                   <---------------   HostReply
+    LaunchWorker   --------------->
+    WriteBlock     --------------->   for each block of shared memory that the host lacks
+    WorkerMessage  <-------------->   WorkerMessage
+                   <---------------   WorkerOutput, WorkerError, `folders.FolderChanges`
+                   <---------------   OpenTunnel
+    TunnelData     <-------------->   TunnelData
+    KillWorker     --------------->
+                   <---------------   WorkerDisconnected
+    FinishWorker   --------------->
+                   <---------------   WorkerExited
+    DropSegment    --------------->
 
 `worker` is a number that the caller has chosen.
 """
@@ -32,106 +34,108 @@ if TYPE_CHECKING:
     from manyfit.workers.death import Death
 
 
-class Question(NamedTuple):
-    """A function of manyfit's own, to call there."""
+class HostRequest(NamedTuple):
+    """Asks the agent to call one of manyfit's own functions."""
 
     number: int
-    ask: Callable[[], Any]
+    function: Callable[[], Any]
 
 
-class Answer(NamedTuple):
+class HostReply(NamedTuple):
     number: int
     value: Any
     error: Exception | None
     warnings: Sequence[str]
 
 
-class Source(NamedTuple):
+class ModuleFile(NamedTuple):
     modified: int
     text: bytes
 
 
-class Heritage(NamedTuple):
-    """An inheritance, with the user's modules."""
-
+class InheritanceWithModules(NamedTuple):
     inheritance: Inheritance
     #: By folder of the search path, in order: the files that the host has not been sent yet.
-    sources: Mapping[str, Mapping[str, Source]]
+    modules: Mapping[str, Mapping[str, ModuleFile]]
 
 
-class Launch(NamedTuple):
+class LaunchWorker(NamedTuple):
     worker: int
     placement: Placement
-    heritage: Heritage
+    inheritance: InheritanceWithModules
 
 
-class Block(NamedTuple):
+class WriteBlock(NamedTuple):
     segment: str
     size: int
-    #: The bytes that are sent now, in all.
+    #: The bytes of all the segment's blocks that are being sent now.
     needed: int
     offset: int
     data: bytes
 
 
-class Drop(NamedTuple):
+class DropSegment(NamedTuple):
     segment: str
 
 
-class Mail(NamedTuple):
+class WorkerMessage(NamedTuple):
+    """A message between the pool and a worker, with its payloads still serialized."""
+
     worker: int
     kind: Kind
     detail: Any
-    #: The frames of each parcel, and the ids of its segments.
+    #: The frames of each payload, and the ids of its segments.
     payloads: Sequence[tuple[Sequence[Any], Sequence[str]]]
 
     @classmethod
-    def of(cls, worker: int, message: Message) -> Mail:
+    def wrap(cls, worker: int, message: Message) -> WorkerMessage:
         payloads = [
             ([pickle.PickleBuffer(frame) for frame in p.frames], [s.id for s in p.segments])
             for p in message.payloads
         ]
         return cls(worker, message.kind, message.detail, payloads)
 
-    def message(self, segment_named: Callable[[str], Segment]) -> Message:
+    def unwrap(self, segment_named: Callable[[str], Segment]) -> Message:
         payloads = [Payload(frames, map(segment_named, ids)) for frames, ids in self.payloads]
         return Message(self.kind, payloads, self.detail)
 
 
-class Refusal(NamedTuple):
+class WorkerError(NamedTuple):
+    """Tells that a message could not be passed to the worker, or be read from it."""
+
     worker: int
     error: Exception
 
 
-class Output(NamedTuple):
+class WorkerOutput(NamedTuple):
     worker: int
     stream: str
-    #: None where a task has ended, and with it any unfinished line.
+    #: None where a task has ended, which also ends any unfinished line.
     data: bytes | None
 
 
-class Kill(NamedTuple):
+class KillWorker(NamedTuple):
     worker: int
 
 
-class HungUp(NamedTuple):
+class WorkerDisconnected(NamedTuple):
     worker: int
-    #: How many messages it may have read.
+    #: How many messages the worker may have read.
     delivered: int
 
 
-class Finish(NamedTuple):
+class FinishWorker(NamedTuple):
     worker: int
     grace: float
 
 
-class Buried(NamedTuple):
+class WorkerExited(NamedTuple):
     worker: int
     death: Death
 
 
 class OpenTunnel(NamedTuple):
-    """A worker connects to a loopback port of the caller."""
+    """Tells that a worker wants a connection to a loopback port of the caller."""
 
     connection: int
     port: int
@@ -139,5 +143,5 @@ class OpenTunnel(NamedTuple):
 
 class TunnelData(NamedTuple):
     connection: int
-    #: Empty at the end.
+    #: Empty when the connection has ended.
     data: bytes

@@ -19,9 +19,16 @@ from manyfit.workers.output import Printer
 
 
 class RemoteWorker:
-    """A `Worker`. Its host's thread calls `take` and `lose`."""
+    """A `Worker` on another host, whose `RemoteHost` calls `handle` and `lose`."""
 
-    def __init__(self, number: int, host_name: str, channel: HostChannel, replicator: Replicator, modules: ModuleSender,) -> None:
+    def __init__(
+        self,
+        number: int,
+        host_name: str,
+        channel: HostChannel,
+        replicator: Replicator,
+        modules: ModuleSender,
+    ) -> None:
         self._number, self._host_name = number, host_name
         self._channel, self._replicator, self._modules = channel, replicator, modules
         self.output = Printer()
@@ -30,70 +37,70 @@ class RemoteWorker:
         #: Once this is set, `send` raises `Undelivered`.
         self.is_gone = False
         self._death: Death | None = None
-        self._buried = threading.Event()
+        self._exited = threading.Event()
 
     def send(self, message: Message) -> None:
         for payload in message.payloads:
-            self._replicator.ship(payload.segments, is_wanted=lambda: not self.is_gone)
+            self._replicator.send(payload.segments, is_wanted=lambda: not self.is_gone)
         if self.is_gone:
             raise Undelivered
-        mail = messages.Mail.of(self._number, message)
+        wrapped = messages.WorkerMessage.wrap(self._number, message)
         self._sent += 1
         if isinstance(message.detail, Inheritance):
-            self._modules.post(message.detail, lambda heritage: mail._replace(detail=heritage))
-        elif isinstance(message.detail, Setup):  # Its inheritance went with the launch.
+            self._modules.post(message.detail, lambda portable: wrapped._replace(detail=portable))
+        elif isinstance(message.detail, Setup):  # The inheritance went with the launch.
             bare = message.detail._replace(inheritance=cast("Any", None))
-            self._channel.post(mail._replace(detail=bare))
+            self._channel.post(wrapped._replace(detail=bare))
         else:
-            self._channel.post(mail)
+            self._channel.post(wrapped)
 
     def receive(self) -> Message:
         item = self._inbox.get()
         if isinstance(item, Message):
             return item
         if isinstance(item, MemoryError):
-            self._replicator.start_over()
+            self._replicator.reset()
             raise MemoryError(f"Host {self._host_name} has no room for the data. {item}")
         self._inbox.put(EOFError())
         raise item
 
     def kill(self) -> None:
         self.is_gone = True
-        self._channel.post(messages.Kill(self._number))
+        self._channel.post(messages.KillWorker(self._number))
 
     def finish(self, grace: float) -> Death:
-        self._channel.post(messages.Finish(self._number, grace))
-        self._buried.wait()
+        self._channel.post(messages.FinishWorker(self._number, grace))
+        self._exited.wait()
         assert self._death is not None
         return self._death
 
-    def take(self, letter: object) -> None:
-        match letter:
-            case messages.Mail():
+    def handle(self, message: object) -> None:
+        match message:
+            case messages.WorkerMessage():
                 try:
-                    self._inbox.put(letter.message(Segment.named))
+                    self._inbox.put(message.unwrap(Segment.named))
                 except KeyError:
                     self._inbox.put(RuntimeError(_DROPPED))
-            case messages.Output(_, _, None):
+            case messages.WorkerOutput(_, _, None):
                 self.output.finish_lines()
-            case messages.Output(_, stream, bytes(data)):
+            case messages.WorkerOutput(_, stream, bytes(data)):
                 self.output.feed(stream, data)
-            case messages.Refusal(_, error):
+            case messages.WorkerError(_, error):
                 self._inbox.put(error)
-            case messages.HungUp(_, delivered):
+            case messages.WorkerDisconnected(_, delivered):
                 self.is_gone = True
                 self._inbox.put(Undelivered() if delivered < self._sent else EOFError())
-            case messages.Buried(_, death):
+            case messages.WorkerExited(_, death):
                 self._death = death
-                self._buried.set()
+                self._exited.set()
 
-    def lose(self, how: str) -> None:
-        """Nobody can tell what the worker had read, so all that was sent counts as begun."""
+    def lose(self, reason: str) -> None:
+        """End the worker with its host. Any task that was sent to it counts as begun."""
         self.is_gone = True
         self._inbox.put(EOFError())
         self.output.finish_lines()
-        self._death = Death(Exit(1), "", how)
-        self._buried.set()
+        self._death = Death(Exit(1), "", reason)
+        self._exited.set()
 
 
 _DROPPED = (

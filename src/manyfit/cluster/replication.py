@@ -1,6 +1,6 @@
-"""Shared memory on other hosts: each has one copy, of the blocks that its workers were given.
+"""Replicates shared memory: each host has one copy of the blocks that its workers were given.
 
-Nothing tells us that the caller has written to a shared array. So whenever one is packed again,
+Nothing reports that the caller has written to a shared array. So whenever one is serialized again,
 its blocks are hashed, and those that differ from the host's are sent again.
 """
 
@@ -14,73 +14,77 @@ from typing import Any
 
 import numpy as np
 
-from manyfit.cluster.host_channel import PACKET, HostChannel
-from manyfit.cluster.messages import Block, Drop
+from manyfit.cluster.host_channel import PACKET_BYTES, HostChannel
+from manyfit.cluster.messages import DropSegment, WriteBlock
 from manyfit.data import Segment
 from manyfit.data.allocation import replicate
 from manyfit.data.segments import BLOCK
 
-#: For each block, its stamp and its hash at that time. One look serves all hosts.
+#: For each block, its stamp and its hash at that time. All hosts share these hashes.
 _hashes: weakref.WeakKeyDictionary[Segment, dict[int, tuple[int, bytes]]]
 _hashes = weakref.WeakKeyDictionary()
 _hashing = threading.Lock()
 
 
-class _Copy:
-    """What a host has of a segment."""
+class _Replica:
+    """The caller's record of what a host has of one segment."""
 
-    def __init__(self, segment: Segment, line: HostChannel) -> None:
+    def __init__(self, segment: Segment, channel: HostChannel) -> None:
         self.stamps = np.zeros_like(segment.stamps)
         self.hashes: dict[int, bytes] = {}
-        self.drop = weakref.finalize(segment, line.post, Drop(segment.id))
+        self.drop = weakref.finalize(segment, channel.post, DropSegment(segment.id))
         self.drop.atexit = False
 
 
 class Replicator:
-    """The caller's side, for one host."""
+    """Sends segments from the caller to one host."""
 
-    def __init__(self, line: HostChannel) -> None:
-        self._line = line
-        self._copies: weakref.WeakKeyDictionary[Segment, _Copy] = weakref.WeakKeyDictionary()
+    def __init__(self, channel: HostChannel) -> None:
+        self._channel = channel
+        self._replicas: weakref.WeakKeyDictionary[Segment, _Replica] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
 
-    def ship(self, segments: Iterable[Segment], is_wanted: Callable[[], bool]) -> None:
+    def send(self, segments: Iterable[Segment], is_wanted: Callable[[], bool]) -> None:
         """Bring the host up to date, ahead of whatever is posted next."""
         for segment in segments:
             with self._lock:
-                if segment not in self._copies:
-                    self._copies[segment] = _Copy(segment, self._line)
-                self._update(self._copies[segment], segment, is_wanted)
+                if segment not in self._replicas:
+                    self._replicas[segment] = _Replica(segment, self._channel)
+                self._update(self._replicas[segment], segment, is_wanted)
 
-    def start_over(self) -> None:
-        """The host could not keep something. Let it free all, and get anew what is needed next."""
+    def reset(self) -> None:
+        """Have a host that ran out of room free all segments. They are sent again when needed."""
         with self._lock:
-            while self._copies:
-                self._copies.popitem()[1].drop()
+            while self._replicas:
+                self._replicas.popitem()[1].drop()
 
     def close(self) -> None:
-        for copy in list(self._copies.values()):
-            copy.drop.detach()
+        for replica in list(self._replicas.values()):
+            replica.drop.detach()
 
-    def _update(self, copy: _Copy, segment: Segment, is_wanted: Callable[[], bool]) -> None:
+    def _update(self, replica: _Replica, segment: Segment, is_wanted: Callable[[], bool]) -> None:
         stamps = segment.stamps.copy()
-        due = np.flatnonzero(stamps != copy.stamps if segment.may_change else copy.stamps == 0)
+        due = np.flatnonzero(
+            stamps != replica.stamps if segment.may_change else replica.stamps == 0
+        )
         if not len(due):
             return
         view, needed = segment.peek(), min(len(due) * BLOCK, segment.size)
         for count, block in enumerate(due.tolist(), 1):
             if not is_wanted():
                 return
-            stamp, there = int(stamps[block]) or -1, copy.hashes.get(block)
+            stamp, remote_hash = int(stamps[block]) or -1, replica.hashes.get(block)
             content = view[block * BLOCK : (block + 1) * BLOCK]
-            if there is None or there != _current_hash(segment, block, stamp, content):
+            if remote_hash is None or remote_hash != _current_hash(segment, block, stamp, content):
                 data = content.tobytes()
-                if segment.may_change:  # Of what is sent, whatever the caller writes meanwhile.
-                    copy.hashes[block] = _hash(data)
-                self._line.post(Block(segment.id, segment.size, needed, block * BLOCK, data))
-                if count % (PACKET // BLOCK) == 0:
-                    self._line.catch_up()
-            copy.stamps[block] = stamp
+                if segment.may_change:  # Hash the copy, since the caller may write meanwhile.
+                    replica.hashes[block] = _hash(data)
+                self._channel.post(
+                    WriteBlock(segment.id, segment.size, needed, block * BLOCK, data)
+                )
+                if count % (PACKET_BYTES // BLOCK) == 0:
+                    self._channel.wait_until_sent()
+            replica.stamps[block] = stamp
 
 
 def _current_hash(segment: Segment, block: int, stamp: int, content: Any) -> bytes:
@@ -96,13 +100,13 @@ def _hash(data: Any) -> bytes:
 
 
 class ReplicaStore:
-    """The host's side."""
+    """Keeps the segments that a host has been sent."""
 
     def __init__(self) -> None:
         #: A segment, or why there is no room for it.
         self._segments: dict[str, Segment | str] = {}
 
-    def write(self, block: Block) -> None:
+    def write(self, block: WriteBlock) -> None:
         try:
             if block.segment not in self._segments:
                 self._segments[block.segment] = replicate(block.segment, block.size, block.needed)

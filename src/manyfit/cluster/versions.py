@@ -1,4 +1,4 @@
-"""What must be the same on all hosts, for pickles to open and for trials to be comparable."""
+"""Checks that all hosts have the same versions, so that pickles open and trials compare."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _ANY_PATCH_WILL_DO = ("numpy", "cloudpickle")
 
 
 def installed() -> dict[str, str]:
-    """Plain strings, which any version can read. No framework is imported."""
+    """Return the versions as plain strings, which any host can read. No framework is imported."""
     found = {"Python": "{}.{}".format(*sys.version_info)}
     for package, names in _DISTRIBUTIONS.items():
         for name in names:
@@ -36,7 +36,7 @@ def installed() -> dict[str, str]:
     return found
 
 
-class Versions:
+class VersionCheck:
     """Holds each host to the caller's versions and, where it has none, to the first host's."""
 
     def __init__(self, *, trains: bool) -> None:

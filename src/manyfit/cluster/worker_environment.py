@@ -11,27 +11,27 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from manyfit.cluster.folders import FolderChanges, ScratchFolders
-from manyfit.cluster.messages import Heritage, Source
+from manyfit.cluster.messages import InheritanceWithModules, ModuleFile
 from manyfit.serialization.inheritance import Inheritance
 
-#: A folder for a worker's own files, which goes when the caller leaves the host.
+#: Names a folder for the workers' own files, which is removed when the caller leaves the host.
 SCRATCH_VARIABLE = "MANYFIT_SCRATCH"
-# These describe a host, or a process's place in a job, so the caller's values would be wrong.
-_OF_A_HOST = (
+# These variables describe a host, or a place in a job, so the caller's values would be wrong.
+_HOST_VARIABLES = (
     *("PATH", "HOME", "USER", "LOGNAME", "HOSTNAME", "HOST", "SHELL", "PWD", "OLDPWD", "DISPLAY"),
     *("TMPDIR", "TMP", "TEMP", "USERPROFILE", "SYSTEMROOT", "APPDATA", "LOCALAPPDATA"),
     *("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "VIRTUAL_ENV", "KERAS_HOME"),
     *("CUDA_HOME", "CUDA_PATH", "CUDA_VISIBLE_DEVICES", "TORCHINDUCTOR_CACHE_DIR"),
     *("MANYFIT_CACHE_DIR", "MANYFIT_ADDRESS"),
 )
-_PREFIXES_OF_A_HOST = (
+_HOST_PREFIXES = (
     *("LD_", "DYLD_", "CONDA_", "XDG_", "SSH_", "NVIDIA_", "CUDA_MPS_", "KUBERNETES_"),
     *("RAY_", "SLURM", "OMPI_", "PMI_", "PMIX_", "HYDRA_", "HYDI_", "MPI_", "MPIR_"),
 )
 
 
 class WorkerEnvironment:
-    """Where the host has the caller's very files, workers use those. Else they get stand-ins."""
+    """Adapts an inheritance to this host, with scratch folders for the files that it lacks."""
 
     def __init__(self, variables: Mapping[str, str]) -> None:
         self._scratch = Path(tempfile.mkdtemp(prefix="manyfit-"))
@@ -39,33 +39,34 @@ class WorkerEnvironment:
         self._mirrors: dict[str, Path] = {}
         self._differing: set[str] = set()
         self._directories = ScratchFolders(self._scratch)
-        self._looking = threading.Lock()
+        self._lock = threading.Lock()
 
-    def localize(self, heritage: Heritage) -> Inheritance:
-        given = heritage.inheritance
-        users = [self._unpack(root, files) for root, files in heritage.sources.items()]
-        others = [entry for entry in given.search_path if os.path.exists(entry)]
-        callers = {
+    def localize(self, sent: InheritanceWithModules) -> Inheritance:
+        given = sent.inheritance
+        user_paths = [self._install_modules(root, files) for root, files in sent.modules.items()]
+        other_paths = [entry for entry in given.search_path if os.path.exists(entry)]
+        inherited = {
             name: value
             for name, value in given.variables.items()
-            if name not in _OF_A_HOST and not name.startswith(_PREFIXES_OF_A_HOST)
+            if name not in _HOST_VARIABLES and not name.startswith(_HOST_PREFIXES)
         }
         return given.relocated(
             self._directory_for(given.directory),
-            {**os.environ, **callers, **self._variables},
-            list(dict.fromkeys([*users, *sys.path, *others])),
+            {**os.environ, **inherited, **self._variables},
+            list(dict.fromkeys([*user_paths, *sys.path, *other_paths])),
         )
 
-    def send_back(self, post: Callable[[FolderChanges], None]) -> None:
-        """What was written to the stand-ins for working directories."""
-        with self._looking:
+    def send_files(self, post: Callable[[FolderChanges], None]) -> None:
+        """Post the files that were written to the scratch folders for working directories."""
+        with self._lock:
             for changes in self._directories.changes():
                 post(changes)
 
     def close(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def _unpack(self, root: str, files: Mapping[str, Source]) -> str:
+    def _install_modules(self, root: str, files: Mapping[str, ModuleFile]) -> str:
+        """Store a folder's modules, and return where to import them from: `root` if it has all."""
         mirror = self._mirrors.setdefault(root, self._scratch / f"modules-{len(self._mirrors)}")
         for name, source in files.items():
             if not _is_here(Path(root, name), source):
@@ -81,11 +82,11 @@ class WorkerEnvironment:
     def _directory_for(self, directory: str | None) -> str | None:
         if directory is None or os.access(directory, os.X_OK):
             return directory
-        with self._looking:
+        with self._lock:
             return str(self._directories.path_for(directory))
 
 
-def _is_here(file: Path, source: Source) -> bool:
+def _is_here(file: Path, source: ModuleFile) -> bool:
     try:
         return file.stat().st_mtime_ns == source.modified and file.read_bytes() == source.text
     except OSError:

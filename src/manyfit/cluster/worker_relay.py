@@ -16,30 +16,30 @@ from manyfit.workers.death import Death
 from manyfit.workers.launch import LocalWorker
 from manyfit.workers.messages import Message, Undelivered
 
-#: A worker that says more than this at once waits for the line, as it would for a pipe.
-_MUCH = 1 << 15
+#: A worker that sends more than this at once waits for the channel, as it would for a pipe.
+_LARGE_MESSAGE_BYTES = 1 << 15
 #: Seconds. A send to a dead worker fails at once, but one to a worker that is stuck never ends.
-_LAST_SEND = 5
+_LAST_SEND_TIMEOUT = 5
 
 
 class WorkerRelay:
-    """One thread owns the worker and sends to it, and another listens. No method blocks."""
+    """Runs one worker for the agent, with a thread for each direction, so no method blocks."""
 
     def __init__(
         self,
         number: int,
         placement: Placement,
         inheritance: Inheritance,
-        line: HostChannel,
-        surroundings: WorkerEnvironment,
+        channel: HostChannel,
+        environment: WorkerEnvironment,
     ) -> None:
         self._number, self._placement, self.inheritance = number, placement, inheritance
-        self._line, self._surroundings = line, surroundings
-        #: Messages, and last the seconds of grace.
+        self._channel, self._environment = channel, environment
+        #: The messages for the worker, and at the end the seconds that it gets to exit.
         self._outbox: queue.SimpleQueue[Message | float] = queue.SimpleQueue()
         self._worker: LocalWorker | None = None
         self._is_killed = False
-        #: Rather too many than too few, since what was not delivered is sent to another worker.
+        #: This count errs on the high side, since an undelivered task goes to another worker.
         self._delivered = 0
         self._sending = threading.Lock()
         self.thread = threading.Thread(target=self._run, name="manyfit-relay", daemon=True)
@@ -57,20 +57,20 @@ class WorkerRelay:
         self._outbox.put(grace)
 
     def feed(self, stream: str, data: bytes) -> None:
-        """The worker's output."""
-        self._post(messages.Output(self._number, stream, data), len(data))
+        """Forward the worker's output, as its `Sink`."""
+        self._post(messages.WorkerOutput(self._number, stream, data), len(data))
 
     def finish_lines(self) -> None:
-        self._line.post(messages.Output(self._number, "", None))
+        self._channel.post(messages.WorkerOutput(self._number, "", None))
 
     def _run(self) -> None:
         try:
             self._worker = worker = LocalWorker(self._placement, self.inheritance, self)
         except Exception as error:
-            self._line.post(messages.HungUp(self._number, 0))
+            self._channel.post(messages.WorkerDisconnected(self._number, 0))
             while isinstance(self._outbox.get(), Message):
                 pass
-            self._line.post(messages.Buried(self._number, Death(Exit(1), repr(error))))
+            self._channel.post(messages.WorkerExited(self._number, Death(Exit(1), repr(error))))
             return
         if self._is_killed:
             worker.kill()
@@ -83,8 +83,8 @@ class WorkerRelay:
             worker.kill()
             listener.join()
         death = worker.finish(max(0, deadline - time.monotonic()))
-        self._surroundings.send_back(self._line.post)
-        self._line.post(messages.Buried(self._number, death))
+        self._environment.send_files(self._channel.post)
+        self._channel.post(messages.WorkerExited(self._number, death))
 
     def _send_all(self, worker: LocalWorker) -> float:
         while isinstance(item := self._outbox.get(), Message):
@@ -101,25 +101,25 @@ class WorkerRelay:
         unread = 0
         try:
             while True:
-                self._pass_on(worker.receive(), worker)
+                self._forward(worker.receive(), worker)
         except EOFError as error:
             unread = isinstance(error, Undelivered)
         except Exception as error:
-            self._line.post(messages.Refusal(self._number, RuntimeError(repr(error))))
-        is_settled = self._sending.acquire(timeout=_LAST_SEND)
+            self._channel.post(messages.WorkerError(self._number, RuntimeError(repr(error))))
+        is_settled = self._sending.acquire(timeout=_LAST_SEND_TIMEOUT)
         delivered = self._delivered - unread
         if is_settled:
             self._sending.release()
-        self._line.post(messages.HungUp(self._number, delivered))
+        self._channel.post(messages.WorkerDisconnected(self._number, delivered))
 
-    def _pass_on(self, message: Message, worker: LocalWorker) -> None:
+    def _forward(self, message: Message, worker: LocalWorker) -> None:
         worker.drain()  # The run may end with this message, and its logs with it.
         if message.kind == "done":
-            self._surroundings.send_back(self._line.post)
+            self._environment.send_files(self._channel.post)
         size = sum(payload.size for payload in message.payloads)
-        self._post(messages.Mail.of(self._number, message), size)
+        self._post(messages.WorkerMessage.wrap(self._number, message), size)
 
-    def _post(self, letter: object, size: int) -> None:
-        self._line.post(letter)
-        if size > _MUCH:
-            self._line.catch_up()
+    def _post(self, message: object, size: int) -> None:
+        self._channel.post(message)
+        if size > _LARGE_MESSAGE_BYTES:
+            self._channel.wait_until_sent()

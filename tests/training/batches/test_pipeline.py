@@ -17,7 +17,7 @@ import pytest
 
 from leaks import eventually, nothing_left_behind
 from manyfit.training.batches.pipeline import PassRequest, Reader, pipelines_for
-from manyfit.training.batches.pipeline.copies import Original
+from manyfit.training.batches.pipeline.dataset_copies import DatasetTemplate
 from manyfit.training.batches.pipeline.indexed import KerasDataset
 from manyfit.training.batches.pipeline.server import Pipeline
 from manyfit.training.batches.pipeline.sources import OneShot, Source
@@ -35,7 +35,7 @@ def batch(number):
 
 
 class Reshuffling:
-    """It shuffles in place, so two passes at a time would lose rows."""
+    """A data set that shuffles in place, so two passes at a time would lose rows."""
 
     def __init__(self):
         self.order, self.made, self.random = list(ALL), 0, random.Random(0)
@@ -103,10 +103,10 @@ def test_readers_that_come_lag_and_go_at_random_get_whole_passes(start, limits, 
     store = pipeline.passes.store
 
     def train(number):
-        luck = random.Random(f"{seed} {number}")
-        reader, pace = Reader(pipeline.client), luck.choice([0, 0.001])
-        read(reader, luck.randrange(1, 30))  # As one that is stopped half-way.
-        for _ in range(luck.randrange(1, 4)):
+        chance = random.Random(f"{seed} {number}")
+        reader, pace = Reader(pipeline.client), chance.choice([0, 0.001])
+        read(reader, chance.randrange(1, 30))  # As one that is stopped half-way.
+        for _ in range(chance.randrange(1, 4)):
             seen = []
             for each in reader.read(PassRequest()):
                 seen += numbers([each])
@@ -129,7 +129,7 @@ def test_a_latecomer_does_not_wait_for_a_reader_that_has_stopped(start):
 
 
 def test_without_room_a_reader_that_has_stopped_is_given_up_and_told(start):
-    pipeline = start(Source(Reshuffling()), dataclasses.replace(NO_DISK, patience=0.2))
+    pipeline = start(Source(Reshuffling()), dataclasses.replace(NO_DISK, stall_timeout=0.2))
     stopped = Reader(pipeline.client).read(PassRequest())
     next(stopped)
     assert sorted(read(Reader(pipeline.client))) == ALL
@@ -195,7 +195,7 @@ def test_a_generator_that_is_too_long_to_keep_is_refused_to_a_latecomer(start):
 
 
 class Counting:
-    """As a `PyDataset`. Each batch tells its number, and the epochs that have ended."""
+    """Acts as a `PyDataset`. Each batch tells its number, and the epochs that have ended."""
 
     def __init__(self, **settings):
         self.ended, self.lock = np.zeros(2**18, "int64"), threading.Lock()
@@ -224,7 +224,7 @@ def test_each_reader_gets_the_epoch_that_it_is_in_itself(start, workers):
 
 
 class Sequence(Counting):
-    """Named as Keras's class. Its batches are views, and it counts them as a seed would."""
+    """Has the name of Keras's class. Its batches are views, and it counts them as a seed would."""
 
     def __getitem__(self, index):
         self.ended[1] += 1
@@ -237,7 +237,7 @@ class Sequence(Counting):
 def test_an_epoch_goes_on_with_the_copy_of_the_last_and_so_augments_afresh():
     source = KerasDataset(Sequence())
     for epoch in range(3):
-        # More than wait as a rule, and like Keras they never ask what follows the last batch.
+        # More passes than idle copies are kept. Like Keras, none asks what follows the last batch.
         requests = [PassRequest(seed=seed, hooks="be" * epoch + "b") for seed in range(6)]
         passes = [source.batches(request) for request in requests]
         for count in range(3 * epoch + 1, 3 * epoch + 4):
@@ -256,12 +256,15 @@ def test_training_and_validation_data_take_turns_at_the_file_that_both_read():
     members = {"__module__": "keras", "__len__": lambda self: 3, "__getitem__": fetch}
     dataset = type("PyDataset", (), members)
     both = {"x": dataset(), "validation_data": dataset()}
-    with pipelines_for(both, None, [{"batch_size": None}], 1) as clients, ThreadPoolExecutor(2) as two:
+    with (
+        pipelines_for(both, None, [{"batch_size": None}], 1) as clients,
+        ThreadPoolExecutor(2) as two,
+    ):
         assert list(two.map(read, map(Reader, clients.values()))) == [[0, 1, 2]] * 2
     assert not any(overlaps)
 
 
-def test_batches_are_shuffled_by_the_seed_and_the_lap_alone(start):
+def test_batches_are_shuffled_by_the_seed_and_the_pass_number_alone(start):
     orders = []
     for _ in range(2):
         reader = Reader(start(KerasDataset(Counting())).client)
@@ -274,8 +277,8 @@ def test_a_copy_has_its_own_state_and_shares_what_cannot_be_copied():
     dataset = Counting(inner=Counting(order=[1, 2]), generator=np.random.default_rng(0))
     dataset.first_row = lambda: dataset.inner.order[0]
     dataset.load = functools.cache(dataset.__getitem__)
-    original = Original(dataset)
-    first, second = original.copy(), original.copy()
+    template = DatasetTemplate(dataset)
+    first, second = template.copy(), template.copy()
     first.inner.order.reverse()
     first.inner.on_epoch_end()
     assert (second.inner.order, second.inner.ended[0]) == ([1, 2], 0)

@@ -1,7 +1,11 @@
-"""Hosts from MPI, where every rank runs the script until it first asks for the cluster.
+"""Takes hosts from MPI, where every rank runs the script until it first asks for the cluster.
 
-There rank 0 becomes the caller, and the first rank of each other host its agent. The rest lend
+There rank 0 becomes the caller, and the first rank of each other host its agent. The rest give up
 their cores and GPUs, and sleep. All but the caller leave the script when the caller ends.
+
+    exchange          sends packets between ranks
+    rank_watchdog     ends the job if a rank leaves the script before all have met
+    watchdog_process  does that while MPI starts
 """
 
 from __future__ import annotations
@@ -14,10 +18,10 @@ import signal
 import socket
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypedDict
 
 from manyfit.cluster import versions
-from manyfit.cluster.allocation import ResourceRequest, Resources, deal, settle
+from manyfit.cluster.allocation import ResourceRequest, Resources, deal, resolve
 from manyfit.cluster.host_list import HostList, unused_name
 from manyfit.cluster.hosts import Host, RemoteHost
 from manyfit.cluster.mpi import rank_watchdog
@@ -29,14 +33,27 @@ from manyfit.system.process import ranks
 from manyfit.system.process.usage import usable_cores
 
 _ADDRESS_VARIABLE = "MANYFIT_ADDRESS"
+#: The variables in which launchers give the number of ranks.
 _SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-_PATIENCE_AT_THE_END = 30.0
+#: Seconds for the other ranks to follow the caller, before the whole job is aborted.
+_EXIT_TIMEOUT = 30.0
 
 _lock = threading.Lock()
 
 
+class _HostDescription(TypedDict):
+    """A plain dict, so that a caller with other versions can read it and say so."""
+
+    name: str
+    address: str
+    cores: int
+    uuids: list[str]
+    unreachable: list[str]
+    versions: dict[str, str]
+
+
 def meet() -> _Job:
-    """It returns in rank 0 alone."""
+    """Wait for all ranks, and return the job in rank 0. The others exit when rank 0 ends."""
     with _lock:
         job = _job()
     if job is None:
@@ -46,9 +63,9 @@ def meet() -> _Job:
 
 def connect(request: ResourceRequest) -> HostList:
     job = meet()
-    known = versions.Versions(trains=request.trials is not None)
+    version_check = versions.VersionCheck(trains=request.trials is not None)
     for name, description in job.descriptions.items():
-        known.check(name, description["versions"])
+        version_check.check(name, description["versions"])
         if unreachable := description["unreachable"]:
             raise RuntimeError(
                 f"On host {name}, the first rank cannot reach the GPUs of the others "
@@ -58,32 +75,36 @@ def connect(request: ResourceRequest) -> HostList:
     owned = {
         name: Resources(host.share.cores, len(host.share.uuids)) for name, host in job.hosts.items()
     }
-    claims = deal(settle(request, owned), owned)
-    roster = HostList()
-    roster.admit({job.hosts[name]: claim.request for name, claim in claims.items()})
-    return roster
+    claims = deal(resolve(request, owned), owned)
+    host_list = HostList()
+    host_list.add({job.hosts[name]: claim.request for name, claim in claims.items()})
+    return host_list
 
 
 class _Job:
-    """The caller's hold on all hosts, which lasts as long as its process, for any pool."""
+    """The hosts of the MPI job, which serve all pools until the caller's process ends."""
 
-    def __init__(self, mpi: Any, world: Any, descriptions: list[dict[str, Any] | None]) -> None:
+    def __init__(self, mpi: Any, world: Any, descriptions: list[_HostDescription | None]) -> None:
         self._world, self._owner = world, os.getpid()
         self._exchange = Exchange(mpi, world)
         self.hosts: dict[str, Host] = {}
-        self.descriptions: dict[str, dict[str, Any]] = {}
-        for rank, told in enumerate(descriptions):
-            if told is None:
+        self.descriptions: dict[str, _HostDescription] = {}
+        for rank, description in enumerate(descriptions):
+            if description is None:
                 continue
-            name = unused_name(told["name"], self.hosts)
-            where = name, told["address"], Share(told["cores"], tuple(told["uuids"]))
-            self.descriptions[name] = told
+            name = unused_name(description["name"], self.hosts)
+            where = (
+                name,
+                description["address"],
+                Share(description["cores"], tuple(description["uuids"])),
+            )
+            self.descriptions[name] = description
             self.hosts[name] = (
-                RemoteHost(*where, self._exchange.wire(rank)) if rank else Host(*where)
+                RemoteHost(*where, self._exchange.transport(rank)) if rank else Host(*where)
             )
         self._has_ended = False
         atexit.register(self._end)
-        # MPI deletes this first, if the script calls `Finalize` itself.
+        # MPI deletes this attribute first, if the script calls `Finalize` itself.
         mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=lambda *_: self._end()), True)
 
     def _end(self) -> None:
@@ -93,13 +114,13 @@ class _Job:
         for host in self.hosts.values():
             host.close()
         self._exchange.close()
-        if not wait_for(self._world.Ibarrier(), _PATIENCE_AT_THE_END):
+        if not wait_for(self._world.Ibarrier(), _EXIT_TIMEOUT):
             abort(self._world, "manyfit: A rank does not end with the caller, so all are ended.\n")
 
 
 @functools.cache
 def _job() -> _Job | None:
-    """None in the other ranks, once the caller has ended."""
+    """Return the job in rank 0. In other ranks, serve until the caller ends, and return None."""
     with rank_watchdog.watching_the_host():
         mpi = _started_mpi()
     world, duplicating = mpi.COMM_WORLD.Idup()
@@ -107,14 +128,14 @@ def _job() -> _Job | None:
     ranks.all_have_met()
     with _ending_all_on_error(world):
         neighbours = world.Split_type(mpi.COMM_TYPE_SHARED, key=world.rank)
-        lent = neighbours.gather((ranks.cores_of_the_job(), [gpu.uuid for gpu in visible_gpus()]))
+        shares = neighbours.gather((ranks.cores_of_the_job(), [gpu.uuid for gpu in visible_gpus()]))
         is_alone = neighbours.size == world.size
-        descriptions = world.gather(lent and _describe(lent, is_alone))
+        descriptions = world.gather(shares and _describe(shares, is_alone))
         if world.rank == 0:
             return _Job(mpi, world, descriptions)
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is the caller's to answer.
-        if lent:
+        if shares:
             _serve(Exchange(mpi, world))
         wait_for(world.Ibarrier())
     return None
@@ -123,7 +144,7 @@ def _job() -> _Job | None:
 def _serve(exchange: Exchange) -> None:
     from manyfit.cluster.agent import serve
 
-    serve(exchange.wire(0))
+    serve(exchange.transport(0))
     exchange.close()
 
 
@@ -150,10 +171,10 @@ def _started_mpi() -> Any:
     return MPI
 
 
-def _describe(lent: list[tuple[set[int], list[str]]], is_alone: bool) -> dict[str, Any]:
-    """In a host's first rank, which takes over what all ranks there have. Any version reads it."""
-    ranks.bind_to(set().union(*(cores for cores, _ in lent)))
-    uuids = list(dict.fromkeys(uuid for _, uuids in lent for uuid in uuids))
+def _describe(shares: list[tuple[set[int], list[str]]], is_alone: bool) -> _HostDescription:
+    """Take over the cores and GPUs of all this host's ranks, and describe the host."""
+    ranks.bind_to(set().union(*(cores for cores, _ in shares)))
+    uuids = list(dict.fromkeys(uuid for _, uuids in shares for uuid in uuids))
     gpus = installed_gpus() if uuids else []
     reachable = {part.uuid for gpu in gpus for part in (gpu, *gpu.instances)}
     return {
@@ -167,7 +188,7 @@ def _describe(lent: list[tuple[set[int], list[str]]], is_alone: bool) -> dict[st
 
 
 def _address() -> str:
-    """What this host's name stands for, unless that is the loopback, as Debian has it."""
+    """Return the address of this host's name, or another where that is the loopback (Debian)."""
     import psutil
 
     up = {name for name, status in psutil.net_if_stats().items() if status.isup}
@@ -186,7 +207,7 @@ def _address() -> str:
 
 @contextlib.contextmanager
 def _ending_all_on_error(world: Any) -> Iterator[None]:
-    """The script might catch it, and leave the other ranks waiting."""
+    """Abort the job on an error, which the script might catch while the other ranks wait."""
     try:
         yield
     except BaseException:

@@ -1,4 +1,4 @@
-"""Packets between ranks. One thread makes all calls, and sleeps where MPI would spin."""
+"""Sends packets between ranks. One thread makes all calls, and sleeps where MPI would spin."""
 
 from __future__ import annotations
 
@@ -11,35 +11,39 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from manyfit.cluster.host_channel import PACKET
+from manyfit.cluster.host_channel import PACKET_BYTES
 from manyfit.system.process import last_words
 
+#: Seconds between polls: short while packets flow, and long enough in silence to cost no CPU.
 _SHORTEST_PAUSE = 0.0001
 _LONGEST_PAUSE = 0.01
-_LONGEST_PAUSE_OF_THE_IDLE = 0.1
-#: A pause is this part of the time that has passed in silence.
-_PART = 0.1
-_MOST_UNREAD = 8 * PACKET
+#: A rank that only waits for the others delays no packet, so it may sleep longer.
+_LONGEST_IDLE_PAUSE = 0.1
+#: A pause is this fraction of the silence so far, which bounds the delay that it adds.
+_PAUSE_FRACTION = 0.1
+#: Beyond this nothing more is received, so that senders wait and memory stays bounded.
+_MAX_UNREAD_BYTES = 8 * PACKET_BYTES
 
 
-def wait_for(request: Any, patience: float = math.inf) -> bool:
+def wait_for(request: Any, timeout: float = math.inf) -> bool:
+    """Sleep until an MPI request is done, and return False if the time is up first."""
     began = time.monotonic()
     while not request.Test():
-        if (waited := time.monotonic() - began) > patience:
+        if (waited := time.monotonic() - began) > timeout:
             return False
-        time.sleep(min(_SHORTEST_PAUSE + _PART * waited, _LONGEST_PAUSE_OF_THE_IDLE))
+        time.sleep(min(_SHORTEST_PAUSE + _PAUSE_FRACTION * waited, _LONGEST_IDLE_PAUSE))
     return True
 
 
-def abort(world: Any, complaint: str | None = None) -> NoReturn:
-    """End all ranks, after printing this or else the error that is being handled."""
-    last_words.deliver(traceback.format_exc() if complaint is None else complaint)
+def abort(world: Any, text: str | None = None) -> NoReturn:
+    """End all ranks, after printing the text or else the error that is being handled."""
+    last_words.deliver(traceback.format_exc() if text is None else text)
     world.Abort(1)
     os._exit(1)
 
 
-class _Wire(NamedTuple):
-    """It never tells of a loss, since the launcher then ends every rank."""
+class _RankTransport(NamedTuple):
+    """A `Transport` that never reports a loss, since the launcher then ends every rank."""
 
     send: Callable[[bytes], None]
     receive: Callable[[], bytearray]
@@ -55,7 +59,7 @@ class Exchange:
         self._thread = threading.Thread(target=self._run, name="manyfit-mpi", daemon=True)
         self._thread.start()
 
-    def wire(self, rank: int) -> Any:
+    def transport(self, rank: int) -> Any:
         inbox = self._inbox_of(rank)
 
         def send(packet: bytes) -> None:
@@ -68,7 +72,7 @@ class Exchange:
             self._count(-len(packet))
             return packet
 
-        return _Wire(send, receive)
+        return _RankTransport(send, receive)
 
     def close(self) -> None:
         self._outbox.put(None)
@@ -90,20 +94,22 @@ class Exchange:
                 sent.set()
             if is_busy := self._receive() or bool(done):
                 last_busy = time.monotonic()
-            pause = min(_SHORTEST_PAUSE + _PART * (time.monotonic() - last_busy), _LONGEST_PAUSE)
+            pause = min(
+                _SHORTEST_PAUSE + _PAUSE_FRACTION * (time.monotonic() - last_busy), _LONGEST_PAUSE
+            )
             try:
-                order = self._outbox.get(timeout=0 if is_busy else pause)
+                outgoing = self._outbox.get(timeout=0 if is_busy else pause)
             except queue.Empty:
                 continue
-            if order is None:
+            if outgoing is None:
                 return
-            rank, packet, sent = order
+            rank, packet, sent = outgoing
             sending[sent] = self._world.Isend(packet, rank), packet
             last_busy = time.monotonic()
 
     def _receive(self) -> bool:
         status = self._mpi.Status()
-        if self._unread > _MOST_UNREAD or not (message := self._world.Improbe(status=status)):
+        if self._unread > _MAX_UNREAD_BYTES or not (message := self._world.Improbe(status=status)):
             return False
         packet = bytearray(status.Get_count())
         message.Recv(packet)

@@ -16,8 +16,9 @@ from manyfit.cluster.mpi import watchdog_process
 from manyfit.cluster.mpi.exchange import abort, wait_for
 from manyfit.system.process import ranks
 
-_SECONDS_BETWEEN_LOOKS = 0.5
-_COMPLAINT = (
+#: Rare enough that ranks can wait for hours at no cost.
+_POLL_SECONDS = 0.5
+_RANK_HAS_LEFT = (
     'manyfit: {} has left the script before its first cluster="mpi", so all ranks end. '
     "Every rank must get to that call; only rank 0 returns from it.\n"
 )
@@ -25,24 +26,26 @@ _COMPLAINT = (
 
 @contextlib.contextmanager
 def watching_the_host() -> Iterator[None]:
-    """While MPI starts and waits for all ranks. Only their processes tell of them then."""
+    """Watch the processes of this host's ranks while MPI starts, when nothing else shows them."""
     started = os.environ.get("MPI_LOCALNRANKS", "1")
     if started == "1" or "mpi4py.MPI" in sys.modules:
         yield
         return
-    arguments = str(os.getpid()), started, _COMPLAINT.format("A rank")
+    arguments = str(os.getpid()), started, _RANK_HAS_LEFT.format("A rank")
     with subprocess.Popen(
         [sys.executable, watchdog_process.__file__, *arguments], stdin=subprocess.PIPE
-    ) as watcher:
+    ) as watchdog:
         try:
             yield
         finally:
-            watcher.kill()
+            watchdog.kill()
 
 
 def wait_for_all(mpi: Any, request: Any) -> None:
-    """Once MPI runs. A rank that leaves then stays in `MPI_Finalize`, but has said so."""
-    while not wait_for(request, _SECONDS_BETWEEN_LOOKS):
+    """Wait for all ranks, and abort if one has published that it left for `MPI_Finalize`."""
+    while not wait_for(request, _POLL_SECONDS):
         if ranks.is_of_hydra():
             with contextlib.suppress(mpi.Exception):
-                abort(mpi.COMM_WORLD, _COMPLAINT.format(f"Rank {mpi.Lookup_name(ranks.FAREWELL)}"))
+                abort(
+                    mpi.COMM_WORLD, _RANK_HAS_LEFT.format(f"Rank {mpi.Lookup_name(ranks.FAREWELL)}")
+                )

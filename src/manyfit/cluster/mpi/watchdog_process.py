@@ -10,13 +10,14 @@ import select
 import sys
 import time
 
-_SECONDS_BETWEEN_LOOKS = 0.5
-#: The launcher may still be starting ranks, but then their number grows.
-_PATIENCE_WITH_THE_LAUNCHER = 3.0
+#: Longer than MPI usually takes to start, so that most watchdogs end before their first check.
+_POLL_SECONDS = 0.5
+#: Seconds for which a rank may be missing. While the launcher starts ranks, their number grows.
+_LAUNCH_TIMEOUT = 3.0
 
 
-def watch(pid: int, started: int, complaint: str) -> None:
-    if _is_dismissed():  # Mostly by now, so the imports are saved.
+def watch(pid: int, started: int, text: str) -> None:
+    if _wait_for_end_of_input():  # MPI has usually started by now, which saves the imports.
         return
     import psutil
 
@@ -31,17 +32,17 @@ def watch(pid: int, started: int, complaint: str) -> None:
         rank = psutil.Process(pid)
         launcher = next(each for each in rank.parents() if each.name() == "hydra_pmi_proxy")
         count, since = started, time.monotonic()
-        while not _is_dismissed():
+        while not _wait_for_end_of_input():
             if (now := sum(map(is_running, launcher.children()))) != count:
                 count, since = now, time.monotonic()
-            elif count < started and time.monotonic() - since > _PATIENCE_WITH_THE_LAUNCHER:
-                last_words.deliver(complaint)
-                rank.kill()  # That, the launcher does see.
+            elif count < started and time.monotonic() - since > _LAUNCH_TIMEOUT:
+                last_words.deliver(text)
+                rank.kill()  # The launcher does notice a rank that is killed.
                 return
 
 
-def _is_dismissed() -> bool:
-    return bool(select.select([sys.stdin], [], [], _SECONDS_BETWEEN_LOOKS)[0])
+def _wait_for_end_of_input() -> bool:
+    return bool(select.select([sys.stdin], [], [], _POLL_SECONDS)[0])
 
 
 if __name__ == "__main__":

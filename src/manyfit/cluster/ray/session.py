@@ -15,11 +15,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-_SECONDS_TO_CONNECT = 5.0
+from manyfit.cluster.ray.patches import MULTI_NODE, UV_RUNTIME_ENV
+from manyfit.system.patching import Patch
+
+#: Seconds. A head on the cluster's own network answers far sooner.
+_CONNECT_TIMEOUT = 5.0
 # HTTP/2's preface with no settings. A server of it, as Ray's head is, answers with its own.
-_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"
-_SETTINGS = b"\4"
-# Only the agents' packets pass through it, and a local Ray has no use even for those.
+_HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"
+_SETTINGS_FRAME = b"\4"
+# Only the agents' packets pass through the store, and a local Ray has no use even for those.
 _OBJECT_STORE_BYTES = 128 * 2**20
 _QUIETLY: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 
@@ -27,7 +31,7 @@ _lock = threading.Lock()
 
 
 def session() -> Any:
-    """The module `ray`, connected until the process ends."""
+    """Return the module `ray`, connected until the process ends."""
     import ray
 
     with _lock:
@@ -48,9 +52,9 @@ def session() -> Any:
 
 def _join(ray: Any, address: str) -> None:
     try:
-        # As Ray reads it: "auto" may be a cluster that is gone, and "localhost" another address.
-        _knock(ray._private.services.canonicalize_bootstrap_address(address))
-        with _constants(ray):
+        # Ray resolves the address: "auto" may be a dead cluster, and "localhost" another address.
+        _check_reachable(ray._private.services.canonicalize_bootstrap_address(address))
+        with _turned_off(UV_RUNTIME_ENV):
             ray.init(address=address, **_QUIETLY)
     except (OSError, ValueError) as error:
         raise ConnectionError(
@@ -59,20 +63,20 @@ def _join(ray: Any, address: str) -> None:
         ) from None
 
 
-def _knock(address: str) -> None:
-    """Ray itself would keep trying for many minutes."""
+def _check_reachable(address: str) -> None:
+    """Raise soon if no Ray listens at the address. Ray itself would keep trying for minutes."""
     host, _, port = address.rpartition(":")
-    with socket.create_connection((host.strip("[]"), int(port)), _SECONDS_TO_CONNECT) as link:
+    with socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT) as link:
         if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
             return
-        link.sendall(_GREETING)
+        link.sendall(_HTTP2_PREFACE)
         with link.makefile("rb") as answer:
-            if answer.read(4)[3:] != _SETTINGS:
+            if answer.read(4)[3:] != _SETTINGS_FRAME:
                 raise ConnectionError("something else listens there, perhaps the dashboard")
 
 
 def _start_own(ray: Any) -> None:
-    """On the loopback address, with a secret, and without a word to anyone."""
+    """Start a Ray that listens on the loopback, needs a secret, and contacts nobody."""
     # Whatever its settings say, Ray asks the clouds' metadata addresses who it is, unless it finds
     # this file in its home folder.
     home = Path(tempfile.mkdtemp(prefix="manyfit-ray-"))
@@ -85,9 +89,9 @@ def _start_own(ray: Any) -> None:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps to the loopback.
     }
     if "RAY_AUTH_MODE" not in os.environ:
-        # They stay, since this process shows the secret whenever it connects.
+        # These variables stay set, since this process shows the secret whenever it connects.
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(32).hex())
-    with _variables(for_ray), _constants(ray, ENABLE_RAY_CLUSTER=False):
+    with _variables(for_ray), _turned_off(UV_RUNTIME_ENV, MULTI_NODE):
         ray._config.initialize("")  # Ray has read its variables when it was imported.
         ray.init(
             address="local",
@@ -99,16 +103,12 @@ def _start_own(ray: Any) -> None:
 
 
 @contextlib.contextmanager
-def _constants(ray: Any, **values: bool) -> Iterator[None]:
-    # Under `uv run`, Ray would send the whole working directory, and install it all again.
-    values["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = False
-    constants = vars(ray._private.ray_constants)
-    before = {name: constants[name] for name in values if name in constants}
-    constants.update(values)
-    try:
+def _turned_off(*constants: Patch) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for constant in constants:
+            with contextlib.suppress(AttributeError):  # A later Ray may have dropped it.
+                stack.enter_context(constant.applied(lambda _: False))
         yield
-    finally:
-        constants.update(before)
 
 
 @contextlib.contextmanager

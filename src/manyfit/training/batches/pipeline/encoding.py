@@ -1,4 +1,4 @@
-"""A batch as bytes: NumPy's arrays, so that no worker imports a framework only to read them."""
+"""Encodes a batch as NumPy arrays, so that no worker imports a framework only to read it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ END_OF_PASS = pickle.dumps(None)
 
 
 def encode(batch: Any) -> bytes:
-    """A copy, so the data set is free to fill the same arrays again."""
+    """Return a batch as bytes. They are a copy, so the data set may fill its arrays again."""
     is_packed = isinstance(batch, tuple | list)
     if batch is None or (is_packed and not 1 <= len(batch) <= 3):
         got = "None" if batch is None else f"{len(batch)} items"
@@ -24,7 +24,7 @@ def encode(batch: Any) -> bytes:
             f"A data set must give batches of (x,), (x, y) or (x, y, sample_weight), not {got}."
         )
     plain = nest.like(batch, map(_plain, batch)) if is_packed else _plain(batch)
-    return bytes(cloudpickle.dumps(plain, protocol=5))  # It may hold a script's named tuple.
+    return bytes(cloudpickle.dumps(plain, protocol=5))  # For a script's own named tuples.
 
 
 def encode_error(error: BaseException) -> bytes:
@@ -32,7 +32,7 @@ def encode_error(error: BaseException) -> bytes:
 
 
 def decode(message: bytes) -> Any:
-    """The batch, or None at the end of a pass. The data set's error is raised."""
+    """Return the batch in a message, or raise the data set's error."""
     batch = pickle.loads(message)
     if isinstance(batch, Failure):
         raise batch.exception()

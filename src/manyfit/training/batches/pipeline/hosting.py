@@ -1,4 +1,4 @@
-"""Which arguments of `fit` get a pipeline, and in which process it runs."""
+"""Decides which arguments of `fit` get a pipeline, and in which process each one runs."""
 
 from __future__ import annotations
 
@@ -38,13 +38,14 @@ def pipelines_for(
     trials: int,
     steps: Mapping[str, str] = _STEPS,
 ) -> Iterator[dict[str, Any]]:
-    """Yield the data arguments, with a client for each data set. `options` has each point's.
+    """Yield the data arguments, with a `DatasetClient` in place of each data set.
 
-    `steps` names, for each data argument, the option that ends an endless data set.
+    `options` holds the options of each point. `steps` names, for each data argument, the option
+    that ends an endless data set.
     """
     clients = {}
-    # One for both, which may be two parts of one data set, or read from one open file.
-    alone = threading.Lock()
+    # Training and validation data share a lock, since they may read one data set or open file.
+    fetch_lock = threading.Lock()
     with contextlib.ExitStack() as stack:
         for name in steps:
             dataset = arguments.get(name)
@@ -53,7 +54,7 @@ def pipelines_for(
             if kind not in _SOURCES or _reaches(callbacks, dataset):
                 continue
             source = _SOURCES[kind](dataset)
-            source.alone = alone
+            source.fetch_lock = fetch_lock
             _check(name, source, options, steps[name])
             # Forks of the caller would hold the workers' channels open; other children would run
             # its script again.
@@ -79,21 +80,21 @@ def _check(
 
 
 def _run_here(dataset: Any, trials: int, start_method: str | None) -> DatasetClient:
-    """In a process of its own, whose end is the pipeline's."""
+    """Start a pipeline in a helper process, where it runs until that process ends."""
     multiprocessing.set_start_method(start_method, force=True)
     return Pipeline(_SOURCES[kinds.kind_of(dataset)](dataset), trials=trials).client
 
 
 def _reaches(root: object, target: object) -> bool:
-    """Whether a copy of `root` for a worker would have a copy of `target` inside."""
-    search = _Search(target)
+    """Return whether a copy of `root` for a worker would have a copy of `target` inside."""
+    search = _ObjectSearch(target)
     if root is not None:
         with contextlib.suppress(Exception):  # What cannot travel is refused later, by name.
             search.dump(root)
     return search.has_found
 
 
-class _Search(cloudpickle.Pickler):
+class _ObjectSearch(cloudpickle.Pickler):
     def __init__(self, target: object) -> None:
         super().__init__(io.BytesIO())
         self._target, self.has_found = id(target), False

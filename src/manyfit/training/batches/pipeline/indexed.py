@@ -14,15 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from manyfit.training.batches.pipeline.copies import Original
+from manyfit.training.batches.pipeline.dataset_copies import DatasetTemplate
 from manyfit.training.batches.pipeline.encoding import decode, encode
 from manyfit.training.batches.pipeline.messages import BEGIN, END, PassRequest
-from manyfit.training.batches.pipeline.sources import Batches, Source
+from manyfit.training.batches.pipeline.sources import BatchIterator, Source
 from manyfit.training.inspection.state_finder import GENERATORS, StateFinder
 
 _HOOKS = {BEGIN: "on_epoch_begin", END: "on_epoch_end"}
-#: Copies of a `PyDataset` that wait for their next epoch, unless more were at work together.
-_MOST_RESTING = 4
+#: The copies of a `PyDataset` that are kept for their next epoch, unless more were in use at once.
+_MAX_IDLE_COPIES = 4
 
 
 class TorchRows(Source):
@@ -40,26 +40,26 @@ class TorchRows(Source):
             )
         self.length = len(dataset)
 
-    def essence(self, request: PassRequest) -> PassRequest:
-        lap = 0 if request.seed is None else request.lap
-        return PassRequest(request.batch_size, seed=request.seed, lap=lap)
+    def cache_key(self, request: PassRequest) -> PassRequest:
+        number = 0 if request.seed is None else request.lap
+        return PassRequest(request.batch_size, seed=request.seed, lap=number)
 
-    def batches(self, request: PassRequest) -> Batches:
+    def batches(self, request: PassRequest) -> BatchIterator:
         assert self.length is not None
         assert request.batch_size is not None
         collate = sys.modules["torch"].utils.data.default_collate
         order, many = _order(self.length, request), getattr(self.dataset, "__getitems__", None)
         for start in range(0, self.length, request.batch_size):
             rows = order[start : start + request.batch_size]
-            with self.alone:
+            with self.fetch_lock:
                 batch = collate(many(rows) if many else [self.dataset[row] for row in rows])
             yield batch
 
 
 @dataclass(eq=False)
-class _Copy:
+class _DatasetCopy:
     dataset: Any
-    #: Those that were called on it.
+    #: The hooks that have been called on this copy.
     hooks: str = ""
 
 
@@ -80,15 +80,15 @@ class KerasDataset(Source):
         self._workers = max(getattr(dataset, "workers", 1), 1)
         self.has_processes = bool(getattr(dataset, "use_multiprocessing", False))
         self._has_hooks = any(_overrides(dataset, hook) for hook in _HOOKS.values())
-        self._original: Original | None = None
+        self._template: DatasetTemplate | None = None
         self._copies = 0
         #: The globals and the closure variables that making a batch reads. All copies share them.
         self._shared = StateFinder().find("", type(dataset).__getitem__) if self._has_hooks else {}
         self._changed_by_hooks: set[Any] = set()
-        self._resting: list[_Copy] = []
-        self._at_work, self._most_resting = 0, _MOST_RESTING
+        self._idle: list[_DatasetCopy] = []
+        self._in_use, self._max_idle = 0, _MAX_IDLE_COPIES
 
-    def essence(self, request: PassRequest) -> PassRequest:
+    def cache_key(self, request: PassRequest) -> PassRequest:
         shuffles = request.seed is not None and not self.is_infinite
         return PassRequest(
             steps=request.steps if self._has_hooks or self.is_infinite else None,
@@ -97,7 +97,7 @@ class KerasDataset(Source):
             hooks=request.hooks if self._has_hooks else "",
         )
 
-    def batches(self, request: PassRequest) -> Batches:
+    def batches(self, request: PassRequest) -> BatchIterator:
         if not self._has_hooks:
             yield from self._fetch(self.dataset, _indices(self.dataset, request))
             return
@@ -115,40 +115,41 @@ class KerasDataset(Source):
                     yield batch
         yield from held_back
 
-    def _epochs(self, copy: _Copy, request: PassRequest) -> Batches:
-        """Those of one pass: with `steps`, there may be several."""
+    def _epochs(self, copy: _DatasetCopy, request: PassRequest) -> BatchIterator:
+        """Yield the batches of one pass, which with `steps` may span several epochs."""
         indices = _indices(copy.dataset, request)
         for epoch, first in enumerate(indices):
-            with self.alone:
-                self._call(copy, END + BEGIN if epoch else "")
+            with self.fetch_lock:
+                self._call_hooks(copy, END + BEGIN if epoch else "")
             rest = itertools.islice(indices, request.steps - 1 if request.steps else None)
             yield from self._fetch(copy.dataset, itertools.chain([first], rest))
-        with self.alone:
-            self._call(copy, END)
+        with self.fetch_lock:
+            self._call_hooks(copy, END)
 
     @contextlib.contextmanager
-    def _copy_after(self, hooks: str) -> Iterator[_Copy]:
-        with self.alone:
-            if fitting := [copy for copy in self._resting if hooks.startswith(copy.hooks)]:
+    def _copy_after(self, hooks: str) -> Iterator[_DatasetCopy]:
+        """Reserve a copy of the data set on which exactly these hooks have been called."""
+        with self.fetch_lock:
+            if fitting := [copy for copy in self._idle if hooks.startswith(copy.hooks)]:
                 copy = max(fitting, key=lambda copy: len(copy.hooks))
-                self._resting.remove(copy)
+                self._idle.remove(copy)
             else:
-                self._original = self._original or Original(self.dataset)
-                copy = _Copy(self._original.copy())
+                self._template = self._template or DatasetTemplate(self.dataset)
+                copy = _DatasetCopy(self._template.copy())
                 self._copies += 1
-            self._call(copy, hooks[len(copy.hooks) :])
-            self._at_work += 1
-            self._most_resting = max(self._most_resting, self._at_work)
+            self._call_hooks(copy, hooks[len(copy.hooks) :])
+            self._in_use += 1
+            self._max_idle = max(self._max_idle, self._in_use)
         try:
             with contextlib.suppress(GeneratorExit):  # A pass that is left half-way spoils nothing.
                 yield copy
         finally:
-            with self.alone:
-                self._at_work -= 1
-        with self.alone:
-            self._resting = [*self._resting, copy][-self._most_resting :]
+            with self.fetch_lock:
+                self._in_use -= 1
+        with self.fetch_lock:
+            self._idle = [*self._idle, copy][-self._max_idle :]
 
-    def _call(self, copy: _Copy, hooks: str) -> None:
+    def _call_hooks(self, copy: _DatasetCopy, hooks: str) -> None:
         places = [p for p in self._shared.values() if hooks and not isinstance(p.owner, GENERATORS)]
         before = [place.read() for place in places]
         for hook in hooks:
@@ -164,34 +165,37 @@ class KerasDataset(Source):
                 "returns the data set."
             )
 
-    def _fetch(self, dataset: Any, indices: Iterable[int]) -> Batches:
+    def _fetch(self, dataset: Any, indices: Iterable[int]) -> BatchIterator:
         """Yield these batches as Keras packs those of a `PyDataset`: as a tuple or a dict."""
         with contextlib.closing(self._items(dataset, indices)) as items:
             for item in items:
                 packed = (item,) if isinstance(item, np.ndarray) else item
                 yield tuple(packed) if isinstance(packed, list) else packed
 
-    def _items(self, dataset: Any, indices: Iterable[int]) -> Batches:
+    def _items(self, dataset: Any, indices: Iterable[int]) -> BatchIterator:
         if self._workers == 1 and not self.has_processes:
             for index in indices:
-                with self.alone:
+                with self.fetch_lock:
                     batch = dataset[index]
                 yield batch
             return
         executor: Executor
         if self.has_processes:
-            executor, get = ProcessPoolExecutor(self._workers, None, _adopt, (dataset,)), _get
+            executor, get = (
+                ProcessPoolExecutor(self._workers, None, _init_process, (dataset,)),
+                _get_batch,
+            )
         else:
             executor = ThreadPoolExecutor(self._workers, "manyfit-pipeline-batch")
             get = dataset.__getitem__
-        coming: deque[Future[Any]] = deque()
+        pending: deque[Future[Any]] = deque()
         try:
             for index in indices:
-                coming.append(executor.submit(get, index))
-                if len(coming) > max(getattr(dataset, "max_queue_size", 0), self._workers):
-                    yield coming.popleft().result()
-            while coming:
-                yield coming.popleft().result()
+                pending.append(executor.submit(get, index))
+                if len(pending) > max(getattr(dataset, "max_queue_size", 0), self._workers):
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
         finally:
             executor.shutdown(cancel_futures=True)
 
@@ -215,23 +219,23 @@ def _indices(dataset: Any, request: PassRequest) -> Iterator[int]:
 
 
 def _order(length: int, request: PassRequest) -> list[int]:
-    """As for arrays."""
+    """Return the order of a pass, which is computed as for arrays."""
     if request.seed is None:
         return list(range(length))
     return list(np.random.RandomState([request.seed, request.lap]).permutation(length).tolist())
 
 
-#: In a process of a `PyDataset` with `use_multiprocessing`.
-_adopted: Any = None
+#: The data set, in a process that was started for its `use_multiprocessing`.
+_process_dataset: Any = None
 
 
-def _adopt(dataset: Any) -> None:
-    global _adopted
-    _adopted = dataset
-    # Forked, all would augment alike, and the same in every epoch.
+def _init_process(dataset: Any) -> None:
+    global _process_dataset
+    _process_dataset = dataset
+    # Forked processes would all augment alike, and the same in every epoch.
     random.seed()
     np.random.seed()
 
 
-def _get(index: int) -> Any:
-    return _adopted[index]
+def _get_batch(index: int) -> Any:
+    return _process_dataset[index]

@@ -19,20 +19,20 @@ BEGIN, END = "b", "e"
 
 @dataclass(frozen=True)
 class PassRequest:
-    """The pass that a trial needs. Two that are equal can be served by one."""
+    """The pass that a trial needs. One pass can serve equal requests."""
 
-    #: For a data set of single rows.
+    #: The rows in a batch, for a data set of single rows.
     batch_size: int | None = None
     #: The batches in an epoch, where that is not all of them.
     steps: int | None = None
-    #: With `lap`, it decides the order. None does not shuffle.
+    #: The seed and `lap` decide the order. None does not shuffle.
     seed: int | None = None
     lap: int = 0
     #: The hooks that Keras would have called by now, had the trial a data set of its own.
     hooks: str = ""
 
     def may_lead_to(self, other: PassRequest) -> bool:
-        """Whether a trial that asks for this may ask for `other` later."""
+        """Return whether a trial that asks for this pass may ask for `other` later."""
         return (
             (self.batch_size, self.steps, self.seed) == (other.batch_size, other.steps, other.seed)
             and self.lap <= other.lap
@@ -42,8 +42,10 @@ class PassRequest:
 
 @dataclass(frozen=True)
 class Hello:
+    """The first message of a connection, which says what the connection is for."""
+
     reader: str
     #: None for the connection that stays open, and silent, for as long as the trial trains.
     request: PassRequest | None = None
-    #: A look at the first batches, after which the trial may still train on that pass.
+    #: True for a look at the first batches, after which the trial may still train on that pass.
     is_peek: bool = False

@@ -1,4 +1,4 @@
-"""Who reads which pass through a data set, and what is kept for whom.
+"""Decides who reads which pass through a data set, and what is kept for whom.
 
 A trial reads a pass from its first batch to its last, so however the data set shuffles, it gets
 each row once. It joins any pass that it has not read and whose beginning is still kept; otherwise
@@ -8,7 +8,7 @@ When memory is full, in this order:
 
 1. What no training trial will read is dropped.
 2. The rest goes to disk.
-3. What is kept only in case that a trial joins is dropped.
+3. What is kept only in case a trial joins is dropped.
 4. A pass waits for its slowest reader, and gives up on one that has stopped reading.
 """
 
@@ -24,54 +24,54 @@ from dataclasses import dataclass, field
 from manyfit.training.batches.pipeline import encoding
 from manyfit.training.batches.pipeline.messages import Hello, PassRequest
 from manyfit.training.batches.pipeline.sources import Source
-from manyfit.training.batches.pipeline.store import BatchStore, Kept, Limits
+from manyfit.training.batches.pipeline.store import BatchStore, Limits, StoredBatch
 
 #: How many batches a pass is ahead of its fastest reader: more where they are small.
-_LEAST_AHEAD, _MOST_AHEAD = 2, 16
-#: Passes that nobody is reading. One that is unfinished holds a thread and the data set's buffers.
-_MOST_IDLE, _MOST_IDLE_UNFINISHED = 256, 4
+_MIN_AHEAD, _MAX_AHEAD = 2, 16
+#: How many passes are kept without a reader. An unfinished one holds a thread and buffers.
+_MAX_IDLE, _MAX_IDLE_UNFINISHED = 256, 4
 #: Workers that start together are ready this many seconds apart, at most.
-_STARTING_TIME = 30.0
+_STARTUP_SECONDS = 30.0
 
 
 @dataclass(eq=False)
-class _Trial:
-    #: Counts, since a trial's new connection may be served before the end of its old one.
+class _ReaderState:
+    #: These are counts, since a trial's new connection may be served before the end of its old one.
     is_training: int = 0
     is_reading: int = 0
-    since: float = field(default_factory=time.monotonic)
+    joined_at: float = field(default_factory=time.monotonic)
     request: PassRequest | None = None
 
 
 @dataclass(eq=False)
 class _Pass:
     request: PassRequest
-    #: Read so many steps at a time, with no end in sight.
+    #: True if the pass has no known end, and is read so many steps at a time.
     is_endless: bool
-    kept: deque[Kept] = field(default_factory=deque)
-    #: The batches that are no longer kept, and those that anyone has asked for.
+    batches: deque[StoredBatch] = field(default_factory=deque)
+    #: How many batches are no longer kept, and how many the fastest reader has asked for.
     dropped: int = 0
     asked: int = 0
-    ahead: int = _LEAST_AHEAD
+    ahead: int = _MIN_AHEAD
     #: The message after the last batch.
-    ending: bytes | None = None
-    seats: list[Cursor] = field(default_factory=list)
-    read_by: set[_Trial] = field(default_factory=set)
+    last_message: bytes | None = None
+    cursors: list[Cursor] = field(default_factory=list)
+    read_by: set[_ReaderState] = field(default_factory=set)
 
     @property
     def made(self) -> int:
-        return self.dropped + len(self.kept)
+        return self.dropped + len(self.batches)
 
 
 @dataclass(eq=False)
 class Cursor:
     """A trial's place in a pass."""
 
-    at: _Pass
+    pass_: _Pass
     position: int = 0
-    moved: float = field(default_factory=time.monotonic)
+    last_read: float = field(default_factory=time.monotonic)
     #: The message for a trial that can read no further.
-    refusal: bytes | None = None
+    error: bytes | None = None
 
 
 class Passes:
@@ -79,15 +79,15 @@ class Passes:
         self._source, self._limits, self._expected = source, limits, trials
         self.store = BatchStore(limits)
         self._changed = threading.Condition()
-        self._trials: defaultdict[str, _Trial] = defaultdict(_Trial)
+        self._trials: defaultdict[str, _ReaderState] = defaultdict(_ReaderState)
         self._passes: list[_Pass] = []
-        #: In the order in which they began. A pass that was dropped stays until its thread ends.
-        self._makers: dict[_Pass, threading.Thread] = {}
+        #: The thread of each pass, the oldest first. A dropped pass stays until its thread ends.
+        self._producers: dict[_Pass, threading.Thread] = {}
         self._is_used_up = self._is_closed = False
 
     @contextlib.contextmanager
     def training(self, reader: str) -> Iterator[None]:
-        """For so long, passes that the trial will come to are kept for it."""
+        """Keep, for the length of the block, the passes that this trial will come to."""
         with self._changed:
             self._trials[reader].is_training += 1
         try:
@@ -99,124 +99,129 @@ class Passes:
 
     @contextlib.contextmanager
     def reading(self, hello: Hello) -> Iterator[Cursor]:
+        """Yield a cursor at the start of a pass that suits the request."""
         assert hello.request is not None
         with self._changed:
             trial = self._trials[hello.reader]
-            trial.request = self._source.essence(hello.request)
-            seat = self._join(trial, trial.request)
+            trial.request = self._source.cache_key(hello.request)
+            cursor = self._join(trial, trial.request)
             if not hello.is_peek:
-                seat.at.read_by.add(trial)
+                cursor.pass_.read_by.add(trial)
                 trial.is_reading += 1
             self._drop_idle()
         try:
-            yield seat
+            yield cursor
         finally:
             with self._changed:
-                if seat in seat.at.seats:
-                    seat.at.seats.remove(seat)
+                if cursor in cursor.pass_.cursors:
+                    cursor.pass_.cursors.remove(cursor)
                 trial.is_reading -= not hello.is_peek
                 self._drop_idle()
 
-    def take(self, seat: Cursor) -> bytes:
-        """The next message for this seat, as soon as there is one."""
-        at = seat.at
+    def take(self, cursor: Cursor) -> bytes:
+        """Return the next message for this cursor, as soon as there is one."""
+        pass_ = cursor.pass_
         with self._changed:
-            at.asked = max(at.asked, seat.position + 1)
+            pass_.asked = max(pass_.asked, cursor.position + 1)
             self._changed.notify_all()
-            self._changed.wait_for(lambda: seat.refusal or seat.position < at.made or at.ending)
-            if seat.refusal or seat.position == at.made:
-                return seat.refusal or at.ending or encoding.END_OF_PASS
-            data = self.store.get(at.kept[seat.position - at.dropped])
-            seat.position, seat.moved = seat.position + 1, time.monotonic()
-            if at.dropped:
-                self._trim(at)
+            self._changed.wait_for(
+                lambda: cursor.error or cursor.position < pass_.made or pass_.last_message
+            )
+            if cursor.error or cursor.position == pass_.made:
+                return cursor.error or pass_.last_message or encoding.END_OF_PASS
+            data = self.store.get(pass_.batches[cursor.position - pass_.dropped])
+            cursor.position, cursor.last_read = cursor.position + 1, time.monotonic()
+            if pass_.dropped:
+                self._trim(pass_)
             self._changed.notify_all()
             return data
 
     def close(self) -> list[threading.Thread]:
-        """Drop everything. Returns the threads, each of which ends when the data set lets it."""
+        """Drop all passes, and return their threads, which end when the data set lets them."""
         with self._changed:
             self._is_closed = True
             for each in list(self._passes):
                 self._drop(each)
-            return list(self._makers.values())
+            return list(self._producers.values())
 
-    def _join(self, trial: _Trial, request: PassRequest) -> Cursor:
+    def _join(self, trial: _ReaderState, request: PassRequest) -> Cursor:
         replays = self._source.runs_once
         for each in self._passes:
             if each.request == request and not each.dropped:
-                has_failed = each.ending not in (None, encoding.END_OF_PASS)
+                has_failed = each.last_message not in (None, encoding.END_OF_PASS)
                 if replays or not (has_failed or trial in each.read_by):
                     break
         else:
             each = _Pass(request, bool(request.steps) and self._source.length is None)
             if self._is_closed or self._is_used_up:
-                return Cursor(each, refusal=_refusal(_ENDED if self._is_closed else _USED_UP))
+                return Cursor(each, error=_error_message(_ENDED if self._is_closed else _USED_UP))
             self._is_used_up = replays
             self._passes.append(each)
-            self._makers[each] = maker = threading.Thread(
-                target=self._make, args=(each,), name="manyfit-pipeline-pass", daemon=True
+            self._producers[each] = producer = threading.Thread(
+                target=self._produce, args=(each,), name="manyfit-pipeline-pass", daemon=True
             )
-            maker.start()
-        each.seats.append(Cursor(each))
-        return each.seats[-1]
+            producer.start()
+        each.cursors.append(Cursor(each))
+        return each.cursors[-1]
 
-    def _make(self, at: _Pass) -> None:
-        ending = None
+    def _produce(self, pass_: _Pass) -> None:
+        last_message = None
         try:
-            with contextlib.closing(self._source.batches(at.request)) as made:
-                while ending is None and self._wait_for_demand(at):
+            with contextlib.closing(self._source.batches(pass_.request)) as made:
+                while last_message is None and self._wait_for_demand(pass_):
                     try:
-                        self._add(at, encoding.encode(next(made)))
+                        self._add(pass_, encoding.encode(next(made)))
                     except StopIteration:
-                        ending = encoding.END_OF_PASS
-        except BaseException as error:  # Even `sys.exit()` must not leave the readers waiting.
-            ending = encoding.encode_error(error)
+                        last_message = encoding.END_OF_PASS
+        except BaseException as raised:  # Even `sys.exit()` must not leave the readers waiting.
+            last_message = encoding.encode_error(raised)
         with self._changed:
-            at.ending = ending
-            del self._makers[at]
+            pass_.last_message = last_message
+            del self._producers[pass_]
             self._changed.notify_all()
 
-    def _add(self, at: _Pass, data: bytes) -> None:
+    def _add(self, pass_: _Pass, data: bytes) -> None:
         with self._changed:
-            if at in self._passes:
-                at.kept.append(self.store.put(data))
-                # Slowly at first, since a peek needs no more.
-                most = min(self._limits.memory // 4 // len(data), at.asked, _MOST_AHEAD)
-                at.ahead = max(most, _LEAST_AHEAD)
+            if pass_ in self._passes:
+                pass_.batches.append(self.store.put(data))
+                # Work ahead slowly at first, since a peek needs no more.
+                most = min(self._limits.memory // 4 // len(data), pass_.asked, _MAX_AHEAD)
+                pass_.ahead = max(most, _MIN_AHEAD)
                 self._changed.notify_all()
 
-    def _wait_for_demand(self, at: _Pass) -> bool:
-        """False if the pass was dropped meanwhile."""
+    def _wait_for_demand(self, pass_: _Pass) -> bool:
+        """Wait until the pass needs another batch. Return False if it was dropped meanwhile."""
         with self._changed:
-            while at in self._passes:
-                line = self._line()
+            while pass_ in self._passes:
+                queue = self._serial_queue()
                 # The next pass cannot start until this one is made, however slowly it is read.
-                is_in_the_way = len(line) > 1 and line[0] is at
-                if is_in_the_way and not at.seats:
-                    self._drop(at)
-                elif at in line[1:] or not (is_in_the_way or at.made < at.asked + at.ahead):
+                blocks_next = len(queue) > 1 and queue[0] is pass_
+                if blocks_next and not pass_.cursors:
+                    self._drop(pass_)
+                elif pass_ in queue[1:] or not (
+                    blocks_next or pass_.made < pass_.asked + pass_.ahead
+                ):
                     self._changed.wait()
                 elif self._make_room():
                     return True
-                elif at.seats:
-                    slowest = min(at.seats, key=lambda seat: seat.position)
-                    if at.made - slowest.position < _LEAST_AHEAD:
+                elif pass_.cursors:
+                    slowest = min(pass_.cursors, key=lambda cursor: cursor.position)
+                    if pass_.made - slowest.position < _MIN_AHEAD:
                         return True
-                    self._wait_for(slowest, holds_up=is_in_the_way or at.asked > at.made)
+                    self._wait_for(slowest, holds_up=blocks_next or pass_.asked > pass_.made)
             return False
 
-    def _line(self) -> list[_Pass]:
-        """The passes that are made one after the other. An endless one would never make way."""
-        return [each for each in self._makers if self._source.is_serial and not each.is_endless]
+    def _serial_queue(self) -> list[_Pass]:
+        """Return the passes that are made one after another. An endless one would block them."""
+        return [each for each in self._producers if self._source.is_serial and not each.is_endless]
 
     def _wait_for(self, slowest: Cursor, *, holds_up: bool) -> None:
-        left = slowest.moved + self._limits.patience - time.monotonic()
+        left = slowest.last_read + self._limits.stall_timeout - time.monotonic()
         if left > 0 or not holds_up:
             self._changed.wait(left if holds_up else None)
         else:
-            slowest.refusal = _refusal(_LEFT_BEHIND.format(self._limits.patience))
-            slowest.at.seats.remove(slowest)
+            slowest.error = _error_message(_LEFT_BEHIND.format(self._limits.stall_timeout))
+            slowest.pass_.cursors.remove(slowest)
 
     def _make_room(self) -> bool:
         if not self.store.is_full:
@@ -230,54 +235,54 @@ class Passes:
                 self.store.spill()
         return not self.store.is_full
 
-    def _is_awaited(self, at: _Pass) -> bool:
-        """Whether a trial is likely to join."""
-        return not at.dropped and (
+    def _is_awaited(self, pass_: _Pass) -> bool:
+        """Return whether a trial is likely to join the pass."""
+        return not pass_.dropped and (
             self._source.runs_once
             or self._more_are_starting()
             or any(
                 trial.is_training
-                and trial not in at.read_by
-                and not (at.is_endless and trial.is_reading)
-                and (trial.request is None or trial.request.may_lead_to(at.request))
+                and trial not in pass_.read_by
+                and not (pass_.is_endless and trial.is_reading)
+                and (trial.request is None or trial.request.may_lead_to(pass_.request))
                 for trial in self._trials.values()
             )
         )
 
     def _more_are_starting(self) -> bool:
         first = next(iter(self._trials.values()))
-        has_just_begun = time.monotonic() < first.since + _STARTING_TIME
+        has_just_begun = time.monotonic() < first.joined_at + _STARTUP_SECONDS
         return has_just_begun and len(self._trials) < self._expected
 
-    def _trim(self, at: _Pass) -> None:
-        """Drop what all its readers have read, after which nobody can join."""
-        if not at.seats:
-            self._drop(at)
+    def _trim(self, pass_: _Pass) -> None:
+        """Drop the batches that all readers of the pass have read. Nobody can join it then."""
+        if not pass_.cursors:
+            self._drop(pass_)
             return
-        for _ in range(min(seat.position for seat in at.seats) - at.dropped):
-            self.store.discard(at.kept.popleft())
-            at.dropped += 1
+        for _ in range(min(cursor.position for cursor in pass_.cursors) - pass_.dropped):
+            self.store.discard(pass_.batches.popleft())
+            pass_.dropped += 1
 
     def _drop_idle(self) -> None:
-        """A whole pass stays while there is room, for the trials that have yet to start."""
-        idle = [each for each in self._passes if not each.seats]
-        unfinished = [each for each in idle if each.ending is None]
-        awaited = list(filter(self._is_awaited, unfinished))[:_MOST_IDLE_UNFINISHED]
+        """Drop passes that nobody reads, except a few for the trials that have yet to start."""
+        idle = [each for each in self._passes if not each.cursors]
+        unfinished = [each for each in idle if each.last_message is None]
+        awaited = list(filter(self._is_awaited, unfinished))[:_MAX_IDLE_UNFINISHED]
         for number, each in enumerate(idle):
-            if each.dropped or (number >= _MOST_IDLE if each.ending else each not in awaited):
+            if each.dropped or (number >= _MAX_IDLE if each.last_message else each not in awaited):
                 self._drop(each)
         self._changed.notify_all()
 
-    def _drop(self, at: _Pass) -> None:
-        self._passes.remove(at)
-        for seat in at.seats:
-            seat.refusal = _refusal(_ENDED)
-        while at.kept:
-            self.store.discard(at.kept.popleft())
+    def _drop(self, pass_: _Pass) -> None:
+        self._passes.remove(pass_)
+        for cursor in pass_.cursors:
+            cursor.error = _error_message(_ENDED)
+        while pass_.batches:
+            self.store.discard(pass_.batches.popleft())
         self._changed.notify_all()
 
 
-def _refusal(text: str) -> bytes:
+def _error_message(text: str) -> bytes:
     return encoding.encode_error(RuntimeError(text))
 
 

@@ -1,4 +1,4 @@
-"""One pass over each kind of data set. Whoever has one has imported its framework."""
+"""Makes one pass over each kind of data set. The user has imported its framework already."""
 
 from __future__ import annotations
 
@@ -13,35 +13,37 @@ import cloudpickle
 
 from manyfit.training.batches.pipeline.messages import END, PassRequest
 
-Batches = Generator[Any, None, None]
+BatchIterator = Generator[Any, None, None]
 
 
 class Source:
+    """A data set as the pipeline sees it. This base class serves any iterable of batches."""
+
     #: The batches in a pass or, with `has_single_rows`, the rows. None if that is not known.
     length: int | None = None
     has_single_rows = False
-    #: Whether a `DataLoader` makes the batches, whose tensors Keras passes on as they are.
+    #: True if a `DataLoader` makes the batches, whose tensors Keras passes on as they are.
     is_torch = False
     is_infinite = False
-    #: Whether it can be read only once, so that every reader gets that one pass.
+    #: True if the data set can be read only once, so that every reader gets that one pass.
     runs_once = False
-    #: Whether two passes at a time might disturb each other, as through a list that each shuffles.
+    #: True if two passes at a time might disturb each other, as through a list that both shuffle.
     is_serial = True
-    #: Whether it starts processes of its own.
+    #: True if the data set starts processes of its own.
     has_processes = False
-    #: Its `element_spec`, pickled: only a worker that runs TensorFlow anyway opens it.
+    #: The pickled `element_spec`, which only a worker that runs TensorFlow anyway unpickles.
     signature: bytes | None = None
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        #: Held to fetch by number, so that code that did not ask for threads runs on one at a time.
-        self.alone = threading.Lock()
+        #: Serializes fetches by number, since the user's code may not be safe for threads.
+        self.fetch_lock = threading.Lock()
 
-    def essence(self, request: PassRequest) -> PassRequest:
-        """The request without all that makes no difference to this data set's batches."""
+    def cache_key(self, request: PassRequest) -> PassRequest:
+        """Return the request without all that makes no difference to this data set's batches."""
         return PassRequest(steps=request.steps if self.length is None else None)
 
-    def batches(self, request: PassRequest) -> Batches:
+    def batches(self, request: PassRequest) -> BatchIterator:
         # Not `yield from`, which would close a generator that is the user's.
         for batch in self.dataset:  # noqa: UP028
             yield batch
@@ -52,7 +54,7 @@ class OneShot(Source):
 
     runs_once = True
 
-    def essence(self, request: PassRequest) -> PassRequest:
+    def cache_key(self, request: PassRequest) -> PassRequest:
         return PassRequest()
 
 
@@ -77,11 +79,11 @@ class TorchLoader(Source):
         self.has_processes = loader.num_workers > 0
         self._counts_epochs = hasattr(loader.sampler, "set_epoch")
 
-    def essence(self, request: PassRequest) -> PassRequest:
-        steps = super().essence(request).steps
+    def cache_key(self, request: PassRequest) -> PassRequest:
+        steps = super().cache_key(request).steps
         return PassRequest(steps=steps, hooks=request.hooks if self._counts_epochs else "")
 
-    def batches(self, request: PassRequest) -> Batches:
+    def batches(self, request: PassRequest) -> BatchIterator:
         loader = self.dataset
         if self._counts_epochs:
             loader.sampler.set_epoch(request.hooks.count(END))
@@ -89,14 +91,14 @@ class TorchLoader(Source):
             loader = copy.copy(loader)
             loader._iterator = None
         if loader.generator is None:
-            # Else it draws from the generator that, with `processes=0`, is the trial's.
+            # Else the loader draws from the generator that, with `processes=0`, is the trial's.
             loader.generator = sys.modules["torch"].Generator()
             loader.generator.seed()
-        # Not for a stream, which may wait for its next row for ever.
+        # A stream is read without the lock, since it may wait for its next row for ever.
         is_by_number = self.length is not None and not self.has_processes
         batches, end = iter(loader), object()
         while True:
-            with self.alone if is_by_number else contextlib.nullcontext():
+            with self.fetch_lock if is_by_number else contextlib.nullcontext():
                 batch = next(batches, end)
             if batch is end:
                 return
@@ -108,10 +110,10 @@ class TorchStream(Source):
 
     has_single_rows = is_torch = True
 
-    def essence(self, request: PassRequest) -> PassRequest:
+    def cache_key(self, request: PassRequest) -> PassRequest:
         return PassRequest(request.batch_size, request.steps)
 
-    def batches(self, request: PassRequest) -> Batches:
+    def batches(self, request: PassRequest) -> BatchIterator:
         torch = sys.modules["torch"]
         yield from torch.utils.data.DataLoader(
             self.dataset, request.batch_size, generator=torch.Generator()

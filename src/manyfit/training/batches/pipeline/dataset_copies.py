@@ -1,4 +1,4 @@
-"""Copies of a data set as it was at first, without a copy of its large arrays for each."""
+"""Copies a data set as it was at first, without duplicating its large arrays for each copy."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from manyfit.data import Handle, handle_of, snapshot_of
 from manyfit.training.spec import kinds
 
 
-class Original:
-    """Like `copy.deepcopy`, except that what cannot be copied, such as an open file, is shared.
+class DatasetTemplate:
+    """Makes deep copies of an object, which share what cannot be copied, such as an open file.
 
     Large arrays are copy-on-write, since `on_epoch_end` may shuffle them in place.
     """
@@ -29,8 +29,8 @@ class Original:
 
     def copy(self) -> Any:
         shared = {
-            key: stand_in.private_view() if isinstance(stand_in, Handle) else stand_in
-            for key, (_, stand_in) in self._shared.items()
+            key: substitute.private_view() if isinstance(substitute, Handle) else substitute
+            for key, (_, substitute) in self._shared.items()
         }
 
         class Unpickler(pickle.Unpickler):
@@ -50,30 +50,30 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, obj: Any) -> int | None:
         if obj is None or type(obj) in (bool, int, float, str, bytes, tuple, list, dict, set):
             return None
-        if self._cells_of_root(obj):
+        if self._cells_holding_root(obj):
             return None
         if id(obj) not in self.shared:
             if isinstance(obj, np.ndarray):
-                stand_in = _stand_in(obj)
+                substitute = _substitute_for(obj)
             else:
-                stand_in = obj if _stays(obj) else None
-            if stand_in is None:
+                substitute = obj if _is_shared(obj) else None
+            if substitute is None:
                 return None
-            self.shared[id(obj)] = obj, stand_in
+            self.shared[id(obj)] = obj, substitute
         return id(obj)
 
     def reducer_override(self, obj: Any) -> Any:
-        """As in `self.pick = lambda i: self.order[i]`, which in a copy has to mean the copy."""
-        if not (cells := self._cells_of_root(obj)):
+        """Rebind a closure over the root, such as `lambda i: self.order[i]`, to the copy."""
+        if not (cells := self._cells_holding_root(obj)):
             return NotImplemented
         # The lambda only carries the function across, unpickled.
         return _rebound, (lambda: obj, cells, self._root)
 
-    def _cells_of_root(self, obj: Any) -> list[int]:
+    def _cells_holding_root(self, obj: Any) -> list[int]:
         cells = obj.__closure__ or () if isinstance(obj, FunctionType) else ()
         found = []
         for number, cell in enumerate(cells):
-            with contextlib.suppress(ValueError):  # It is empty.
+            with contextlib.suppress(ValueError):  # The cell is empty.
                 found += [number] * (cell.cell_contents is self._root)
         return found
 
@@ -86,7 +86,7 @@ def _rebound(get: Callable[[], Any], cells: list[int], root: object) -> Any:
     return new
 
 
-def _stand_in(array: np.ndarray[Any, Any]) -> Any:
+def _substitute_for(array: np.ndarray[Any, Any]) -> Any:
     if not array.flags.writeable:
         return array
     return handle_of(array) or snapshot_of(array) if type(array) in _PLAIN else None
@@ -95,14 +95,14 @@ def _stand_in(array: np.ndarray[Any, Any]) -> Any:
 _PLAIN = (np.ndarray, np.memmap)
 
 
-def _stays(obj: Any) -> bool:
+def _is_shared(obj: Any) -> bool:
     if isinstance(obj, type | FunctionType | BuiltinFunctionType | ModuleType):
         return True
     # Pickling would lose a layer's random state, and fail half-way through a `tf.data.Dataset`.
     if kinds.is_a(obj, "keras", "Layer") or kinds.is_a(obj, "tensorflow", "Trackable"):
         return True
     try:
-        # A name, as `functools.cache` gives, need not lead back to it.
+        # An object that pickles as a name, as under `functools.cache`, may not be found by it.
         return isinstance(obj.__reduce_ex__(4), str)
     except Exception:
         return True

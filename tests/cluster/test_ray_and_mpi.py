@@ -69,8 +69,8 @@ def script(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("engine", ["mpi", "ray"])
-def test_two_hosts_without_a_common_folder(engine):
+@pytest.mark.parametrize("cluster", ["mpi", "ray"])
+def test_two_hosts_without_a_common_folder(cluster):
     inner = [
         sys.executable,
         "-m",
@@ -79,12 +79,12 @@ def test_two_hosts_without_a_common_folder(engine):
         "-pno:cacheprovider",
         "tests/cluster/in_testbed.py",
     ]
-    done = run([*TESTBED, "--only-first", engine, *inner], 850, ENGINE=engine)
+    done = run([*TESTBED, "--only-first", cluster, *inner], 850, CLUSTER=cluster)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("engine", ["mpi", "ray"])
-def test_each_hosts_gpus_are_pinned_limited_and_watched(engine, script, machine):
+@pytest.mark.parametrize("cluster", ["mpi", "ray"])
+def test_each_hosts_gpus_are_pinned_limited_and_watched(cluster, script, machine):
     machine("tt")
     command = script("""
         import json, pathlib, sys
@@ -102,7 +102,7 @@ def test_each_hosts_gpus_are_pinned_limited_and_watched(engine, script, machine)
             assert eventually(lambda: failure_of(remote, waits=False))
             print(json.dumps([failure_of(remote), *(p.label for p in pool._placements)]))
     """)
-    done = run([*TESTBED, "--gpus=2", engine, *command, engine, machine.fuse(0)], 300)
+    done = run([*TESTBED, "--gpus=2", cluster, *command, cluster, machine.fuse(0)], 300)
     assert done.returncode == 0, done.stderr
     failure, *labels = json.loads(done.stdout)
     assert labels == ["node1/gpu:0", "node2/gpu:0", "node1/gpu:1", "node2/gpu:1"] * 2
