@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import manyfit
-from manyfit.cluster import folders, versions
-from manyfit.cluster.allocation import ResourceRequest, Resources, deal, settle
+from manyfit.cluster import versions
+from manyfit.cluster.allocation import ResourceRequest, Resources, deal, resolve
+from manyfit.cluster.folders import ScratchFolders
 from manyfit.cluster.hosts import Host
 from manyfit.devices import Share
 from manyfit.devices.gpus import visible_gpus
@@ -21,7 +22,7 @@ MIXED = {"head": Resources(8, 0), "large": Resources(32, 4), "small": Resources(
 
 
 def taken(hosts, **arguments):
-    claims = deal(settle(ResourceRequest(**arguments), hosts), hosts)
+    claims = deal(resolve(ResourceRequest(**arguments), hosts), hosts)
     return {name: (*claim.resources, claim.request.limit) for name, claim in claims.items()}
 
 
@@ -39,7 +40,7 @@ def test_a_few_workers_go_to_different_hosts_and_take_a_core_each():
     }
 
 
-def test_every_worker_is_dealt_and_no_host_gives_more_than_it_has():
+def test_every_worker_is_allocated_and_no_host_gives_more_than_it_has():
     chance = random.Random(0)
     for _ in range(300):
         sizes = range(chance.randint(1, 6))
@@ -64,38 +65,40 @@ def test_a_host_plans_within_its_share(machine):
         Host("a", "10.0.0.1", Share(8, uuids)).plan(ResourceRequest(devices=[2]))
 
 
-@pytest.mark.parametrize(("engine", "package"), [("ray", "ray"), ("mpi", "mpi4py")])
-def test_a_missing_extra_is_named(engine, package, monkeypatch):
+@pytest.mark.parametrize(("cluster", "package"), [("ray", "ray"), ("mpi", "mpi4py")])
+def test_a_missing_extra_is_named(cluster, package, monkeypatch):
     find = importlib.util.find_spec
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name: None if name == package else find(name)
     )
-    with pytest.raises(ImportError, match=rf'pip install "manyfit\[{engine}\]"'):
-        manyfit.Pool(cluster=engine)
+    with pytest.raises(ImportError, match=rf'pip install "manyfit\[{cluster}\]"'):
+        manyfit.Pool(cluster=cluster)
 
 
 def test_hosts_are_held_to_the_caller_and_to_each_other(monkeypatch):
     here = {"Python": "3.11", "keras": "3.16.0"}
     monkeypatch.setattr(versions, "installed", lambda: here)
-    known = versions.Versions(trains=True)
+    known = versions.VersionCheck(trains=True)
     known.check("a", {**here, "numpy": "2.1"})
     with pytest.raises(RuntimeError, match=r"numpy is 2\.2 there, and 2\.1 on a"):
         known.check("b", {**here, "numpy": "2.2"})
     with pytest.raises(RuntimeError, match=r"keras is missing there, and 3\.16\.0 on the caller"):
         known.check("c", {"Python": "3.11"})
-    versions.Versions(trains=False).check("c", {"Python": "3.11"})
+    versions.VersionCheck(trains=False).check("c", {"Python": "3.11"})
 
 
 def test_a_folder_is_mirrored_and_a_log_sends_only_its_new_lines(tmp_path):
-    source, target = folders.Folder(tmp_path / "a"), tmp_path / "b"
-    (source.path / "logs").mkdir(parents=True)
-    log, model = source.path / "logs" / "log", source.path / "model"
+    scratch, target = ScratchFolders(tmp_path), tmp_path / "target"
+    source = scratch.path_for(str(target))
+    (source / "logs").mkdir()
+    log, model = source / "logs" / "log", source / "model"
 
     def mirror():
-        changes = source.changes()
-        for name, change in changes.items():
-            folders.apply(target / name, change)
-        return {name: change and change.data for name, change in changes.items()}
+        sent = {}
+        for changes in scratch.changes():
+            changes.apply()
+            sent |= {name: change and change.data for name, change in changes.files.items()}
+        return sent
 
     log.write_bytes(b"1"), model.write_bytes(b"old")
     assert mirror() == {"logs/log": b"1", "model": b"old"}
@@ -109,21 +112,23 @@ def test_a_folder_is_mirrored_and_a_log_sends_only_its_new_lines(tmp_path):
 
 def test_a_trials_files_go_out_and_come_back_ahead_of_its_end(tmp_path, monkeypatch):
     monkeypatch.setenv("MANYFIT_SCRATCH", str(tmp_path))
-    (home := tmp_path / "trial").mkdir()
+    (folder := tmp_path / "trial").mkdir()
     for name in ("notes", "checkpoint.zip"):
-        (home / name).write_text("old")
-    order, said = OpenTrial(0, 1, None, home, None), []
-    commands = iter([TrialFiles.for_(order), order])
-    porter = FileSyncConnection(types.SimpleNamespace(receive=commands.__next__, send=said.append))
-    scratch = porter.receive().directory
+        (folder / name).write_text("old")
+    command, said = OpenTrial(0, 1, None, folder, None), []
+    commands = iter([TrialFiles.for_(command), command])
+    connection = FileSyncConnection(
+        types.SimpleNamespace(receive=commands.__next__, send=said.append)
+    )
+    scratch = connection.receive().directory
     assert [file.name for file in scratch.iterdir()] == ["notes"]
     (scratch / "notes").write_text("old and new")
-    (board := Path(stand_in_for(str(tmp_path / "board"), scratch))).mkdir()
+    board = Path(stand_in_for(str(tmp_path / "board"), scratch))
     (board / "events").write_text("scalars")
-    porter.send(Skipped(0, 1, ""))
-    for luggage in said[:-1]:
-        luggage.unpack()
-    assert (home / "notes").read_text() == "old and new"
+    connection.send(Skipped(0, 1, ""))
+    for files in said[:-1]:
+        files.unpack()
+    assert (folder / "notes").read_text() == "old and new"
     assert (tmp_path / "board" / "events").read_text() == "scalars"
     assert not scratch.exists()
 

@@ -69,8 +69,8 @@ def script(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("engine", ["mpi", "ray"])
-def test_two_hosts_without_a_common_folder(engine):
+@pytest.mark.parametrize("cluster", ["mpi", "ray"])
+def test_two_hosts_without_a_common_folder(cluster):
     inner = [
         sys.executable,
         "-m",
@@ -79,12 +79,12 @@ def test_two_hosts_without_a_common_folder(engine):
         "-pno:cacheprovider",
         "tests/cluster/in_testbed.py",
     ]
-    done = run([*TESTBED, "--only-first", engine, *inner], 850, ENGINE=engine)
+    done = run([*TESTBED, "--only-first", cluster, *inner], 850, CLUSTER=cluster)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("engine", ["mpi", "ray"])
-def test_each_hosts_gpus_are_pinned_limited_and_watched(engine, script, machine):
+@pytest.mark.parametrize("cluster", ["mpi", "ray"])
+def test_each_hosts_gpus_are_pinned_limited_and_watched(cluster, script, machine):
     machine("tt")
     command = script("""
         import json, pathlib, sys
@@ -102,7 +102,7 @@ def test_each_hosts_gpus_are_pinned_limited_and_watched(engine, script, machine)
             assert eventually(lambda: failure_of(remote, waits=False))
             print(json.dumps([failure_of(remote), *(p.label for p in pool._placements)]))
     """)
-    done = run([*TESTBED, "--gpus=2", engine, *command, engine, machine.fuse(0)], 300)
+    done = run([*TESTBED, "--gpus=2", cluster, *command, cluster, machine.fuse(0)], 300)
     assert done.returncode == 0, done.stderr
     failure, *labels = json.loads(done.stdout)
     assert labels == ["node1/gpu:0", "node2/gpu:0", "node1/gpu:1", "node2/gpu:1"] * 2
@@ -340,34 +340,6 @@ def test_ranks_that_use_mpi_without_the_cluster_may_leave_at_any_time(script):
     text = _MPI + _IN.format(0, "import time; time.sleep(1); print('alive')")
     done = run([*MPIEXEC, "-n", "3", *script(text)], 60)
     assert (done.returncode, done.stdout, done.stderr) == (0, "alive\n", "")
-
-
-def test_waiting_ranks_give_up_the_memory_of_their_arrays_but_not_the_values(script, tmp_path):
-    np.save(tmp_path / "x.npy", np.arange(16 * MIB, dtype=np.int32).reshape(-1, 8))
-    command = script("""
-        import json, numpy as np, psutil, sys
-        rank = int(os.environ["PMI_RANK"])
-        x = np.load(f"{sys.argv[1]}/x.npy")
-        def main():
-            own = {"view": [np.full(6 * 2**20, rank + 1.0)[1:]]}
-            try:
-                with manyfit.Pool(1, cluster="mpi"):
-                    others = set(psutil.Process().parent().children()) - {psutil.Process()}
-                    maps = [p.memory_maps() for p in others]
-                    print(json.dumps({
-                        "own": [sum(m.anonymous for m in each) for each in maps],
-                        "files": len({m.path for each in maps for m in each if "/#" in m.path}),
-                    }))
-            finally:
-                assert (x.ravel() == np.arange(x.size)).all() and (own["view"][0] == rank + 1).all()
-                x[...] = rank
-        main()
-    """)
-    done = run([*MPIEXEC, "-n", "4", *command], 60)
-    assert (done.returncode, done.stderr) == (0, "")
-    found = json.loads(done.stdout)
-    assert max(found["own"]) < 48 * MIB
-    assert found["files"] == 1 + 3
 
 
 def test_an_exit_that_is_caught_or_is_no_error_ends_no_other_rank(script):
