@@ -1,6 +1,6 @@
 """How many trials and epochs one coordinator handles in a second.
 
-It is the real one, with its run directory. One real trial is recorded, and every later one is
+The coordinator and its run directory are real. One real trial is recorded, and every later one is
 answered at once with the same messages: by a few workers through an engine, or by many simulated
 ones in this process.
 """
@@ -32,9 +32,11 @@ _GPUS_OF_A_HOST = 8
 
 
 def rates(engine: str, trials: int) -> tuple[float, float]:
-    """Trials of one epoch, each with a model of 0.6 MB to save; and further epochs.
+    """Return how many trials, and how many epochs, the coordinator handles in a second.
 
-    By its CPU time, since the workers and the engine use the same cores.
+    Each trial has a model of 0.6 MB to save.
+
+    The coordinator's CPU time counts, since the workers and the engine use the same cores.
     """
     with (
         manyfit.Pool(WORKERS, cluster=engine) as pool,
@@ -45,7 +47,7 @@ def rates(engine: str, trials: int) -> tuple[float, float]:
 
 
 def rates_among(workers: int) -> tuple[float, float]:
-    """The same with so many trials under way at once. By the clock, so the disk counts too."""
+    """Return the `rates` with so many trials under way, by the clock, so the disk counts too."""
 
     def seconds_of_a_trial(epochs: int) -> float:
         recording, receive = _Recording(), executors.PoolExecutor.receive
@@ -112,32 +114,32 @@ class _Recording:
         return [dataclasses.replace(r, trial=trial, attempt=self._attempts[trial]) for r in due]
 
 
-def _serve(placement: Placement, line: messages.Connection) -> None:
+def _serve(placement: Placement, connection: messages.Connection) -> None:
     from manyfit.training.run.executors import serve
 
-    serve(placement, _Replaying(line))
+    serve(placement, _Replaying(connection))
 
 
 class _Replaying:
-    """A real worker's line."""
+    """A real worker's connection, which answers all trials but the first from the recording."""
 
-    def __init__(self, line: messages.Connection) -> None:
-        self._line, self.poll, self._recording = line, line.poll, _Recording()
+    def __init__(self, connection: messages.Connection) -> None:
+        self._connection, self.poll, self._recording = connection, connection.poll, _Recording()
 
     def send(self, obj: object) -> None:
-        self._line.send(self._recording.note(obj))
+        self._connection.send(self._recording.note(obj))
 
     def receive(self) -> Any:
         while True:
-            command = self._line.receive()
+            command = self._connection.receive()
             if not (reports := self._recording.is_whole and self._recording.answer(command)):
                 return command
             for report in reports:
-                self._line.send(report)
+                self._connection.send(report)
 
 
 class _Simulated:
-    """A `Crew` whose workers take turns to say one thing each."""
+    """An `Executor` whose workers say one thing each in rotation."""
 
     def __init__(self, workers: int, recording: _Recording) -> None:
         self.placements = [
@@ -147,15 +149,15 @@ class _Simulated:
         self.is_packed, self.started_at = False, time.monotonic()
         self.pack = self.pack_arrays = pack
         self._recording = recording
-        self._turns: deque[tuple[int, Iterator[object]]] = deque(
+        self._pending: deque[tuple[int, Iterator[object]]] = deque(
             (slot, iter([messages.Ready()])) for slot in range(workers)
         )
 
     def send(self, slot: int, command: object) -> None:
-        self._turns.append((slot, iter(self._recording.answer(command))))
+        self._pending.append((slot, iter(self._recording.answer(command))))
 
     def receive(self, deliver: executors.Deliver, timeout: float) -> None:
-        slot, reports = self._turns.popleft()
+        slot, reports = self._pending.popleft()
         if (message := next(reports, None)) is not None:
-            self._turns.append((slot, reports))
+            self._pending.append((slot, reports))
             deliver(slot, message)

@@ -49,7 +49,7 @@ def make_callbacks():
 
 
 def call(directory, options, moment=(math.inf, 0.0)):
-    """The operations that it took, or None if it was killed."""
+    """Run `fit` in a fork, and return the number of its file operations, or None if killed."""
     Path("built").write_text("")
     if pid := os.fork():
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
@@ -88,7 +88,7 @@ def finished_in(directory):
 
 
 def variables_of(trial):
-    """With the optimizer's."""
+    """Return the values of a trial's saved variables, with those of its optimizer."""
     with zipfile.ZipFile(trial.model_path) as archive:
         content = io.BytesIO(archive.read("model.weights.h5"))
     found = []

@@ -6,7 +6,7 @@ import manyfit
 
 
 def line(level):
-    """Cheap to build. Its loss is about `level ** 2`, and stays so."""
+    """Return a model that is cheap to build, and whose loss stays about `level ** 2`."""
     import keras
 
     if level < 0:

@@ -38,7 +38,7 @@ def touch(path):
 
 
 def touch_slowly(path):
-    """Raises at once for None."""
+    """Make the file after a while, or raise at once for None."""
     path = Path(path)
     time.sleep(0.2)
     path.touch()

@@ -47,7 +47,7 @@ def test_the_next_task_gets_a_new_worker_after_a_sticky_error_only(lone):
     assert lone.apply(compute, (2,)) == 2
 
 
-@pytest.mark.parametrize("size", [5, 70])  # The items of a long chunk share their parcel.
+@pytest.mark.parametrize("size", [5, 70])  # The items of a long chunk share their payload.
 def test_the_other_items_of_a_chunk_keep_their_results(lone, size):
     faulty = (2, size - 1)
     found = lone.imap(lambda item: compute(item, faulty), range(size + 2), size)

@@ -19,26 +19,26 @@ class Worker:
 class World:
     """Workers that obey in order, run out of real memory, and fail, die and dawdle at random."""
 
-    def __init__(self, seed, calm=False, similar_waiting=False):
-        self.luck = luck = random.Random(seed)
-        self.calm, is_packed = calm, similar_waiting or luck.random() < 0.5
+    def __init__(self, seed, calm=False, one_kind=False):
+        self.rng = rng = random.Random(seed)
+        self.calm, is_packed = calm, one_kind or rng.random() < 0.5
         self.devices, slots = [], iter(range(99))
-        for _ in range(luck.randint(1, 3)):
-            own = tuple(next(slots) for _ in range(luck.randint(1, 4)))
-            memory = luck.choice([8000, 15000, 15100])
+        for _ in range(rng.randint(1, 3)):
+            own = tuple(next(slots) for _ in range(rng.randint(1, 4)))
+            memory = rng.choice([8000, 15000, 15100])
             self.devices.append(Device(own, memory, None if is_packed else memory // len(own)))
-        sizes = [luck.choice([500, 1000, 3000, 9000, 14000, 20000]) for _ in range(4)]
-        self.kinds = [luck.randrange(4) for _ in range(luck.randint(1, 16))]
-        self.sizes = [sizes[kind if luck.random() < 0.9 else 0] for kind in self.kinds]
-        if similar_waiting:
-            self.kinds, self.sizes = [0] * 30, [luck.randint(500, 7000)] * 30
+        sizes = [rng.choice([500, 1000, 3000, 9000, 14000, 20000]) for _ in range(4)]
+        self.kinds = [rng.randrange(4) for _ in range(rng.randint(1, 16))]
+        self.sizes = [sizes[kind if rng.random() < 0.9 else 0] for kind in self.kinds]
+        if one_kind:
+            self.kinds, self.sizes = [0] * 30, [rng.randint(500, 7000)] * 30
         self.shortages = self.most_on_a_device = 0
-        self.capacity = 1 if is_packed or calm else luck.randint(1, 3)
+        self.capacity = 1 if is_packed or calm else rng.randint(1, 3)
         self.scheduler = Scheduler(
             self.kinds,
             self.devices,
             capacity=self.capacity,
-            timeout=None if calm else luck.choice([None, 20]),
+            timeout=None if calm else rng.choice([None, 20]),
         )
         self.workers = {s: Worker(s, device) for device in self.devices for s in device.slots}
         self.reports = {slot: deque([on.SlotReady(slot)]) for slot in self.workers}
@@ -52,15 +52,15 @@ class World:
         return self
 
     def step(self):
-        worker, dice = self.luck.choice(list(self.workers.values())), self.luck.random()
+        worker, dice = self.rng.choice(list(self.workers.values())), self.rng.random()
         reports = self.reports[worker.slot]
-        self.now += self.luck.random()
+        self.now += self.rng.random()
         if dice < 0.005 and not self.calm:
             self.die(worker)
         elif dice < 0.006 and not self.calm:
             self.tell(on.DeviceLost(worker.slot))
         elif dice < 0.05:  # As a population does, which has a trial pause.
-            self.tell(on.Wanted({self.luck.randrange(len(self.kinds)): self.luck.choice([1, 3])}))
+            self.tell(on.Wanted({self.rng.randrange(len(self.kinds)): self.rng.choice([1, 3])}))
         elif dice < 0.1:
             self.tell(on.Wanted(dict.fromkeys(range(len(self.kinds)))))
         elif dice < 0.5 and worker.orders:
@@ -111,7 +111,7 @@ class World:
                 if worker.device.share is not None:
                     worker.held = worker.limit
                     assert self.held_on(worker.device) <= worker.device.memory
-                report(on.Opened(trial, attempt, self.epochs[trial], self.luck.choice("ab")))
+                report(on.Opened(trial, attempt, self.epochs[trial], self.rng.choice("ab")))
             case do.Advance(_, trials, to_epoch):
                 for trial in sorted(residents.keys() & set(trials)):
                     self.train(worker, trial, min(to_epoch or EPOCHS, EPOCHS))
@@ -122,7 +122,7 @@ class World:
 
     def train(self, worker, trial, to_epoch):
         report, size = self.reports[worker.slot].append, self.sizes[trial]
-        if not self.calm and self.luck.random() < 0.05:
+        if not self.calm and self.rng.random() < 0.05:
             report(on.StickyError(trial, worker.residents.pop(trial)))
             return
         others = self.held_on(worker.device) - worker.held
@@ -133,7 +133,7 @@ class World:
         worker.held, self.epochs[trial] = max(worker.held, size), to_epoch
         busy = sum(bool(self.workers[slot].residents) for slot in worker.device.slots)
         self.most_on_a_device = max(self.most_on_a_device, busy)
-        speed = self.luck.choice([None, 50, 100, 100])
+        speed = self.rng.choice([None, 50, 100, 100])
         report(on.Measured(trial, worker.residents[trial], size, worker.held, speed))
         if to_epoch == EPOCHS:
             report(on.Ended(trial, worker.residents.pop(trial)))
@@ -166,7 +166,7 @@ def test_trials_of_a_known_size_are_never_packed_over_budget():
     """A GPU's first trial runs alone and shows that size, so there is no excuse for a shortage."""
     shared = 0
     for seed in range(200):
-        world = World(seed, calm=True, similar_waiting=True).run()
+        world = World(seed, calm=True, one_kind=True).run()
         assert (world.scheduler.is_done, world.shortages) == (True, 0), f"seed {seed}"
         shared += world.most_on_a_device > 1
     assert shared > 50

@@ -3,6 +3,7 @@
 from manyfit.scheduler import Device, Scheduler
 from manyfit.scheduler.decisions import Abandon, Cause, Kill, Open, Postpone, Start
 from manyfit.scheduler.events import (
+    Added,
     DeviceLost,
     Ended,
     Measured,
@@ -186,6 +187,16 @@ def test_a_failed_gpus_work_moves_and_without_any_the_rest_is_given_up():
     assert run.end(1) == [Open(1, 0, attempt=2)]
     given_up = [d.trial for d in run.tell(DeviceLost(1)) if isinstance(d, Abandon)]
     assert (given_up, run.scheduler.is_done) == ([0, 2], True)
+
+
+def test_a_trial_is_given_up_with_the_error_of_the_event_that_ended_it():
+    full, failed = MemoryError(), RuntimeError()
+    run = Run("abc", gpu(slots=[0], per_gpu=1))
+    run.run_out(0)
+    assert Abandon(0, 0, Cause.OUT_OF_MEMORY, full) in run.tell(OutOfMemory(0, 2, full))
+    given_up = run.tell(DeviceLost(0, failed)) + run.tell(Added({3: "d"}))
+    errors = {d.trial: d.error for d in given_up if isinstance(d, Abandon)}
+    assert errors == dict.fromkeys([1, 2, 3], failed)
 
 
 def test_a_kind_that_never_fits_is_not_tried_alone_for_ever():

@@ -1,4 +1,4 @@
-"""ASHA's verdicts, without Keras."""
+"""ASHA's decisions, without Keras."""
 
 import math
 import random
@@ -7,17 +7,17 @@ from pathlib import Path
 import pytest
 
 from manyfit import ASHA, Trial
-from manyfit.training.pruning.pruner import pruner_for
+from manyfit.training.pruning.registry import pruner_for
 from manyfit.training.run.fit import arguments_of
 from manyfit.training.spec.messages import EpochLogged
 from manyfit.training.spec.plan import Planner
 
 
-class Race:
-    """Trials by the name of their point, and a referee."""
+class Sweep:
+    """Trials by the name of their point, and a pruner."""
 
     def __init__(self, pruner="asha", mode="min", **arguments):
-        self.referee, self._mode = pruner_for(pruner), mode
+        self.pruner, self._mode = pruner_for(pruner), mode
         given = arguments_of(lambda name: None, **{"epochs": 27, **arguments})
         self._planner = Planner(
             [("model", given.models)],
@@ -37,17 +37,17 @@ class Race:
 
     def see(self, name, score, epoch=1, member=0, **logs):
         logged = EpochLogged(0, 1, epoch, {"loss": 1.0, **logs}, score, self._mode)
-        self.referee.see(self.trial(name, member), logged)
+        self.pruner.on_epoch(self.trial(name, member), logged)
         return self.trial(name, member), logged
 
     def passes(self, *args, **logs):
-        return self.referee.goes_on(*self.see(*args, **logs))
+        return self.pruner.goes_on(*self.see(*args, **logs))
 
     def keep(self, name, history, stop_reason=None, member=0):
         status = "stopped" if stop_reason else "completed"
         rest = {"params": {}, "seed": 0, "repeat": 0, "directory": Path()}
         trial = Trial(name=name, status=status, history=history, stop_reason=stop_reason, **rest)
-        self.referee.see_kept(self.trial(name, member), trial, "val_loss")
+        self.pruner.on_kept(self.trial(name, member), trial, "val_loss")
 
 
 @pytest.mark.parametrize(
@@ -63,75 +63,75 @@ class Race:
     ],
 )
 def test_the_rungs_are_at_epochs_that_validate(pruner, point, rungs):
-    race = Race(pruner)
-    assert race.referee.rungs(race.trial("a", **point)) == rungs
+    sweep = Sweep(pruner)
+    assert sweep.pruner.rungs(sweep.trial("a", **point)) == rungs
 
 
 @pytest.mark.parametrize("mode", ["min", "max"])
-def test_the_verdicts_are_those_of_optunas_pruner(mode):
+def test_the_decisions_are_those_of_optunas_pruner(mode):
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     pruner = optuna.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=3)
     study = optuna.create_study(direction=f"{mode}imize", pruner=pruner)
-    race, luck, verdicts = Race(mode=mode), random.Random(0), []
+    sweep, rng, decisions = Sweep(mode=mode), random.Random(0), []
     for name in range(60):
         theirs = study.ask()
         for epoch in 1, 3, 9:
-            score = round(luck.random(), 1)  # With ties.
+            score = round(rng.random(), 1)  # With ties.
             theirs.report(score, epoch)
-            verdicts.append(race.passes(name, score, epoch))
-            assert verdicts[-1] != theirs.should_prune()
-            if not verdicts[-1]:
+            decisions.append(sweep.passes(name, score, epoch))
+            assert decisions[-1] != theirs.should_prune()
+            if not decisions[-1]:
                 break
-    assert 20 < sum(verdicts) < 60
+    assert 20 < sum(decisions) < 60
 
 
 def test_of_dozens_that_arrive_at_once_the_best_third_goes_on():
-    race = Race(mode="max")
-    pleas = [race.see(n, float(n)) for n in range(48)]
-    assert [race.referee.goes_on(*plea) for plea in pleas] == [False] * 32 + [True] * 16
+    sweep = Sweep(mode="max")
+    requests = [sweep.see(n, float(n)) for n in range(48)]
+    assert [sweep.pruner.goes_on(*plea) for plea in requests] == [False] * 32 + [True] * 16
 
 
 def test_a_diverged_trial_is_stopped_and_counts_as_the_worst():
-    race = Race(mode="max")
-    assert not race.passes("first", math.nan)
-    assert not race.passes("infinite", math.inf)
-    assert not race.passes("guessing", 0.9, loss=math.nan)
-    assert not race.passes("again", math.nan)
-    assert race.passes("best", 0.5)
-    assert race.passes("second of six", 0.4)
+    sweep = Sweep(mode="max")
+    assert not sweep.passes("first", math.nan)
+    assert not sweep.passes("infinite", math.inf)
+    assert not sweep.passes("guessing", 0.9, loss=math.nan)
+    assert not sweep.passes("again", math.nan)
+    assert sweep.passes("best", 0.5)
+    assert sweep.passes("second of six", 0.4)
 
 
-def test_a_retry_gets_the_same_verdict_and_counts_once():
-    race = Race()
-    assert race.passes("a", 5.0)
-    assert race.passes("b", 1.0)
-    assert all(race.passes("a", 5.0) for _ in range(6))
-    assert not race.passes("c", 2.0)
-    assert 2 in race.referee.rungs(race.trial("c"))  # Its checkpoint is past the rung.
-    assert not race.passes("c", 0.0, epoch=2)
+def test_a_retry_gets_the_same_decision_and_counts_once():
+    sweep = Sweep()
+    assert sweep.passes("a", 5.0)
+    assert sweep.passes("b", 1.0)
+    assert all(sweep.passes("a", 5.0) for _ in range(6))
+    assert not sweep.passes("c", 2.0)
+    assert 2 in sweep.pruner.rungs(sweep.trial("c"))  # Its checkpoint is past the rung.
+    assert not sweep.passes("c", 0.0, epoch=2)
 
 
-def test_the_folds_of_a_point_share_a_verdict_that_compares_the_same_folds():
-    race = Race(folds=2)
-    assert race.passes("a", 1.0)
-    assert race.passes("a", 10.0, member=1)
-    assert race.passes("b", 9.0, member=1)  # The hard fold came first.
-    assert race.passes("b", 2.0)
-    assert not race.passes("c", 3.0)
-    assert not race.passes("c", 0.0, member=1)
+def test_the_folds_of_a_point_share_a_decision_that_compares_the_same_folds():
+    sweep = Sweep(folds=2)
+    assert sweep.passes("a", 1.0)
+    assert sweep.passes("a", 10.0, member=1)
+    assert sweep.passes("b", 9.0, member=1)  # The hard fold came first.
+    assert sweep.passes("b", 2.0)
+    assert not sweep.passes("c", 3.0)
+    assert not sweep.passes("c", 0.0, member=1)
 
 
 def test_a_resumed_run_compares_with_the_trials_that_it_kept():
-    race = Race(validation_freq=2, folds=2)
-    race.keep("winner", {"loss": [1.0] * 5, "val_loss": [3.0, 1.0]})
-    race.keep("loser", {"loss": [1.0] * 2, "val_loss": [8.0]}, "pruned")
-    assert not race.passes("loser", 0.0, epoch=2, member=1)
-    assert race.passes("winner", 99.0, epoch=2, member=1)
-    assert not race.passes("worse", 4.0, epoch=2)
-    assert race.passes("better", 2.0, epoch=2)
-    assert not race.passes("better", 1.5, epoch=4)
+    sweep = Sweep(validation_freq=2, folds=2)
+    sweep.keep("winner", {"loss": [1.0] * 5, "val_loss": [3.0, 1.0]})
+    sweep.keep("loser", {"loss": [1.0] * 2, "val_loss": [8.0]}, "pruned")
+    assert not sweep.passes("loser", 0.0, epoch=2, member=1)
+    assert sweep.passes("winner", 99.0, epoch=2, member=1)
+    assert not sweep.passes("worse", 4.0, epoch=2)
+    assert sweep.passes("better", 2.0, epoch=2)
+    assert not sweep.passes("better", 1.5, epoch=4)
 
 
 @pytest.mark.parametrize(
@@ -139,29 +139,29 @@ def test_a_resumed_run_compares_with_the_trials_that_it_kept():
     [("m", "max", False), ("accuracy", "auto", False), ("m", "auto", True)],
 )
 def test_a_trial_that_was_cut_counts_at_its_rungs_and_is_judged_at_its_last(monitor, mode, third):
-    race = Race(mode="max")
+    sweep = Sweep(mode="max")
 
-    def takes_up(name, *scores):
+    def resumes(name, *scores):
         logs = [{monitor: score} for score in scores]
-        return race.referee.takes_up(race.trial(name), logs, monitor, mode)
+        return sweep.pruner.resumes(sweep.trial(name), logs, monitor, mode)
 
-    assert takes_up("leader", 0.8, 0.9)
-    assert takes_up("past the rung", 0.1, 0.2)
-    assert takes_up("at the rung", 0.7) == third
-    assert not race.passes("new", 0.75)
+    assert resumes("leader", 0.8, 0.9)
+    assert resumes("past the rung", 0.1, 0.2)
+    assert resumes("at the rung", 0.7) == third
+    assert not sweep.passes("new", 0.75)
 
 
 def test_a_monitor_that_no_epoch_logs_stops_nothing_and_says_so_once():
-    race = Race()
+    sweep = Sweep()
     with pytest.warns(RuntimeWarning, match=r"ASHA\(monitor=...\)` with one of: loss") as caught:
-        verdicts = [race.passes(name, None) for name in "abc"]
-    assert (verdicts, len(caught)) == ([True] * 3, 1)
+        decisions = [sweep.passes(name, None) for name in "abc"]
+    assert (decisions, len(caught)) == ([True] * 3, 1)
 
 
 def test_asha_can_compare_a_metric_of_its_own():
-    race = Race(ASHA(monitor="val_accuracy"))
-    verdicts = [race.passes(n, None, val_accuracy=a) for n, a in enumerate([0.5, 0.4, 0.6])]
-    assert verdicts == [True, False, True]
+    sweep = Sweep(ASHA(monitor="val_accuracy"))
+    decisions = [sweep.passes(n, None, val_accuracy=a) for n, a in enumerate([0.5, 0.4, 0.6])]
+    assert decisions == [True, False, True]
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ class Terminated(RuntimeError):
 
 
 class Backlog:
-    """First in, first out, except that a task for one slot goes ahead of those for any."""
+    """A queue of tasks: first in, first out, but a task for one slot goes ahead of the others."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -79,7 +79,7 @@ class Backlog:
         self.leave(slot)
 
     def leave(self, slot: int) -> None:
-        """The slot takes no more tasks. If a loss has left none to do so, all end with it."""
+        """Note that a slot takes no more tasks. If a loss has left no slot, all tasks fail."""
         with self._changed:
             self._gone.add(slot)
             if not self._lost or len(self._gone) < len(self._for_slot):
@@ -109,7 +109,7 @@ class Backlog:
         self.put(waiting)
 
     def take_unreported_error(self) -> BaseException | None:
-        """The error that broke the pool, if no task has carried it to the user."""
+        """Return the error that broke the pool, if no task has carried it to the user."""
         with self._changed:
             is_news = not (self._is_error_reported or isinstance(self.error, Terminated))
             self._is_error_reported = True

@@ -1,4 +1,4 @@
-"""Packs the user's calls into parcels."""
+"""Packs the user's calls into payloads."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ from manyfit.workers.messages import Kind
 _MOST_PACKED_ALONE = 64
 # Nor is it worth unpickling more bytes than this, to give each call a copy of the function.
 _MOST_UNPACKED = 1 << 30
-# Arguments of this size are not packed again for each call that has them.
+# Arguments of so many bytes are not packed again for each call that has them.
 _HEAVY = 1 << 16
+# Two calls with arguments of their own would take twice the size of one.
+_LITTLE_MORE = 1.5
 
 
 def pack_chunk(function: Payload, calls: Sequence[tuple[Any, ...]]) -> tuple[Kind, list[Payload]]:
-    """The function, then the arguments, in batches that the worker opens one by one.
+    """Pack the function and then the arguments, in batches that the worker opens one by one.
 
     Calls in one batch share one copy of the function and of any argument that they have in common,
     and only writes to arrays are undone between them. So each call gets its own, unless they are
@@ -56,9 +58,9 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def _adds_little(first: Payload, more: Payload) -> bool:
-    """Whether the calls in `more` have nearly all that they hold in common with the first."""
+    """Return whether the calls in `more` share nearly all that they hold with the first."""
     is_alike = more.segments == first.segments and not more.holds_keras
-    return is_alike and more.size < 1.5 * first.size
+    return is_alike and more.size < _LITTLE_MORE * first.size
 
 
 def _is_light(payload: Payload) -> bool:

@@ -18,7 +18,7 @@ _MOST_DEATHS_IN_A_ROW = 3
 
 
 class MapChunk(Task):
-    """Outlives a worker that dies or loses CUDA: the items that had not begun go to the next.
+    """A task that outlives a worker which dies or loses CUDA: its later items go to the next.
 
     The error goes to `on_loss`, with the results before it that have arrived. The chunk then ends
     with the results of the later items alone.
@@ -38,7 +38,7 @@ class MapChunk(Task):
         self._function = function
         self._items = items
         self._on_loss: OnLoss | None = on_loss
-        #: From earlier workers, since the last error.
+        #: The results from earlier workers, since the last error.
         self._results: list[Any] = []
         self._skipped = 0
         self._deaths_in_a_row = 0
@@ -77,7 +77,7 @@ class MapChunk(Task):
         super().end(earlier + ending if earlier and isinstance(ending, list) else ending)
 
     def _skip(self, begun: int) -> bool:
-        """Drop the calls that have begun. Returns whether any are left to be made."""
+        """Drop the calls that have begun, and return whether any are left."""
         rest = self._items[begun:]
         with self._lock:
             if not rest or self._on_loss is None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import concurrent.futures
-import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -15,13 +14,11 @@ from manyfit.devices import Devices, Placement
 from manyfit.pool.calls import checked_chunksize, name_of, pack_chunk
 from manyfit.pool.chunk import MapChunk
 from manyfit.pool.results import AsyncResult, Callback, Future, FutureTask
-from manyfit.pool.session import Session
 from manyfit.pool.streams import IMapIterator
 from manyfit.pool.task import Task
 from manyfit.pool.threads import PoolThreads
 from manyfit.serialization import Payload, one_submission, pack
-from manyfit.serialization.inheritance import Inheritance, keras_backend
-from manyfit.workers import Port
+from manyfit.serialization.inheritance import Inheritance
 from manyfit.workers.launch import LocalWorker
 
 if TYPE_CHECKING:
@@ -29,6 +26,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 P = TypeVar("P", bound="Pool")
+
+# As in `multiprocessing`: several, so that the workers end at about the same time.
+_CHUNKS_PER_WORKER = 4
 
 
 class Pool:
@@ -67,7 +67,7 @@ class Pool:
             raise TypeError("initializer must be a callable")
         request = ResourceRequest(processes, devices, per_gpu, gpus_per_task)
         packed = [] if initializer is None else [pack((initializer, tuple(initargs)))]
-        self._start(_places(request, cluster), packed, maxtasksperchild)
+        self._start(places_for(request, cluster), packed, maxtasksperchild)
 
     def apply(
         self,
@@ -75,7 +75,7 @@ class Pool:
         args: Iterable[Any] = (),
         kwds: Mapping[str, Any] | None = None,
     ) -> T:
-        """`func(*args, **kwds)`, in a worker."""
+        """Return `func(*args, **kwds)`, computed in a worker."""
         return self.apply_async(func, args, kwds)._get_or_abort()
 
     def apply_async(
@@ -86,9 +86,11 @@ class Pool:
         callback: Callback = None,
         error_callback: Callback = None,
     ) -> AsyncResult[T]:
-        """`apply`, without waiting."""
-        self._check_running()
-        result: AsyncResult[T] = AsyncResult(self, 1, callback, error_callback, single=True)
+        """Start `apply`, without waiting for its result."""
+        self._threads.check_running()
+        result: AsyncResult[T] = AsyncResult(
+            self, self._threads, 1, callback, error_callback, single=True
+        )
         on_end = partial(result._on_end, 0)
         try:
             payload = pack((func, tuple(args), dict(kwds or {})))
@@ -96,21 +98,21 @@ class Pool:
             on_end(error)
         else:
             result._tasks = [Task("apply", [payload], Inheritance.capture(), name_of(func), on_end)]
-            self._put(result._tasks)
+            self._threads.submit(result._tasks)
         return result
 
     def submit(
         self, fn: Callable[..., T], /, *args: Any, **kwargs: Any
     ) -> concurrent.futures.Future[T]:
-        """`fn(*args, **kwargs)` as a future, which can be cancelled until a worker has it."""
-        self._check_running()
-        future: Future[T] = Future(self)
+        """Return a future of `fn(*args, **kwargs)`. It can be cancelled until a worker has it."""
+        self._threads.check_running()
+        future: Future[T] = Future(self, self._threads)
         try:
             payload = pack((fn, args, kwargs))
         except Exception as error:
             future._on_end(error)
         else:
-            self._put([FutureTask(future, payload, Inheritance.capture(), name_of(fn))])
+            self._threads.submit([FutureTask(future, payload, Inheritance.capture(), name_of(fn))])
         return future
 
     def map(
@@ -120,7 +122,7 @@ class Pool:
         chunksize: int | None = None,
         *more: NoReturn,
     ) -> list[T]:
-        """`[func(item) for item in iterable]`.
+        """Return `[func(item) for item in iterable]`, computed in the workers.
 
         A task's error is raised once all have ended. `WorkerDied` is raised at once, and the other
         items go on.
@@ -135,7 +137,7 @@ class Pool:
         callback: Callback = None,
         error_callback: Callback = None,
     ) -> AsyncResult[list[T]]:
-        """`map`, without waiting."""
+        """Start `map`, without waiting for its results."""
         return self._map("map_async", func, zip(iterable), chunksize, callback, error_callback)
 
     def starmap(
@@ -144,7 +146,7 @@ class Pool:
         iterable: Iterable[Iterable[Any]],
         chunksize: int | None = None,
     ) -> list[T]:
-        """`[func(*item) for item in iterable]`."""
+        """Return `[func(*item) for item in iterable]`, computed in the workers."""
         return self.starmap_async(func, iterable, chunksize)._get_or_abort()
 
     def starmap_async(
@@ -155,41 +157,41 @@ class Pool:
         callback: Callback = None,
         error_callback: Callback = None,
     ) -> AsyncResult[list[T]]:
-        """`starmap`, without waiting."""
+        """Start `starmap`, without waiting for its results."""
         return self._map("starmap", func, iterable, chunksize, callback, error_callback)
 
     def imap(
         self, func: Callable[[Any], T], iterable: Iterable[Any], chunksize: int = 1, *more: NoReturn
     ) -> IMapIterator[T]:
-        """`map`, lazily: the iterable may be endless."""
-        self._check_running()
+        """Return the results of `map` one by one. The iterable may be endless."""
+        self._threads.check_running()
         chunksize = checked_chunksize("imap", chunksize, more)
-        return IMapIterator(self, func, iterable, chunksize, ordered=True)
+        return IMapIterator(self, self._threads, func, iterable, chunksize, ordered=True)
 
     def imap_unordered(
         self, func: Callable[[Any], T], iterable: Iterable[Any], chunksize: int = 1, *more: NoReturn
     ) -> IMapIterator[T]:
-        """`imap`, with each result as soon as it is there."""
-        self._check_running()
+        """Return the results of `imap`, each as soon as it is there."""
+        self._threads.check_running()
         chunksize = checked_chunksize("imap_unordered", chunksize, more)
-        return IMapIterator(self, func, iterable, chunksize, ordered=False)
+        return IMapIterator(self, self._threads, func, iterable, chunksize, ordered=False)
 
     def close(self) -> None:
         """Take no more tasks. The workers exit when they have done those submitted."""
-        self._crew.close()
+        self._threads.close()
 
     def terminate(self) -> None:
         """Kill the workers and all that they started. Unfinished tasks end with an error."""
-        self._crew.terminate()
+        self._threads.terminate()
 
     def join(self) -> None:
         """Wait for the workers to exit, after `close` or `terminate`."""
-        if self._crew.state == "RUN":
+        if self._threads.state == "RUN":
             raise ValueError("Pool is still running")
-        self._crew.join()
+        self._threads.join()
 
     def __enter__(self: P) -> P:
-        self._check_running()
+        self._threads.check_running()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -199,7 +201,7 @@ class Pool:
         raise NotImplementedError("pool objects cannot be passed between processes or pickled")
 
     def __repr__(self) -> str:
-        return f"<manyfit.Pool state={self._crew.state} pool_size={self._processes}>"
+        return f"<manyfit.Pool state={self._threads.state} pool_size={self._processes}>"
 
     @classmethod
     def _on(cls, placements: Sequence[Placement]) -> Pool:
@@ -207,59 +209,31 @@ class Pool:
         pool._start(list(placements), [], None)
         return pool
 
-    @classmethod
-    def _for_trials(
-        cls,
-        trials: int,
-        processes: int | None,
-        devices: Devices,
-        per_gpu: int | str,
-        gpus_per_task: int,
-        cluster: str | None,
-        gangs: int | None = None,
-    ) -> Pool:
-        where = processes, devices, per_gpu, gpus_per_task
-        request = ResourceRequest(*where, max(1, trials), gangs, keras_backend())
-        pool = cls.__new__(cls)
-        pool._start(_places(request, cluster), [], None)
-        return pool
-
     @property
     def _placements(self) -> Sequence[Placement]:
-        return tuple(self._crew.placements)
+        return tuple(self._threads.placements)
 
     @property
     def _processes(self) -> int:
-        """Scripts read this from `multiprocessing`'s pool."""
-        return len(self._crew.placements)
-
-    def open_session(
-        self,
-        slot: int,
-        serve: Callable[[Port], None],
-        inbox: Callable[[object], None],
-        placement: Placement | None = None,
-    ) -> Session:
-        conversation = Session(slot, serve, inbox, placement)
-        self._put([conversation])
-        return conversation
+        """The number of workers. Scripts read it by this name from `multiprocessing`'s pool."""
+        return len(self._threads.placements)
 
     def _start(
         self, places: list[Placement] | HostList, initializer: list[Payload], max_tasks: int | None
     ) -> None:
         if isinstance(places, list):
-            self._crew = PoolThreads(LocalWorker, initializer, max_tasks)
+            self._threads = PoolThreads(LocalWorker, initializer, max_tasks)
         else:
-            self._crew = PoolThreads(places.launch, initializer, max_tasks, places.close)
+            self._threads = PoolThreads(places.launch, initializer, max_tasks, places.close)
         try:
             if isinstance(places, list):
-                self._crew.add(places)
+                self._threads.add(places)
             else:
-                places.watch(self._crew.add, self._crew.lose)
+                places.watch(self._threads.add, self._threads.lose)
         except BaseException:
-            self._crew.terminate()
+            self._threads.terminate()
             raise
-        weakref.finalize(self, self._crew.abandon).atexit = False
+        weakref.finalize(self, self._threads.abandon).atexit = False
 
     def _map(
         self,
@@ -271,10 +245,10 @@ class Pool:
         error_callback: Callback = None,
         more: Sequence[object] = (),
     ) -> AsyncResult[list[T]]:
-        self._check_running()
+        self._threads.check_running()
         size = None if chunksize is None else checked_chunksize(method, chunksize, more)
         calls = [tuple(arguments) for arguments in iterable]
-        size = size or max(1, -(-len(calls) // (4 * self._processes)))
+        size = size or max(1, -(-len(calls) // (_CHUNKS_PER_WORKER * self._processes)))
         starts = range(0, len(calls), size)
         chunks = [calls[start : start + size] for start in starts]
         result: AsyncResult[list[T]]
@@ -283,10 +257,12 @@ class Pool:
                 function = pack(func)
                 packed = [pack_chunk(function, chunk) for chunk in chunks]
         except Exception as error:
-            result = AsyncResult(self, 1, callback, error_callback, single=False)
+            result = AsyncResult(self, self._threads, 1, callback, error_callback, single=False)
             result._on_end(0, error)
             return result
-        result = AsyncResult(self, len(chunks), callback, error_callback, single=False)
+        result = AsyncResult(
+            self, self._threads, len(chunks), callback, error_callback, single=False
+        )
         inheritance, name = Inheritance.capture(), name_of(func)
         for index, (start, chunk) in enumerate(zip(starts, chunks, strict=True)):
             items = range(start, start + len(chunk))
@@ -294,20 +270,10 @@ class Pool:
             result._tasks.append(
                 MapChunk(packed[index], inheritance, name, items, on_end, result._on_loss)
             )
-        self._put(result._tasks)
+        self._threads.submit(result._tasks)
         return result
 
-    def _put(self, tasks: Sequence[Task]) -> None:
-        with self._crew.lock:
-            self._check_running()
-            self._crew.backlog.put(tasks)
 
-    def _check_running(self) -> None:
-        if self._crew.state != "RUN":
-            raise ValueError("Pool not running")
-        if self._crew.owner != os.getpid():
-            raise ValueError("This pool belongs to the process that made it. Make a new one here.")
-
-
-def _places(request: ResourceRequest, cluster: str | None) -> list[Placement] | HostList:
+def places_for(request: ResourceRequest, cluster: str | None) -> list[Placement] | HostList:
+    """Return the workers' placements on this host, or the cluster's hosts that will have them."""
     return request.plan() if cluster is None else connect(cluster, request)

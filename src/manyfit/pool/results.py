@@ -7,18 +7,16 @@ import logging
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from manyfit.pool.backlog import Terminated
 from manyfit.pool.task import Ending, Task
+from manyfit.pool.threads import PoolThreads
 from manyfit.pool.waiting import timed_out, wait_for
+from manyfit.serialization import Payload
+from manyfit.serialization.inheritance import Inheritance
 from manyfit.workers.death import WorkerDied
-
-if TYPE_CHECKING:
-    from manyfit.pool.interface import Pool
-    from manyfit.serialization import Payload
-    from manyfit.serialization.inheritance import Inheritance
-    from manyfit.workers.launch import Worker
+from manyfit.workers.launch import Worker
 
 T = TypeVar("T")
 Callback = Callable[[Any], object] | None
@@ -33,10 +31,17 @@ class AsyncResult(Generic[T]):
     """
 
     def __init__(
-        self, pool: Pool, parts: int, callback: Callback, error_callback: Callback, *, single: bool
+        self,
+        pool: object,
+        threads: PoolThreads,
+        parts: int,
+        callback: Callback,
+        error_callback: Callback,
+        *,
+        single: bool,
     ) -> None:
-        self._pool: Pool | None = pool  # A pool stays alive while it owes a result.
-        self._run_callback = pool._crew.callbacks.run
+        self._pool = pool  # A pool stays alive while it owes a result.
+        self._run_callback = threads.callbacks.run
         self._callbacks = (callback, error_callback)
         self._single = single
         self._parts: list[list[Any]] = [[]] * parts
@@ -71,7 +76,7 @@ class AsyncResult(Generic[T]):
         return self._value  # type: ignore[no-any-return]
 
     def _get_or_abort(self) -> T:
-        """For the blocking calls: after Ctrl-C nobody can fetch the result, so free the workers."""
+        """Wait for the result. Ctrl-C aborts the tasks, since nobody could fetch it later."""
         try:
             self.wait()
         except BaseException:
@@ -97,7 +102,7 @@ class AsyncResult(Generic[T]):
             self._pool = None
 
     def _on_loss(self, error: BaseException, earlier_results: object = ()) -> None:
-        """The first error is raised when all tasks have ended, but a death at once."""
+        """Note an error. The first is raised when all tasks have ended, but a death at once."""
         is_death = isinstance(error, WorkerDied)
         with self._lock:
             earlier, was_decided = self._error, self._is_decided
@@ -138,16 +143,16 @@ class AsyncResult(Generic[T]):
 class Future(concurrent.futures.Future[T]):
     """A standard future, whose waits Ctrl-C ends on every platform."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: object, threads: PoolThreads) -> None:
         super().__init__()
-        self._pool: Pool | None = pool  # A pool stays alive while it owes a result.
-        self._run_callback = pool._crew.callbacks.run
+        self._pool = pool  # A pool stays alive while it owes a result.
+        self._run_callback = threads.callbacks.run
         self._unclaimed = threading.Lock()
 
     def cancel(self) -> bool:
         if not super().cancel():
             return False
-        self._claim()  # `wait` and `as_completed` learn of it now, not when its turn comes.
+        self._claim()  # `wait` and `as_completed` learn of it now, not when a slot takes it.
         return True
 
     def result(self, timeout: float | None = None) -> T:
@@ -178,7 +183,7 @@ class Future(concurrent.futures.Future[T]):
                 wait_for(partial(self._condition.wait_for, self.done), timeout)
 
     def _claim(self) -> bool:
-        """Leave the pending state, for running or for cancelled; True if it now runs."""
+        """Leave the pending state, for running or for cancelled, and return whether it runs."""
         with self._condition:
             if self._unclaimed.acquire(blocking=False):
                 self.set_running_or_notify_cancel()

@@ -1,4 +1,4 @@
-"""A task that holds its worker and talks with the caller. `fit` is built on it."""
+"""A task that keeps its worker and exchanges messages with it. `fit` is built on it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from manyfit.workers.messages import Message
 
 @dataclass(frozen=True)
 class SessionEnded:
-    """The last thing that a conversation's inbox gets."""
+    """The last thing that a session's inbox gets."""
 
     error: BaseException | None
 
@@ -59,7 +59,7 @@ class Session(Task):
         sender.start()
         self._sender = sender
 
-    def on_said(self, payload: Payload) -> None:
+    def on_message(self, payload: Payload) -> None:
         obj = payload.open()
         with self._delivering:
             if not self._is_over:

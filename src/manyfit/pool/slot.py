@@ -23,12 +23,15 @@ from manyfit.workers.messages import Message, Notice, Outcome, Setup, Undelivere
 
 # A worker whose channel has ended is normally gone already, and its own exit status is the cause.
 _GRACE_TO_DIE = 0.5
+# For a retiring worker's exit handlers, and for threads that its tasks have left.
 _GRACE_TO_STOP = 5.0
+# The system may refuse a new process for a moment, when it is short of memory or descriptors.
 _START_ATTEMPTS = 3
 _PAUSE_AFTER_REFUSAL = 0.1
 # A kill from outside is no sign that workers cannot start, unless it keeps happening this long.
-_PATIENCE_WITH_KILLS = 5.0
-# An initializer is overdue when it takes this much more than a few times what it took at first.
+_SECONDS_TO_RETRY_KILLS = 5.0
+# An initializer is overdue when it takes so many times as long as at first, and these seconds more.
+_OVERDUE_FACTOR = 3
 _OVERDUE_WITH_A_MANAGER = 2.0
 _OVERDUE = 20.0
 _STUCK = Notice(
@@ -46,7 +49,7 @@ _log = logging.getLogger("manyfit")
 
 
 @dataclass(frozen=True)
-class Terms:
+class SlotSettings:
     """What all slots of a pool have in common."""
 
     launch: Launcher
@@ -54,40 +57,43 @@ class Terms:
     tasks_per_worker: int | None
     numbers: Iterator[int]
     warn: Callable[[Notice], None]
-    #: Of each slot. They become more when a host joins.
+    #: The placement of each slot. The list grows when a host joins.
     placements: Sequence[Placement]
 
     @property
     def may_repeat_initializer(self) -> bool:
-        """Not unasked if it may take its GPU from a manager's queue, which is empty by now."""
+        """False if the initializer may take its GPU from a manager's queue, now empty."""
         return not any(payload.holds_proxy for payload in self.initializer)
 
 
 class Slot:
+    """Keeps one worker running, and hands it the backlog's tasks."""
+
     def __init__(
         self,
         index: int,
         placement: Placement,
         inheritance: Inheritance,
-        terms: Terms,
+        settings: SlotSettings,
         backlog: Backlog,
     ) -> None:
         self._index = index
         self._own_placement = self._placement = placement
         self._inheritance = inheritance  # What the worker has, or its successor will start with.
-        self._terms = terms
+        self._settings = settings
         self._backlog = backlog
         self._worker: Worker | None = None
         self._served = 0
-        self._legacy: list[bytes] = []
+        #: What the initializer took from queues. A successor's initializer gets the same.
+        self._taken_items: list[bytes] = []
+        #: The seconds that the first worker took to start.
         self._first_start: float | None = None
-        """The seconds that it took."""
         self._terminated = False
         self.task: Task | None = None
         self.thread = threading.Thread(target=self._run, name=f"manyfit-slot-{index}", daemon=True)
 
     def terminate(self) -> None:
-        """From any thread, after the backlog has been failed. It does not wait."""
+        """Kill the worker without waiting, from any thread, once the backlog has failed."""
         # No lock: `_launch` sets the worker and then reads the flag, so one of us sees the other.
         self._terminated = True
         if (worker := self._worker) is not None:
@@ -100,7 +106,7 @@ class Slot:
                 if self._worker is None and not self._backlog.is_exhausted(self._index):
                     self._start()
         except HostLost:
-            pass  # The crew is told too.
+            pass  # `PoolThreads` is told too.
         except BaseException as error:
             self._backlog.fail(error)
             if self.task is not None:
@@ -123,33 +129,38 @@ class Slot:
                     raise RuntimeError(f"A worker could not be started: {error}") from error
                 time.sleep(_PAUSE_AFTER_REFUSAL)
             except EOFError:
-                if self._first_start is None and len(self._legacy) > 1:
-                    self._legacy.clear()  # They may be jobs, of an initializer that never returns.
-                death = self._bury(_GRACE_TO_DIE)
-                patient = death.exit.killed and time.monotonic() < began + _PATIENCE_WITH_KILLS
-                if self._terminated or (is_last and not patient):
-                    stage = " or running the initializer" if self._terms.initializer else ""
+                if self._first_start is None and len(self._taken_items) > 1:
+                    # They may be jobs, of an initializer that never returns.
+                    self._taken_items.clear()
+                death = self._reap(_GRACE_TO_DIE)
+                may_retry = death.exit.killed and time.monotonic() < began + _SECONDS_TO_RETRY_KILLS
+                if self._terminated or (is_last and not may_retry):
+                    stage = " or running the initializer" if self._settings.initializer else ""
                     when = f"while starting{stage}, {attempt} times in a row"
                     raise death.error("A worker", when) from None
         if outcome.failure is not None:
             raise outcome.failure.exception()
         for notice in outcome.warnings:
-            self._terms.warn(notice)
+            self._settings.warn(notice)
         self._served = 0
 
     def _launch(self) -> Outcome:
-        self._worker = worker = self._terms.launch(self._placement, self._inheritance)
+        self._worker = worker = self._settings.launch(self._placement, self._inheritance)
         if self._terminated:
             worker.kill()
-        number, place, legacy = next(self._terms.numbers), self._placement, tuple(self._legacy)
+        number, place, legacy = (
+            next(self._settings.numbers),
+            self._placement,
+            tuple(self._taken_items),
+        )
         setup = Setup(number, place.devices, self._inheritance, legacy, place.cpu_builds)
-        worker.send(Message("start", self._terms.initializer, setup))
+        worker.send(Message("start", self._settings.initializer, setup))
         while (reply := worker.receive()).kind != "done":
             if reply.kind == "took" and reply.detail is None:  # Too many to hand over.
-                self._legacy.clear()
+                self._taken_items.clear()
             elif reply.kind == "took":
                 index, item = reply.detail
-                self._legacy[index : index + 1] = [item]
+                self._taken_items[index : index + 1] = [item]
             elif reply.kind == "notice":
                 self._warn_or_fail(reply.detail)
         outcome: Outcome = reply.detail
@@ -158,12 +169,13 @@ class Slot:
     @contextmanager
     def _warning_if_overdue(self) -> Iterator[None]:
         began = time.monotonic()
-        if self._first_start is None or not self._terms.initializer:
+        if self._first_start is None or not self._settings.initializer:
             yield
             self._first_start = time.monotonic() - began
             return
-        extra = _OVERDUE if self._terms.may_repeat_initializer else _OVERDUE_WITH_A_MANAGER
-        timer = threading.Timer(3 * self._first_start + extra, self._warn_or_fail, [_STUCK])
+        extra = _OVERDUE if self._settings.may_repeat_initializer else _OVERDUE_WITH_A_MANAGER
+        seconds = _OVERDUE_FACTOR * self._first_start + extra
+        timer = threading.Timer(seconds, self._warn_or_fail, [_STUCK])
         timer.name, timer.daemon = "manyfit-overdue", True
         timer.start()
         try:
@@ -174,7 +186,7 @@ class Slot:
 
     def _warn_or_fail(self, notice: Notice) -> None:
         try:
-            self._terms.warn(notice)
+            self._settings.warn(notice)
         except Warning as error:  # The user's filters make it one.
             self._backlog.fail(error)
             self.terminate()
@@ -211,18 +223,18 @@ class Slot:
                 elif reply.kind == "exiting":
                     sys_exit = reply.detail
                 else:
-                    task.on_said(reply.payloads[0])
+                    task.on_message(reply.payloads[0])
         except EOFError as error:
             self._on_death(task, has_answered or not isinstance(error, Undelivered), sys_exit)
         except Exception as error:  # The worker is in mid-task or the channel in mid-message.
             worker.kill()
             task.unassign()
-            self._bury(_GRACE_TO_DIE)
+            self._reap(_GRACE_TO_DIE)
             task.end(error)
         else:
             task.unassign()
             outcome: Outcome = reply.detail
-            bloated = outcome.bloated and self._terms.may_repeat_initializer
+            bloated = outcome.bloated and self._settings.may_repeat_initializer
             # An abort has sent its kill already.
             spent = task.aborted or bloated or outcome.has_lost_cuda
             results, failure = self._unpack(reply)
@@ -231,17 +243,17 @@ class Slot:
             elif task.on_cuda_lost(results, failure, outcome.begun):
                 self._backlog.put([task], first=True)
             self._served += 1
-            if spent or self._served == self._terms.tasks_per_worker:
+            if spent or self._served == self._settings.tasks_per_worker:
                 self._retire()
 
     def _unpack(self, reply: Message) -> tuple[list[Any], BaseException | None]:
-        """The results of a task's calls, and the error that has ended them."""
+        """Return the results of a task's calls, and the error that has ended them."""
         outcome: Outcome = reply.detail
         for framework in outcome.fell_back:
             tell_of_cpu_build(framework)
         try:
             for notice in outcome.warnings:
-                self._terms.warn(notice)
+                self._settings.warn(notice)
             results = [result for payload in reply.payloads for result in payload.open()]
             return results, None if outcome.failure is None else outcome.failure.exception()
         except Exception as error:
@@ -251,10 +263,10 @@ class Slot:
 
     def _on_death(self, task: Task, taken: bool, sys_exit: str | None) -> None:
         task.unassign()
-        death = self._bury(_GRACE_TO_DIE)
+        death = self._reap(_GRACE_TO_DIE)
         if self._terminated:
             task.end(Terminated())
-        elif not taken and not task.aborted and task.refusals <= len(self._terms.placements):
+        elif not taken and not task.aborted and task.refusals <= len(self._settings.placements):
             # Nothing of the task has run, so it cannot run twice.
             task.refusals += 1
             self._backlog.put([task], first=True)
@@ -276,7 +288,7 @@ class Slot:
         with suppress(EOFError):
             self._worker.send(Message("stop"))
         began = time.monotonic()
-        self._bury(_GRACE_TO_STOP)
+        self._reap(_GRACE_TO_STOP)
         if time.monotonic() - began > _GRACE_TO_STOP:
             _log.warning(
                 "A worker was killed %g s after its last task, since a thread or an exit handler "
@@ -284,7 +296,7 @@ class Slot:
                 _GRACE_TO_STOP,
             )
 
-    def _bury(self, grace: float) -> Death:
+    def _reap(self, grace: float) -> Death:
         assert self._worker is not None
         try:
             return self._worker.finish(grace)

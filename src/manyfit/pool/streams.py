@@ -10,41 +10,42 @@ from concurrent.futures import CancelledError
 from contextlib import nullcontext
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from manyfit.pool.calls import name_of, pack_chunk
 from manyfit.pool.chunk import MapChunk
 from manyfit.pool.task import Ending, Task
+from manyfit.pool.threads import PoolThreads
 from manyfit.pool.waiting import timed_out, wait_for
 from manyfit.serialization import one_submission, pack
 from manyfit.serialization.inheritance import Inheritance
-
-if TYPE_CHECKING:
-    from manyfit.pool.interface import Pool
 
 T = TypeVar("T")
 
 # In chunks per worker: how far the iterable is read ahead of the workers, and of the consumer.
 _AHEAD_OF_WORKERS = 4
 _AHEAD_OF_CONSUMER = 32
+# While results pile up: how long a first `next` is waited for, and how often the feeder looks
+# whether the consumer has dropped the iterator.
 _SHORT_PAUSE = 0.01
 _LONG_PAUSE = 0.25
 
 
 class IMapIterator(Iterator[T]):
-    """The user's handle on a stream, which thereby can tell when nobody will read it again."""
+    """The user's handle on a stream. Once it is collected, nobody will read the stream again."""
 
     def __init__(
         self,
-        pool: Pool,
+        pool: object,
+        threads: PoolThreads,
         function: Callable[[Any], T],
         iterable: Iterable[Any],
         chunksize: int,
         *,
         ordered: bool,
     ) -> None:
-        self._stream = _Stream(pool, weakref.ref(self), chunksize, ordered=ordered)
-        self._stream.start(pool, function, iterable)
+        self._stream = _Stream(pool, threads, weakref.ref(self), chunksize, ordered=ordered)
+        self._stream.start(function, iterable)
 
     def next(self, timeout: float | None = None) -> T:
         return self._stream.next(timeout)  # type: ignore[no-any-return]
@@ -53,7 +54,9 @@ class IMapIterator(Iterator[T]):
 
 
 class _Stream:
-    """A thread of its own reads the iterable, which may block or wait for these very results.
+    """Feeds an iterable to a pool, and keeps the results until they are read.
+
+    A thread of its own reads the iterable, which may block or wait for these very results.
 
     Without a length the iterable may be endless, so reading pauses while results pile up unread.
     A caller who wants only the tasks' side effects must not hang on that: before the first `next`
@@ -61,27 +64,33 @@ class _Stream:
     """
 
     def __init__(
-        self, pool: Pool, handle: Callable[[], object], chunksize: int, *, ordered: bool
+        self,
+        pool: object,
+        threads: PoolThreads,
+        handle: Callable[[], object],
+        chunksize: int,
+        *,
+        ordered: bool,
     ) -> None:
         self._handle = handle
-        self._pool: Pool | None = pool  # A pool stays alive while it owes a result.
-        self._crew = pool._crew
+        self._pool = pool  # A pool stays alive while it owes a result.
+        self._threads = threads
         self._chunksize = chunksize
         self._ordered = ordered
-        self._most_running = _AHEAD_OF_WORKERS * pool._processes
-        self._most_unread = _AHEAD_OF_CONSUMER * pool._processes * chunksize
+        self._most_running = _AHEAD_OF_WORKERS * len(threads.placements)
+        self._most_unread = _AHEAD_OF_CONSUMER * len(threads.placements) * chunksize
         self._is_finite = False
         self._changed = threading.Condition()
         self._running: dict[int, Task] = {}
-        self._early: dict[int, Ending] = {}  # Chunks that ended before their turn.
+        self._ended_early: dict[int, Ending] = {}  # Chunks that ended before an earlier one.
         self._losses: dict[int, list[Ending]] = {}  # What chunks that went on have given so far.
-        self._turn = 0
+        self._next_index = 0
         self._unread: deque[Ending] = deque()  # An error, or a list of one result.
         self._is_feeding = True
         self._is_aborted = False
         self._has_consumer = False
 
-    def start(self, pool: Pool, function: Callable[[Any], Any], iterable: Iterable[Any]) -> None:
+    def start(self, function: Callable[[Any], Any], iterable: Iterable[Any]) -> None:
         self._is_finite = isinstance(iterable, Sized)
         try:
             make_task = partial(
@@ -90,10 +99,10 @@ class _Stream:
         except Exception as error:
             self._stop_feeding(0, error)
             return
-        with self._crew.lock:
-            pool._check_running()
-            self._crew.listeners.add(self._changed)
-            self._crew.backlog.add_source()
+        with self._threads.lock:
+            self._threads.check_running()
+            self._threads.listeners.add(self._changed)
+            self._threads.backlog.add_source()
             self._start_feeder(make_task, iterable, 0)
 
     def next(self, timeout: float | None) -> Any:
@@ -115,12 +124,14 @@ class _Stream:
     def _can_answer(self) -> bool:
         if self._unread or self._is_aborted:
             return True
-        return not self._running and (not self._is_feeding or self._crew.backlog.error is not None)
+        return not self._running and (
+            not self._is_feeding or self._threads.backlog.error is not None
+        )
 
     def _the_end(self) -> BaseException:
         if self._is_aborted:
             return CancelledError("This imap was interrupted, and its other tasks were dropped.")
-        if self._is_feeding and (error := self._crew.backlog.error) is not None:
+        if self._is_feeding and (error := self._threads.backlog.error) is not None:
             self._is_feeding = False  # The feeder may be stuck in the iterable.
             return error
         return StopIteration()
@@ -152,20 +163,22 @@ class _Stream:
                             break
                         self._submit(make_task, index, chunk)
                         index += 1
-                    elif self._put_off(partial(self._start_feeder, make_task, items, index)):
+                    elif self._defer_until_close(
+                        partial(self._start_feeder, make_task, items, index)
+                    ):
                         return
         except BaseException as error:
             failure = error
         self._stop_feeding(index, failure)
-        self._crew.backlog.remove_source()
+        self._threads.backlog.remove_source()
 
     def _wait_for_room(self) -> bool:
-        """False if it was aborted, or if only `close` could make room."""
+        """Wait until a chunk may be read. Return False if aborted, or if only `close` helps."""
         with self._changed:
             while not self._is_aborted:
-                if (error := self._crew.backlog.error) is not None:
+                if (error := self._threads.backlog.error) is not None:
                     raise error
-                may_pile_up = self._is_finite or self._crew.state != "RUN"
+                may_pile_up = self._is_finite or self._threads.state != "RUN"
                 if len(self._running) >= self._most_running:
                     self._changed.wait()
                 elif may_pile_up or len(self._unread) < self._most_unread:
@@ -179,11 +192,11 @@ class _Stream:
                     break
             return False
 
-    def _put_off(self, resume: Callable[[], None]) -> bool:
-        with self._crew.lock:
-            if self._is_aborted or self._crew.state != "RUN":
+    def _defer_until_close(self, resume: Callable[[], None]) -> bool:
+        with self._threads.lock:
+            if self._is_aborted or self._threads.state != "RUN":
                 return False
-            self._crew.at_close.append(resume)
+            self._threads.at_close.append(resume)
         self._unread.clear()
         self._pool = None
         return True
@@ -206,7 +219,7 @@ class _Stream:
             if self._is_aborted:
                 return
             self._running[index] = task
-        self._crew.backlog.put([task])
+        self._threads.backlog.put([task])
 
     def _stop_feeding(self, index: int, failure: BaseException | None) -> None:
         with self._changed:
@@ -218,22 +231,22 @@ class _Stream:
     def _on_end(self, index: int, ending: Ending) -> None:
         with self._changed:
             self._running.pop(index, None)
-            self._early[index if self._ordered else self._turn] = ending
+            self._ended_early[index if self._ordered else self._next_index] = ending
             self._deliver()
 
     def _on_loss(self, index: int, error: BaseException, earlier_results: list[Any]) -> None:
         with self._changed:
-            endings = self._losses.setdefault(index if self._ordered else self._turn, [])
+            endings = self._losses.setdefault(index if self._ordered else self._next_index, [])
             endings += [*([result] for result in earlier_results), error]
             self._deliver()
 
     def _deliver(self) -> None:
         while not self._is_aborted:
-            self._unread += self._losses.pop(self._turn, ())
-            if (due := self._early.pop(self._turn, None)) is None:
+            self._unread += self._losses.pop(self._next_index, ())
+            if (due := self._ended_early.pop(self._next_index, None)) is None:
                 break
             self._unread += [due] if isinstance(due, BaseException) else [[r] for r in due]
-            self._turn += 1
+            self._next_index += 1
         if not self._has_consumer and self._handle() is None:
             self._unread.clear()  # It runs for its side effects.
         self._after_change()

@@ -44,7 +44,7 @@ class Task:
         self._lock = threading.RLock()
 
     def assign(self, worker: Worker) -> bool:
-        """Give it to a worker, unless it is no longer wanted."""
+        """Give the task to a worker, and return False if it is no longer wanted."""
         with self._lock:
             if self._on_end is None or self.aborted:
                 return False
@@ -52,22 +52,22 @@ class Task:
             return True
 
     def unassign(self) -> None:
-        """From now on, `abort` leaves that worker alone."""
+        """Take the task from its worker, which `abort` then leaves alone."""
         with self._lock:
             self._worker = None
 
     def on_listening(self, worker: Worker) -> None:
-        """The worker has begun a conversation."""
+        """Note that the worker has begun a session."""
 
-    def on_said(self, payload: Payload) -> None:
-        raise RuntimeError(f"The worker for {self.name} spoke outside a conversation.")
+    def on_message(self, payload: Payload) -> None:
+        raise RuntimeError(f"The worker for {self.name} sent a message outside a session.")
 
     def name_at(self, begun: int) -> str:
-        """What its worker was doing when so many of its calls had begun; 0 if that is unknown."""
+        """Name the call that was running when so many had begun, which is 0 if unknown."""
         return self.name
 
     def survives(self, error: WorkerDied, begun: int) -> bool:
-        """Whether it has passed the error on, and has calls left for another worker."""
+        """Return True if the task has passed a death on, and has calls left for another worker."""
         return False
 
     def on_cuda_lost(self, results: list[Any], error: BaseException | None, begun: int) -> bool:
@@ -79,7 +79,7 @@ class Task:
         return False
 
     def abort(self) -> None:
-        """Drop it if it waits. If it runs, kill its worker: it ends when that is gone."""
+        """Drop the task if it waits. If it runs, kill its worker, with which it then ends."""
         with self._lock:
             self.aborted = True
             if self._worker is not None:
@@ -88,7 +88,7 @@ class Task:
         self.end(CancelledError(f"{self.name} was cancelled."))
 
     def end(self, ending: Ending) -> None:
-        """From any thread. Only the first call counts."""
+        """End the task, from any thread. Only the first call counts."""
         with self._lock:
             on_end, self._on_end = self._on_end, None
             self.payloads = ()

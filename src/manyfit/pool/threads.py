@@ -17,10 +17,12 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 from manyfit.devices import Placement
 from manyfit.pool.backlog import Backlog, Terminated
-from manyfit.pool.slot import Slot, Terms
+from manyfit.pool.slot import Slot, SlotSettings
+from manyfit.pool.task import Task
 from manyfit.pool.waiting import wait_for
 from manyfit.serialization import Payload
 from manyfit.serialization.inheritance import Inheritance
@@ -28,13 +30,16 @@ from manyfit.workers.death import HostLost
 from manyfit.workers.launch import Launcher
 from manyfit.workers.messages import Notice
 
-_PATIENCE_AT_TERMINATION = 1.5
+# Killed workers are gone at once. A thread that takes longer is stuck in the user's code.
+_SECONDS_TO_TERMINATE = 1.5
 
 _log = logging.getLogger("manyfit")
-_crews: weakref.WeakSet[PoolThreads] = weakref.WeakSet()
+_all_threads: weakref.WeakSet[PoolThreads] = weakref.WeakSet()
 
 
 class PoolThreads:
+    """The slots, the backlog and the state of one pool."""
+
     def __init__(
         self,
         launch: Launcher,
@@ -42,34 +47,39 @@ class PoolThreads:
         tasks_per_worker: int | None,
         release: Callable[[], None] = lambda: None,
     ) -> None:
-        """It has no slots yet. `release` is called when the last worker is gone."""
+        """Start without slots. `release` is called when the last worker is gone."""
         self.placements: list[Placement] = []
         self.lost_hosts: set[str] = set()
         self._release = release
         self.backlog = Backlog()
         self.callbacks = _Callbacks()
         self.owner = os.getpid()
-        self.state = "RUN"
+        self.state: Literal["RUN", "CLOSE", "TERMINATE"] = "RUN"
         self.listeners: weakref.WeakSet[threading.Condition] = weakref.WeakSet()
         """Conditions to notify when `state` changes."""
         self.at_close: list[Callable[[], None]] = []
         """Work that was put off until the pool is closed."""
         self.lock = threading.RLock()
         """Held to change `state`, or to act on its being "RUN"."""
-        self._terms = Terms(
-            launch, initializer, tasks_per_worker, itertools.count(1), _once(), self.placements
+        self._settings = SlotSettings(
+            launch,
+            initializer,
+            tasks_per_worker,
+            itertools.count(1),
+            _warning_once(),
+            self.placements,
         )
         self._inheritance = Inheritance.capture()
         self._slots: list[Slot] = []
-        _crews.add(self)
+        _all_threads.add(self)
 
     def add(self, placements: Sequence[Placement]) -> None:
-        """A slot for each, from any thread."""
+        """Start a slot for each placement. Any thread may call this."""
         with self.lock:
             if self.state == "TERMINATE":
                 return
             new = [
-                Slot(index, placement, self._inheritance, self._terms, self.backlog)
+                Slot(index, placement, self._inheritance, self._settings, self.backlog)
                 for index, placement in enumerate(placements, len(self._slots))
             ]
             for _ in new:
@@ -80,15 +90,29 @@ class PoolThreads:
                 slot.thread.start()
 
     def lose(self, host: str, how: str) -> None:
-        """From any thread. The tasks that its workers hold end when their slots learn of it."""
+        """Take the slots of a lost host out. Any thread may call this.
+
+        The tasks that its workers hold end when their slots learn of the loss.
+        """
         self.lost_hosts.add(host)
         try:
-            self._terms.warn(Notice(f"loss of {host}", f"{how} Any other hosts go on."))
+            self._settings.warn(Notice(f"loss of {host}", f"{how} Any other hosts go on."))
         except Warning as error:  # The user's filters make it one.
             self.backlog.fail(error)
         for index, placement in enumerate(self.placements):
             if placement.host == host:
                 self.backlog.lose_slot(index, HostLost(how))
+
+    def submit(self, tasks: Sequence[Task]) -> None:
+        with self.lock:
+            self.check_running()
+            self.backlog.put(tasks)
+
+    def check_running(self) -> None:
+        if self.state != "RUN":
+            raise ValueError("Pool not running")
+        if self.owner != os.getpid():
+            raise ValueError("This pool belongs to the process that made it. Make a new one here.")
 
     def close(self) -> None:
         with self.lock:
@@ -98,16 +122,19 @@ class PoolThreads:
             while self.at_close:
                 self.at_close.pop()()
         self.backlog.remove_source()
-        self._announce()
+        self._notify_listeners()
 
     def join(self) -> None:
         for slot in self._slots:
             _join(slot.thread, None)
         self.callbacks.finish(None)
-        self._wind_up()
+        self._clean_up()
 
-    def terminate(self, patience: float = _PATIENCE_AT_TERMINATION) -> None:
-        """Kill the workers and end every task. The user's code may hold up a thread, but not us."""
+    def terminate(self, seconds: float = _SECONDS_TO_TERMINATE) -> None:
+        """Kill the workers and end every task.
+
+        The user's code may hold up a thread, which is waited for no longer than `seconds`.
+        """
         if self.owner != os.getpid():
             return  # A fork of the caller is exiting.
         with self.lock:
@@ -116,21 +143,21 @@ class PoolThreads:
         self.backlog.fail(Terminated())
         for slot in self._slots:
             slot.terminate()
-        self._announce()
-        deadline = time.monotonic() + patience
+        self._notify_listeners()
+        deadline = time.monotonic() + seconds
         for slot in self._slots:
             _join(slot.thread, max(0, deadline - time.monotonic()))
             if (task := slot.task) is not None:
                 task.end(Terminated())
         self.callbacks.finish(max(0, deadline - time.monotonic()))
-        self._wind_up()
+        self._clean_up()
 
     def abandon(self) -> None:
-        """The pool was collected, in a thread that may hold any lock: leave the work to another."""
+        """Terminate a pool that was collected, from a new thread: this one may hold any lock."""
         if self.state == "RUN" and self.owner == os.getpid():
             _thread.start_new_thread(self.terminate, ())  # `Thread.start` would take locks too.
 
-    def _wind_up(self) -> None:
+    def _clean_up(self) -> None:
         self._release()
         if error := self.backlog.take_unreported_error():
             _log.error("The pool's workers could not start.", exc_info=error)
@@ -139,7 +166,7 @@ class PoolThreads:
 
             release_snapshots()
 
-    def _announce(self) -> None:
+    def _notify_listeners(self) -> None:
         with self.lock:
             listeners = list(self.listeners)
         for listener in listeners:
@@ -187,7 +214,7 @@ def _join(thread: threading.Thread, timeout: float | None) -> None:
         wait_for(ended, timeout)
 
 
-def _once() -> Callable[[Notice], None]:
+def _warning_once() -> Callable[[Notice], None]:
     first: dict[str, Notice] = {}
 
     def warn(notice: Notice) -> None:
@@ -199,5 +226,5 @@ def _once() -> Callable[[Notice], None]:
 
 @atexit.register
 def _terminate_all() -> None:
-    for crew in list(_crews):
-        crew.terminate()
+    for threads in list(_all_threads):
+        threads.terminate()

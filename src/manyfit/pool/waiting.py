@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable
 
+# The longest that Ctrl-C may go unnoticed.
 _SLICE = 0.2
 
 

@@ -20,16 +20,18 @@ class WorkerState(enum.Enum):
 class WorkerAccount:
     slot: int
     state: WorkerState = WorkerState.STARTING
-    #: The limit that it has or, if it is leaving, that its successor gets.
+    #: The worker's memory limit or, if the worker is leaving, that of its successor.
     room: int | None = None
+    #: The memory that its framework has taken, and gives back only by exiting.
     held: int = 0
-    #: What is kept for each of its trials.
+    #: The memory that is reserved for each of its trials.
     leases: dict[int, int] = field(default_factory=dict)
+    #: The leased trials that have not been opened yet.
     unadmitted: list[int] = field(default_factory=list)
 
     @property
     def claim(self) -> int:
-        """What it will hold."""
+        """The memory that the worker will hold once its leased trials run."""
         return max(0 if self.state is WorkerState.LEAVING else self.held, *self.leases.values(), 0)
 
     def suits(self, need: MemoryNeed) -> bool:
@@ -40,8 +42,8 @@ class WorkerAccount:
 class DeviceAccount:
     device: Device
     workers: list[WorkerAccount]
-    #: None where the user has said how many share the device.
-    crowd: ConcurrencyLimit | None
+    #: None where the user has said how many workers share the device.
+    concurrency: ConcurrencyLimit | None
 
     @property
     def busy(self) -> list[WorkerAccount]:
@@ -49,7 +51,7 @@ class DeviceAccount:
 
     @property
     def free(self) -> int:
-        """With what idle workers hold, since those can be dismissed."""
+        """The memory that busy workers leave. Idle ones do not count: they can be dismissed."""
         return self.device.memory - sum(worker.claim for worker in self.busy)
 
     @property
@@ -57,11 +59,11 @@ class DeviceAccount:
         return [w for w in self.workers if w.state is WorkerState.READY and not w.leases]
 
     @property
-    def is_crowded(self) -> bool:
-        return self.crowd is not None and len(self.busy) >= self.crowd.size
+    def is_full(self) -> bool:
+        return self.concurrency is not None and len(self.busy) >= self.concurrency.size
 
     @property
     def awaits_exits(self) -> bool:
-        """Whether workers that are leaving still hold memory that has been promised to others."""
+        """True while leaving workers still hold memory that has been promised to others."""
         leaving = sum(worker.held for worker in self.workers if worker.state is WorkerState.LEAVING)
         return leaving > 0 and leaving + sum(w.claim for w in self.workers) > self.device.memory

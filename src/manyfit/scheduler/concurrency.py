@@ -12,7 +12,7 @@ _UNHINDERED = 0.9
 
 
 class ConcurrencyLimit:
-    """Doubles for as long as the throughput rises, and steps back if it falls.
+    """A limit that doubles for as long as the throughput rises, and steps back if that falls.
 
     The steps of two architectures cannot be compared. So a trial counts by its pace, which is its
     speed as a fraction of what its kind has alone, and the throughput is the sum of the paces.
@@ -26,12 +26,12 @@ class ConcurrencyLimit:
         #: The size and the throughput before a rise that has yet to prove itself.
         self._before: tuple[int, float] | None = None
         #: The kinds that a rise has made slower.
-        self._unsociable: set[Hashable] = set()
+        self._slowed_kinds: set[Hashable] = set()
 
-    def see(self, slot: int, kind: Hashable, speed: float | None, *, room: float) -> bool:
+    def on_speed(self, slot: int, kind: Hashable, speed: float | None, *, room: float) -> bool:
         """Note a speed, or None for a trial too short to have one.
 
-        Returns whether the crowd has grown, which it does by no more than `room`.
+        Return whether the limit has grown, which it does by no more than `room`.
         """
         self._round[slot] = kind, speed
         if len(self._round) < self.size:
@@ -41,10 +41,10 @@ class ConcurrencyLimit:
         before, self._before = self._before, None
         if before and throughput * _NOTICEABLE < before[1]:
             self.size = before[0]
-            self._unsociable |= kinds
+            self._slowed_kinds |= kinds
             return False
         has_risen = before is not None and throughput > before[1] * _NOTICEABLE
-        has_slack = self._pace >= _UNHINDERED and not kinds <= self._unsociable
+        has_slack = self._pace >= _UNHINDERED and not kinds <= self._slowed_kinds
         larger = int(min(2 * self.size, self.size + room, self._most))
         if larger == self.size or not (has_risen or has_slack):
             return False

@@ -26,13 +26,13 @@ class Decision:
 class Start(Decision):
     """Start a worker in place of one that is gone."""
 
-    #: Its part of the device's memory, if not the slot's own.
+    #: The worker's part of the device's memory, if not the slot's own.
     room: int | None = None
 
 
 @dataclass(frozen=True)
 class Open(Decision):
-    """Make the trial resident: from its latest snapshot, if it has one."""
+    """Build the trial in the slot's worker: from its latest snapshot, if it has one."""
 
     trial: int
     attempt: int
@@ -80,3 +80,5 @@ class Abandon(Decision):
 
     trial: int
     cause: Cause
+    #: The error of the event that has ended the trial, unless the cause is a time limit.
+    error: BaseException | None = None

@@ -19,6 +19,7 @@ class SlotLost:
     """The slot's worker is gone, and its resident trials with it."""
 
     slot: int
+    error: BaseException | None = None
 
 
 @dataclass(frozen=True)
@@ -26,17 +27,18 @@ class DeviceLost:
     """The slot's device has failed, for all of its slots."""
 
     slot: int
+    error: BaseException | None = None
 
 
 @dataclass(frozen=True)
 class DeviceAdded:
-    """A worker is starting in each of its slots."""
+    """A device has joined, and a worker is starting in each of its slots."""
 
     device: Device
 
 
 @dataclass(frozen=True)
-class RoomMade:
+class CapacityRaised:
     """From now on a slot holds at least so many trials at once, on a device with fixed shares."""
 
     capacity: int
@@ -44,10 +46,10 @@ class RoomMade:
 
 @dataclass(frozen=True)
 class Added:
-    """More trials, each with something equal for those that should need the same memory."""
+    """There are more trials. Those of equal kind should need the same memory."""
 
     kinds: Mapping[int, Hashable]
-    #: Such trials do nothing until they are `Wanted`. Others train to their end.
+    #: Held trials do nothing until they are `Wanted`. Others train to their end.
     are_held: bool = False
 
 
@@ -60,7 +62,7 @@ class Wanted:
 
 @dataclass(frozen=True)
 class Outdated:
-    """A held trial that is at rest has to be built anew before it goes on."""
+    """An idle held trial has to be built anew before it goes on."""
 
     trial: int
 
@@ -72,7 +74,7 @@ class Tick:
 
 @dataclass(frozen=True)
 class Report:
-    """A worker's word on a trial. Each opening of a trial is a new attempt."""
+    """What a worker says of a trial. Each opening of a trial is a new attempt."""
 
     trial: int
     attempt: int
@@ -102,7 +104,7 @@ class Measured(Report):
     held: int
     #: Steps in a second, or None for a trial that ended too soon to tell.
     speed: float | None
-    #: For how many more workers that train like this one the host has the memory.
+    #: The number of further such workers for which the host has the memory.
     host_room: float = math.inf
 
 
@@ -110,10 +112,14 @@ class Measured(Report):
 class OutOfMemory(Report):
     """The trial cannot go on where it is, and its worker has let go of it."""
 
+    error: BaseException | None = None
+
 
 @dataclass(frozen=True)
 class StickyError(Report):
     """The trial met a CUDA error that leaves its worker unusable. Another may have caused it."""
+
+    error: BaseException | None = None
 
 
 @dataclass(frozen=True)
@@ -121,5 +127,5 @@ class Ended(Report):
     """The trial finished or failed, and its worker has let go of it."""
 
 
-_OfHardware = SlotReady | SlotLost | DeviceLost | DeviceAdded | RoomMade
+_OfHardware = SlotReady | SlotLost | DeviceLost | DeviceAdded | CapacityRaised
 Event = _OfHardware | Added | Wanted | Outdated | Tick | Report

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 class Device:
     """A GPU, the GPUs that serve one trial together, or the CPU."""
 
-    #: The places of its workers.
+    #: The slots of its workers.
     slots: tuple[int, ...]
     #: What its workers may hold together: bytes or, where those are not known, any unit.
     memory: int

@@ -14,11 +14,12 @@ from manyfit.scheduler.hardware import Device
 # A peak from the first steps is no promise for the later ones.
 _MARGIN = 1.05
 # Unless it is told a limit, JAX stops at 75% of a GPU.
-_WITHOUT_BEING_TOLD = 0.7
+_DEFAULT_SHARE = 0.7
 # GPUs of one model differ a little in what they have free.
 _AS_LARGE = 0.95
+# An untried kind's need is guessed from the latest kinds, which are the most like it.
 _KINDS_TO_GUESS_FROM = 16
-# Each last try empties a device. After so many in vain, a kind's other trials get none.
+# A last try takes a whole device. After so many have failed, a kind's other trials get none.
 _FAILURES_TO_GIVE_UP = 3
 
 
@@ -34,11 +35,11 @@ class MemoryNeed(NamedTuple):
 class _Kind:
     is_untried: bool = True
     peak: int = 0
-    #: What the last of its trials that ran out of memory was given next.
+    #: The memory for the retry of the last trial that ran out.
     floor: int = 0
-    #: The least with which one has reached its end.
+    #: The least memory with which a trial has reached its end.
     enough: float = math.inf
-    #: Its trials that ran out of memory alone.
+    #: The number of trials that ran out of memory on a device of their own.
     failures: int = 0
 
     @property
@@ -50,7 +51,7 @@ class _Kind:
 class _Retry:
     floor: int
     is_last: bool
-    #: It ran out after its first steps, so a measurement of those says nothing.
+    #: The trial ran out after its first steps, so a measurement of those says nothing.
     distrusts_peak: bool
 
 
@@ -68,11 +69,11 @@ class MemoryNeeds:
         self._kinds[trial] = self._known[kind]
 
     def fit_to(self, devices: Iterable[Device]) -> None:
-        """No trial waits for more than the largest of these has."""
+        """Cap all needs at the largest of these devices, so that no trial waits for ever."""
         self._largest = _AS_LARGE * max((device.memory for device in devices), default=0)
 
     def on(self, device: Device, trial: int) -> MemoryNeed | None:
-        """None if the trial is for a larger device."""
+        """Return what the trial needs on a device, or None if it has to wait for a larger one."""
         kind, retry = self._kinds[trial], self._retries.get(trial)
         least = retry.floor if retry else 0
         if device.share is not None:
@@ -87,19 +88,22 @@ class MemoryNeeds:
         least = min(least, device.memory)
         if device.share is not None:
             return MemoryNeed(least, None if least == device.share else least, retry is not None)
-        room = device.memory if least > _WITHOUT_BEING_TOLD * device.memory else None
+        room = device.memory if least > _DEFAULT_SHARE * device.memory else None
         memory = least if kind.peak else max(least, int(min(self._guess, device.memory)))
         return MemoryNeed(memory, room, retry is not None)
 
     def urgency(self, trial: int, need: MemoryNeed) -> tuple[bool, bool, int]:
-        """Large trials go first, since small ones fill the gaps. So each kind is tried early."""
+        """Return the key by which trials go first: retries, untried kinds, and then large ones.
+
+        Small trials come last, since they fill the gaps.
+        """
         return trial in self._retries, self._kinds[trial].is_untried, need.memory
 
     def on_started(self, trial: int) -> None:
         self._kinds[trial].is_untried = False
 
     def learn_peak(self, trial: int, peak: int) -> bool:
-        """Whether that changes what other trials are thought to need."""
+        """Note a measured peak, and return whether that changes the needs of other trials."""
         kind = self._kinds[trial]
         self._measured.add(trial)
         if peak <= kind.peak:
@@ -113,7 +117,7 @@ class MemoryNeeds:
         return True
 
     def after_measuring(self, trial: int, peak: int) -> int:
-        """What to keep free for a running trial."""
+        """Return the memory to reserve for a running trial whose peak has been measured."""
         retry = self._retries.get(trial)
         if retry and retry.distrusts_peak:
             return max(int(peak * _MARGIN), retry.floor)
@@ -121,7 +125,7 @@ class MemoryNeeds:
         return int(peak * _MARGIN)
 
     def learn_enough(self, trial: int, memory: int) -> bool:
-        """Whether that changes what other trials are thought to need."""
+        """Note the memory that a trial ended with, and return whether others' needs change."""
         kind = self._kinds[trial]
         is_news = memory < min(kind.floor, kind.enough)
         kind.enough = min(kind.enough, memory)
@@ -129,10 +133,10 @@ class MemoryNeeds:
         return is_news
 
     def raise_floor(self, trial: int, had: int, was_free: int) -> Cause | None:
-        """The trial ran out of memory. Returns why it gets no more, if so.
+        """Raise the need of a trial that ran out of memory, or return why it gets no retry.
 
         Args:
-            had: What was kept for it.
+            had: The memory that was reserved for the trial.
             was_free: What it could have taken, which without a limit is more.
         """
         kind, retry = self._kinds[trial], self._retries.get(trial)

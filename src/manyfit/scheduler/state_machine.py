@@ -15,14 +15,14 @@ from manyfit.scheduler.trial_status import Phase, TrialStatus
 #: How often a trial goes on after its worker has died.
 RETRIES = 2
 #: The phase that each report is due in. `Ended` may come in any.
-_DUE = {on.Opened: Phase.OPENING, on.Paused: Phase.ADVANCING}
+_EXPECTED_PHASE = {on.Opened: Phase.OPENING, on.Paused: Phase.ADVANCING}
 
 
 class Scheduler:
     """Takes every trial to its end. A worker is starting in each slot when it begins.
 
     Args:
-        kinds: Those of the first trials, as in `Added`.
+        kinds: The kinds of the first trials, as in `Added`.
         capacity: The trials that a slot holds at once, on a device with fixed shares.
         timeout: The seconds that a trial has.
         ends_at: When the time of the whole run is up.
@@ -52,8 +52,10 @@ class Scheduler:
         self._vacant: dict[int, int | None] = {}
         # Dicts for their order: the slots that an event has touched, and those with nothing to do.
         self._touched: dict[int, None] = {}
-        self._resting: dict[int, None] = {}
+        self._idle_slots: dict[int, None] = {}
         self._now, self.is_out_of_time = 0.0, False
+        #: Once no device is left, all trials fail with the error of the last one.
+        self._device_error: BaseException | None = None
         self._add(on.Added(dict(enumerate(kinds))))
 
     @property
@@ -62,45 +64,46 @@ class Scheduler:
 
     @property
     def next_deadline(self) -> float:
-        """When a `Tick` is due, if nothing else happens."""
+        """The time at which a `Tick` is due, if nothing else happens."""
         deadlines = [trial.deadline for trial in self._timed.values()]
         return min([*deadlines, math.inf if self.is_out_of_time else self.ends_at])
 
-    def waiting_like(self, trial: int) -> int:
-        """One worker's part of the trials of its kind that wait."""
-        return self._packer.part_of_those_like(trial)
+    def similar_waiting(self, trial: int) -> int:
+        """Return one worker's share of the waiting trials of this trial's kind."""
+        return self._packer.similar_waiting(trial)
 
     def is_due(self, trial: int) -> bool:
-        """False once it has ended or, if it is held, done what was wanted."""
+        """Return whether a trial has work left: up to its end or, if it is held, to its goal."""
         return trial in self._unfinished and self._unfinished[trial].is_due
 
     def is_usable(self, slot: int) -> bool:
-        """Whether its device has not failed."""
+        """Return whether the slot's device still works."""
         return self._packer.is_usable(slot)
 
     def attempts_in(self, slot: int) -> list[on.Report]:
         return [on.Report(trial.id, trial.attempt) for trial in self._residents[slot]]
 
     def is_stale(self, report: on.Report) -> bool:
-        """Whether the report is from an attempt that is over."""
+        """Return whether a report is from an attempt that is over."""
         trial = self._unfinished.get(report.trial)
         return trial is None or trial.attempt != report.attempt or not trial.is_resident
 
     def handle(self, event: on.Event, now: float = 0.0) -> list[do.Decision]:
+        """Take in an event that happened at the time `now`, and return what to do."""
         self._now = now
-        decisions = [*self._take_in(event), *self._enforce_deadlines()]
+        decisions = [*self._on_event(event), *self._enforce_deadlines()]
         if self.is_out_of_time or not self._packer.has_devices:
             return [*decisions, *self._give_up_the_rest()]
         decisions += self._place()
         while self._touched:
-            decisions += self._keep_busy(self._touched.popitem()[0])
-        while self._resting and self._packer.has_waiting:
-            decisions += self._make_way(next(iter(self._resting)))
+            decisions += self._advance(self._touched.popitem()[0])
+        while self._idle_slots and self._packer.has_waiting:
+            decisions += self._park_for_waiting(next(iter(self._idle_slots)))
         while self._vacant and self._unfinished:
             decisions.append(do.Start(*self._vacant.popitem()))
         return decisions
 
-    def _take_in(self, event: on.Event) -> Iterator[do.Decision]:
+    def _on_event(self, event: on.Event) -> Iterator[do.Decision]:
         match event:
             case on.Report() if not self.is_stale(event):
                 yield from self._on_report(self._unfinished[event.trial], event)
@@ -109,19 +112,20 @@ class Scheduler:
             case on.Wanted(goals):
                 for trial in filter(self._unfinished.__contains__, goals):
                     self._want(self._unfinished[trial], goals[trial])
-            case on.Outdated(n) if n in self._unfinished and self._unfinished[n].is_at_rest:
+            case on.Outdated(n) if n in self._unfinished and self._unfinished[n].is_idle:
                 yield self._park(self._unfinished[n])
             case on.SlotReady(slot) if self._packer.is_usable(slot):
                 self._packer.on_ready(slot)
-            case on.SlotLost(slot) if self._packer.is_usable(slot):
-                yield from self._on_slot_lost(slot)
-            case on.DeviceLost(slot) if self._packer.is_usable(slot):
+            case on.SlotLost(slot, error) if self._packer.is_usable(slot):
+                yield from self._on_slot_lost(slot, error)
+            case on.DeviceLost(slot, error) if self._packer.is_usable(slot):
+                self._device_error = error
                 yield from self._on_device_lost(slot)
             case on.DeviceAdded(device):
                 self._residents |= {slot: [] for slot in device.slots}
                 self._packer.on_device_added(device)
-            case on.RoomMade(capacity):
-                self._packer.hold(capacity)
+            case on.CapacityRaised(capacity):
+                self._packer.raise_capacity(capacity)
 
     def _add(self, added: on.Added) -> None:
         for number, kind in added.kinds.items():
@@ -134,13 +138,13 @@ class Scheduler:
         trial.is_due, trial.goal = True, goal
         if trial.phase is Phase.PARKED:
             trial.phase = Phase.WAITING
-            self._packer.line_up(trial.id)
+            self._packer.enqueue(trial.id)
         elif trial.is_resident:
             self._start_clock(trial)
             self._touched[trial.slot] = None
 
     def _on_report(self, trial: TrialStatus, report: on.Report) -> Iterator[do.Decision]:
-        for kind, phase in _DUE.items():
+        for kind, phase in _EXPECTED_PHASE.items():
             if isinstance(report, kind) and trial.phase is not phase:
                 raise RuntimeError(f"{report} is impossible for {trial}.")
         slot = trial.slot
@@ -148,9 +152,9 @@ class Scheduler:
         match report:
             case on.Opened():
                 trial.phase, trial.epoch, trial.program = Phase.PAUSED, report.epoch, report.program
-                # After a mishap it is safer alone, and under a time limit its time is its own.
+                # A retry is safer alone, and under a time limit no trial may slow another.
                 if trial.attempt == 1 and self._timeout == self.ends_at == math.inf:
-                    self._packer.find_company(slot, trial.id, report.group_size)
+                    self._packer.fill_group(slot, trial.id, report.group_size)
             case on.Paused():
                 trial.phase, trial.epoch = Phase.PAUSED, report.epoch
                 if trial.goal is not None and trial.epoch >= trial.goal and not trial.stopped_for:
@@ -160,19 +164,21 @@ class Scheduler:
                 self._packer.on_measured(slot, report)
             case on.OutOfMemory():
                 if cause := self._packer.on_out_of_memory(slot, trial.id):
-                    yield self._abandon(trial, cause)
+                    yield self._abandon(trial, cause, report.error)
                 else:
                     yield from self._postpone(trial, do.Cause.OUT_OF_MEMORY)
                 # Its framework keeps all that it took, and may be in no state to go on.
                 yield from self._replace_worker(slot)
             case on.StickyError():
-                yield from self._on_sticky_error(trial)
+                yield from self._on_sticky_error(trial, report.error)
             case on.Ended():
                 self._packer.on_ended(slot, trial.id)
                 self._evict(trial)
                 del self._unfinished[trial.id]
 
-    def _on_sticky_error(self, trial: TrialStatus) -> Iterator[do.Decision]:
+    def _on_sticky_error(
+        self, trial: TrialStatus, error: BaseException | None
+    ) -> Iterator[do.Decision]:
         """Fail the trial only if the error is its own. CUDA reports errors late, to any caller.
 
         It is the trial's own if the worker has had no other, or if it recurs outside a group.
@@ -183,7 +189,7 @@ class Scheduler:
         _blame(suspects)
         self._packer.release(slot, trial.id)
         if self._opened[slot] == 1 or (len(suspects) == 1 and trial.deaths > 1):
-            yield self._abandon(trial, do.Cause.WORKER_LOST)
+            yield self._abandon(trial, do.Cause.WORKER_LOST, error)
         else:  # In the new worker, where a second error costs no other trial its place.
             yield from self._postpone(trial, do.Cause.WORKER_LOST, destination=slot)
         yield from self._replace_worker(slot)
@@ -194,7 +200,7 @@ class Scheduler:
             yield from self._postpone(resident, do.Cause.WORKER_LOST)
         yield from self._dismiss(slot)
 
-    def _on_slot_lost(self, slot: int) -> Iterator[do.Decision]:
+    def _on_slot_lost(self, slot: int, error: BaseException | None) -> Iterator[do.Decision]:
         del self._opened[slot]
         residents = list(self._residents[slot])
         if slot not in self._dying:
@@ -203,7 +209,7 @@ class Scheduler:
         for trial in residents:
             self._packer.release(slot, trial.id)
             if trial.deaths > RETRIES:
-                yield self._abandon(trial, do.Cause.WORKER_LOST)
+                yield self._abandon(trial, do.Cause.WORKER_LOST, error)
             else:
                 yield from self._postpone(trial, do.Cause.WORKER_LOST)
         self._vacant[slot] = self._packer.on_gone(slot)
@@ -219,7 +225,8 @@ class Scheduler:
         if self._now >= self.ends_at and not self.is_out_of_time:
             self.is_out_of_time = True
             for residents in self._residents.values():
-                yield from (self._stop(t, do.Cause.OUT_OF_TIME) for t in residents if _runs(t))
+                running = [trial for trial in residents if trial.stopped_for is None]
+                yield from (self._stop(trial, do.Cause.OUT_OF_TIME) for trial in running)
         for trial in list(self._timed.values()):
             if self._now < trial.deadline:
                 continue
@@ -230,10 +237,12 @@ class Scheduler:
                 yield self._stop(trial, do.Cause.TIMED_OUT)
 
     def _give_up_the_rest(self) -> Iterator[do.Decision]:
-        cause = do.Cause.OUT_OF_TIME if self.is_out_of_time else do.Cause.DEVICE_LOST
+        cause, error = do.Cause.DEVICE_LOST, self._device_error
+        if self.is_out_of_time:
+            cause, error = do.Cause.OUT_OF_TIME, None
         for trial in [trial for trial in self._unfinished.values() if not trial.is_resident]:
             del self._unfinished[trial.id]
-            yield do.Abandon(trial.slot, trial.id, cause)
+            yield do.Abandon(trial.slot, trial.id, cause, error)
 
     def _place(self) -> Iterator[do.Decision]:
         for step in self._packer.place():
@@ -244,18 +253,18 @@ class Scheduler:
         trial.phase, trial.slot, trial.attempt = Phase.OPENING, admit.slot, trial.attempt + 1
         self._residents[admit.slot].append(trial)
         self._opened[admit.slot] += 1
-        self._resting.pop(admit.slot, None)
+        self._idle_slots.pop(admit.slot, None)
         self._start_clock(trial)
         yield do.Open(admit.slot, trial.id, trial.attempt)
 
-    def _keep_busy(self, slot: int) -> Iterator[do.Decision]:
-        """A worker does one thing at a time, so the next is chosen only when it is idle."""
-        self._resting.pop(slot, None)
+    def _advance(self, slot: int) -> Iterator[do.Decision]:
+        """Give an idle worker its next group to train. A worker does one thing at a time."""
+        self._idle_slots.pop(slot, None)
         residents = [] if slot in self._dying else self._residents[slot]
         if not residents or any(t.phase is not Phase.PAUSED or t.stopped_for for t in residents):
             return
         if not (due := [trial for trial in residents if trial.is_due]):
-            self._resting[slot] = None
+            self._idle_slots[slot] = None
             return
         lead = min(due, key=lambda trial: trial.epoch)
         group = [trial for trial in due if trial.is_in_step_with(lead)]
@@ -263,8 +272,8 @@ class Scheduler:
             trial.phase = Phase.ADVANCING
         yield do.Advance(slot, tuple(trial.id for trial in group), lead.goal)
 
-    def _make_way(self, slot: int) -> Iterator[do.Decision]:
-        """Trials wait while this slot's are at rest. Those have their snapshots, and can go."""
+    def _park_for_waiting(self, slot: int) -> Iterator[do.Decision]:
+        """Close one of a slot's idle trials, which has its snapshot, for one that waits."""
         yield self._park(self._residents[slot][-1])
         yield from self._place()
 
@@ -278,7 +287,7 @@ class Scheduler:
         self, trial: TrialStatus, cause: do.Cause, destination: int | None = None
     ) -> Iterator[do.Decision]:
         if trial.stopped_for or not self._packer.has_devices:
-            yield self._abandon(trial, cause)
+            yield self._abandon(trial, cause, self._device_error)
         elif trial.is_due:
             self._evict(trial)
             self._packer.put_back(trial.id, destination)
@@ -291,19 +300,23 @@ class Scheduler:
     def _stop(self, trial: TrialStatus, cause: do.Cause) -> do.Stop:
         trial.deadline, trial.stopped_for = self._now + self._grace, cause
         self._timed[trial.id] = trial
-        self._resting.pop(trial.slot, None)
+        self._idle_slots.pop(trial.slot, None)
         return do.Stop(trial.slot, trial.id, cause)
 
-    def _abandon(self, trial: TrialStatus, cause: do.Cause) -> do.Abandon:
+    def _abandon(
+        self, trial: TrialStatus, cause: do.Cause, error: BaseException | None
+    ) -> do.Abandon:
         self._evict(trial)
         del self._unfinished[trial.id]
-        return do.Abandon(trial.slot, trial.id, trial.stopped_for or cause)
+        if trial.stopped_for:
+            return do.Abandon(trial.slot, trial.id, trial.stopped_for)
+        return do.Abandon(trial.slot, trial.id, cause, error)
 
     def _evict(self, trial: TrialStatus) -> None:
         self._residents[trial.slot].remove(trial)
         self._stop_clock(trial)
         if not self._residents[trial.slot]:
-            self._resting.pop(trial.slot, None)
+            self._idle_slots.pop(trial.slot, None)
 
     def _start_clock(self, trial: TrialStatus) -> None:
         if trial.time_left < math.inf and trial.id not in self._timed:
@@ -318,18 +331,14 @@ class Scheduler:
         return self._kill(slot)
 
     def _kill(self, slot: int) -> Iterator[do.Decision]:
-        self._resting.pop(slot, None)
+        self._idle_slots.pop(slot, None)
         if slot not in self._dying:
             self._dying.add(slot)
             yield do.Kill(slot)
 
 
-def _runs(trial: TrialStatus) -> bool:
-    return trial.stopped_for is None
-
-
 def _at_work(residents: Sequence[TrialStatus]) -> list[TrialStatus]:
-    """The trials that a worker was busy with when it died. It obeys its commands in order."""
+    """Return the trials that a worker was busy with when it died. It obeys commands in order."""
     advancing = [trial for trial in residents if trial.phase is Phase.ADVANCING]
     return advancing or [trial for trial in residents if trial.phase is not Phase.PAUSED][:1]
 

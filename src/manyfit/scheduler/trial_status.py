@@ -28,7 +28,7 @@ class Phase(enum.Enum):
 @dataclass(eq=False)
 class TrialStatus:
     id: int
-    #: The seconds that it has, which pass only while it is resident and due.
+    #: The seconds of its `timeout` that remain. They pass only while it is resident and due.
     time_left: float
     phase: Phase = Phase.PARKED
     slot: int = -1
@@ -41,9 +41,9 @@ class TrialStatus:
     #: When to stop it; once it is `stopped_for` something, when to kill its worker.
     deadline: float = math.inf
     stopped_for: Cause | None = None
-    #: The workers that died, or met a sticky error, while they worked on it alone.
+    #: The number of workers that died, or met a sticky error, while they worked on it alone.
     deaths: int = 0
-    #: One died while it trained in a group. Apart, the members show whose fault that is.
+    #: Set when a worker dies with it in a group. Apart, the members show whose fault that is.
     trains_alone: bool = False
 
     @property
@@ -51,7 +51,7 @@ class TrialStatus:
         return self.phase not in (Phase.PARKED, Phase.WAITING)
 
     @property
-    def is_at_rest(self) -> bool:
+    def is_idle(self) -> bool:
         return self.phase is Phase.PAUSED and not self.is_due and self.stopped_for is None
 
     def is_in_step_with(self, other: TrialStatus) -> bool:

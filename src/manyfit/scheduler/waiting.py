@@ -7,56 +7,56 @@ from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
 
 # Looking no further keeps a decision's cost the same, however many trials wait.
-_IN_VIEW = 32
+_MOST_CANDIDATES = 32
 
 
 class Waiting:
-    """Trials of one kind need the same, so only the first of each is a candidate."""
+    """The queue of trials. Those of one kind need the same, so only the first is a candidate."""
 
     def __init__(self, kinds: Mapping[int, Hashable], patience: int) -> None:
-        self._kinds, self._patience = kinds, patience
-        self._fresh: dict[Hashable, deque[int]] = {}
-        self._places: dict[int, int] = {}
+        self._kinds, self._most_skips = kinds, patience
+        self._new: dict[Hashable, deque[int]] = {}
+        self._positions: dict[int, int] = {}
         self._returned: list[int] = []
-        self._overtakings = 0
+        self._times_skipped = 0
         self._candidates: list[int] | None = None
 
     @property
     def candidates(self) -> list[int]:
-        """Those that have run before, and then the others in the order in which they came."""
+        """The trials to choose from: interrupted ones, then the others in order of arrival."""
         if self._candidates is None:
-            firsts = (line[0] for line in itertools.islice(self._fresh.values(), _IN_VIEW))
-            self._candidates = self._returned[:_IN_VIEW] + sorted(
-                firsts, key=self._places.__getitem__
+            firsts = (queue[0] for queue in itertools.islice(self._new.values(), _MOST_CANDIDATES))
+            self._candidates = self._returned[:_MOST_CANDIDATES] + sorted(
+                firsts, key=self._positions.__getitem__
             )
         return self._candidates
 
     @property
     def overdue(self) -> int | None:
-        """The first candidate, once it has been passed over too often."""
-        return self.candidates[0] if self._overtakings >= self._patience else None
+        """The first candidate, once it has been skipped too often."""
+        return self.candidates[0] if self._times_skipped >= self._most_skips else None
 
     def of_kind(self, kind: Hashable) -> Sequence[int]:
-        """Those that have not been put back, in order. `take` shortens it."""
-        return self._fresh.get(kind, ())
+        """Return a live view of the trials of one kind that have not been put back, in order."""
+        return self._new.get(kind, ())
 
     def add(self, trial: int) -> None:
-        self._places.setdefault(trial, len(self._places))
-        self._fresh.setdefault(self._kinds[trial], deque()).append(trial)
+        self._positions.setdefault(trial, len(self._positions))
+        self._new.setdefault(self._kinds[trial], deque()).append(trial)
         self._candidates = None
 
     def take(self, trial: int) -> bool:
-        """Whether that may have brought a trial with other needs into view."""
-        self._overtakings = 0 if trial == self.candidates[0] else self._overtakings + 1
+        """Remove a candidate, and return whether one with other needs may have come into view."""
+        self._times_skipped = 0 if trial == self.candidates[0] else self._times_skipped + 1
         self._candidates = None
         if trial in self._returned:
             self._returned.remove(trial)
-            return len(self._returned) >= _IN_VIEW
-        line = self._fresh[self._kinds[trial]]
-        line.popleft()
-        if not line:
-            del self._fresh[self._kinds[trial]]
-        return not line
+            return len(self._returned) >= _MOST_CANDIDATES
+        queue = self._new[self._kinds[trial]]
+        queue.popleft()
+        if not queue:
+            del self._new[self._kinds[trial]]
+        return not queue
 
     def put_back(self, trial: int) -> None:
         self._returned.append(trial)

@@ -10,8 +10,7 @@ from typing import Any
 from joblib.parallel import ParallelBackendBase
 
 from manyfit.devices import plan
-from manyfit.pool import Pool
-from manyfit.pool.results import Future, FutureTask
+from manyfit.pool import Pool, PoolSlots
 from manyfit.serialization import pack
 from manyfit.serialization.inheritance import Inheritance
 
@@ -19,7 +18,7 @@ _POOL_OPTIONS = ("devices", "per_gpu", "gpus_per_task")
 
 
 class Backend(ParallelBackendBase):
-    """Its own workers last as long as one `Parallel`, which leaves the GPUs free for a refit."""
+    """A backend whose own workers last for one `Parallel`, so that a refit finds the GPUs free."""
 
     default_n_jobs = -1
     supports_retrieve_callback = True
@@ -40,11 +39,11 @@ class Backend(ParallelBackendBase):
         self._unfinished: set[concurrent.futures.Future[Any]] = set()
         self._lock = threading.RLock()
         self._workers, self._is_open = 0, False
-        #: Those within one `parallel_config` share this object, and may overlap.
+        #: The number of `Parallel`s. Those within one `parallel_config` share this object.
         self._parallels = 0
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
-        """Never 1, at which joblib would run the tasks in the caller, on whatever GPU it sees."""
+        """Return at least 2: at 1 joblib would run the tasks in the caller, on any GPU it sees."""
         return max(2, self._workers or self._count(n_jobs))
 
     def configure(self, n_jobs: int | None = 1, parallel: Any = None, **_: Any) -> int:
@@ -74,7 +73,7 @@ class Backend(ParallelBackendBase):
         return future.result()
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
-        """The tasks that a given pool has begun run to their ends."""
+        """Cancel all tasks, but for those that a user's pool has begun."""
         with self._lock:
             own, self._own, self._is_open = self._own, None, False
             unfinished, self._unfinished = self._unfinished.copy(), set()
@@ -97,8 +96,7 @@ class Backend(ParallelBackendBase):
             pool = self._given or self._own
             if pool is None:
                 pool = self._own = Pool(self._workers, **self._options)
-            future: Future[Any] = Future(pool)
-            pool._put([FutureTask(future, payload, self._inheritance, "a task of joblib's")])
+            future = PoolSlots(pool).submit(payload, self._inheritance, "a task of joblib's")
             self._unfinished.add(future)
         return future
 
@@ -106,7 +104,7 @@ class Backend(ParallelBackendBase):
         if n_jobs == 0:
             raise ValueError("n_jobs=0 means no workers. Pass -1 for all that the devices hold.")
         if self._given is not None:
-            return self._given._processes
+            return len(PoolSlots(self._given))
         if n_jobs is not None and n_jobs > 0:
             return n_jobs
         return max(1, len(plan(**self._options)) + 1 + (n_jobs or -1))

@@ -1,4 +1,4 @@
-"""Sets of parameters."""
+"""Search spaces: grids of parameters, and random samples."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Range:
     is_integer: bool
 
     def at(self, share: float) -> float:
-        """The value below which this share of the draws lies."""
+        """Return the value below which this share of the draws lies."""
         low, high = self.low, self.high + self.is_integer
         width = math.log(high) - math.log(low) if self.is_log else high - low
         value = math.exp(math.log(low) + share * width) if self.is_log else low + share * width
@@ -56,7 +56,7 @@ class Points(list[dict[str, Any]]):
 
 
 def grid(**axes: Iterable[Any]) -> Points:
-    """Every combination of the values, the last axis changing fastest.
+    """Return every combination of the values, with the last axis changing fastest.
 
     >>> grid(units=[64, 128], lr=[0.01])
     [{'units': 64, 'lr': 0.01}, {'units': 128, 'lr': 0.01}]
@@ -70,7 +70,7 @@ def grid(**axes: Iterable[Any]) -> Points:
 
 
 def sample(n: int, *, seed: int = 0, **axes: Iterable[Any] | Range) -> Points:
-    """`n` random points. Each axis is a list to choose from, a `uniform` or a `log_uniform`.
+    """Return `n` random points. Each axis is a list, a `uniform` or a `log_uniform`.
 
     The same call gives the same points, and a larger `n` begins with them, so a run resumes. Where
     all axes are lists, no point comes twice before all have come once.
@@ -95,12 +95,12 @@ def sample(n: int, *, seed: int = 0, **axes: Iterable[Any] | Range) -> Points:
 
 
 def uniform(low: float, high: float, *, integer: bool = False) -> Range:
-    """For `sample`: any number from `low` to `high`, or with `integer` any whole one."""
+    """Return an axis for `sample`: any number from `low` to `high`, or any whole one."""
     return _checked(Range(low, high, is_log=False, is_integer=integer))
 
 
 def log_uniform(low: float, high: float, *, integer: bool = False) -> Range:
-    """As `uniform`, but each order of magnitude is as likely as the next."""
+    """Return an axis like `uniform`, on which each order of magnitude is as likely as the next."""
     return _checked(Range(low, high, is_log=True, is_integer=integer))
 
 

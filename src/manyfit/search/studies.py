@@ -15,6 +15,7 @@ from manyfit.runs.ranking import can_rank, has_diverged
 from manyfit.training.pruning.pruner import NoPruning
 from manyfit.training.run.fit import arguments_of, warn_of_failures
 from manyfit.training.run.run import Run
+from manyfit.training.run.trial_table import TrialRecord
 from manyfit.training.spec.direction import mode_by_name
 from manyfit.training.spec.errors import SkipTrial
 from manyfit.training.spec.limits import check_points
@@ -48,44 +49,44 @@ def optimize(
     _check(study, build, params)
     objectives = _objectives(study, monitor, arguments.pop("mode", "auto"))
     given = arguments_of(build, x, y, monitor=objectives[0], mode=_modes(study)[0], **arguments)
-    talk = _Talk(study, params, whole_number("n_trials", n_trials, 1), objectives)
-    pruner = talk if given.pruner is None and len(objectives) == 1 else None
+    search = _Search(study, params, whole_number("n_trials", n_trials, 1), objectives)
+    pruner = search if given.pruner is None and len(objectives) == 1 else None
     try:
-        first = talk.ask()
+        first = search.ask()
         if first is None:
             raise ValueError(f"`params` skipped all {n_trials} points, so none is left to train.")
         with Run(given, [first], expected=n_trials, pruner=pruner) as run:
-            talk.note(run, range(len(run.trial_table.plan)))
-            _keep_busy(run, talk)
+            search.link(run, range(len(run.trial_table)))
+            _keep_busy(run, search)
     finally:
-        talk.give_up()
+        search.fail_running()
     results = run.results()
     warn_of_failures(results)
     return results
 
 
-def _keep_busy(run: Run, talk: _Talk) -> None:
-    """One trial more than there are workers, so that none waits while the study thinks."""
-    ended = run.trial_table.trials
+def _keep_busy(run: Run, search: _Search) -> None:
+    """Keep one trial more than there are workers, so that none waits while the study thinks."""
     while True:
-        talk.tell(ended)
-        has_room = len(run.trial_table.plan) - len(ended) <= len(run.executor.placements)
-        if has_room and not run.scheduler.is_out_of_time and (point := talk.ask()) is not None:
-            talk.note(run, run.add([point]))
+        search.tell(run.trial_table.results_among(search.numbers))
+        unfinished = [run.trial_table[n] for n in search.numbers]
+        unfinished = [record for record in unfinished if not record.has_ended]
+        has_room = len(unfinished) <= len(run.executor.placements)
+        if has_room and not run.scheduler.is_out_of_time and (point := search.ask()) is not None:
+            search.link(run, run.add([point]))
         elif run.scheduler.is_done:
             return
         else:
-            _wait_for_one(run)
+            _wait_for_one(run, unfinished)
 
 
-def _wait_for_one(run: Run) -> None:
-    before = len(run.trial_table.trials)
-    run.wait(lambda: len(run.trial_table.trials) > before)
+def _wait_for_one(run: Run, records: Sequence[TrialRecord]) -> None:
+    run.wait(lambda: any(record.has_ended for record in records))
 
 
 @dataclass(eq=False)
-class _Question:
-    """A trial of the study that is running."""
+class _StudyTrial:
+    """An `optuna.Trial` that has been asked for, and whose outcome the study has not been told."""
 
     trial: Any
     #: Its folds and repeats in the run, and the name that they have in common.
@@ -95,10 +96,10 @@ class _Question:
     pruned_at: int | None = None
 
 
-class _Talk(NoPruning):
-    """Both sides of the talk with a study, for whose pruner it is the `Referee`.
+class _Search(NoPruning):
+    """Asks a study for points, tells it their outcomes, and acts as its pruner.
 
-    What earlier calls have trained it need not see, since the study has its own memory.
+    It ignores the trials of earlier calls, since the study has its own memory.
     """
 
     def __init__(
@@ -113,17 +114,22 @@ class _Talk(NoPruning):
         self._study, self._params, self._objectives = study, params, objectives
         self._left = n_trials
         self._states, self._skips = optuna.trial.TrialState, (SkipTrial, optuna.TrialPruned)
-        self._open: list[_Question] = []
+        self._running: list[_StudyTrial] = []
+
+    @property
+    def numbers(self) -> list[int]:
+        """The run's trials at the points whose outcomes the study is waiting for."""
+        return [number for asked in self._running for number in asked.numbers]
 
     def ask(self) -> dict[str, Any] | None:
-        """The next point, if there is to be one."""
+        """Return the next point, or None once the study has been asked often enough."""
         while self._left > 0:
             self._left -= 1
-            self._open.append(question := _Question(self._study.ask()))
+            self._running.append(asked := _StudyTrial(self._study.ask()))
             try:
-                point = self._params(question.trial)
+                point = self._params(asked.trial)
             except self._skips:
-                self._close(question, self._states.PRUNED)
+                self._close(asked, self._states.PRUNED)
                 continue
             if not isinstance(point, Mapping):
                 raise TypeError(f"`params` must return a dict, not {point!r}. {_EXAMPLE}")
@@ -131,73 +137,77 @@ class _Talk(NoPruning):
             return dict(point)
         return None
 
-    def note(self, run: Run, numbers: range) -> None:
-        """What has become of the last point."""
-        question, plan = self._open[-1], [run.trial_table.plan[number] for number in numbers]
-        question.numbers, question.point = numbers, plan[0].point
-        question.trial.set_user_attr("manyfit_names", [planned.spec.name for planned in plan])
+    def link(self, run: Run, numbers: range) -> None:
+        """Link the point that was asked for last with its trials in the run."""
+        asked, plan = self._running[-1], [run.trial_table[n].planned for n in numbers]
+        asked.numbers, asked.point = numbers, plan[0].point
+        asked.trial.set_user_attr("manyfit_names", [planned.spec.name for planned in plan])
 
     def tell(self, ended: Mapping[int, Trial]) -> None:
-        for question in [q for q in self._open if all(n in ended for n in q.numbers)]:
-            trials = [ended[number] for number in question.numbers]
+        """Tell the study of each point whose trials have all ended."""
+        for asked in [a for a in self._running if all(n in ended for n in a.numbers)]:
+            trials = [ended[number] for number in asked.numbers]
             reasons = {(trial.stop_reason or "").partition(":")[0] for trial in trials}
             if all(trial.status == "completed" and can_rank(trial) for trial in trials):
                 values = [_mean(trials, name, n) for n, name in enumerate(self._objectives)]
                 if any(map(math.isnan, values)):  # Which `tell` would refuse.
-                    self._fail(question, f"An objective is NaN: {values}.")
+                    self._fail(asked, f"An objective is NaN: {values}.")
                 else:
-                    self._close(question, self._states.COMPLETE, values)
+                    self._close(asked, self._states.COMPLETE, values)
             elif reasons & {"pruned", "skipped"} and not any(trial.error for trial in trials):
-                self._close(question, self._states.PRUNED)
+                self._close(asked, self._states.PRUNED)
             else:
                 causes = (trial.error or trial.stop_reason for trial in trials)
-                self._fail(question, next(filter(None, causes), "It diverged."))
+                self._fail(asked, next(filter(None, causes), "It diverged."))
 
-    def give_up(self) -> None:
-        while self._open:
-            self._close(self._open[-1], self._states.FAIL)
+    def fail_running(self) -> None:
+        while self._running:
+            self._close(self._running[-1], self._states.FAIL)
 
     def rungs(self, planned: PlannedTrial) -> Container[int]:
         return range(planned.spec.options["epochs"])
 
-    def see(self, planned: PlannedTrial, logged: EpochLogged) -> None:
-        question = self._question_of(planned)
-        is_news = _speaks_for_its_point(planned) and logged.epoch > question.last_report
-        if is_news and logged.score is not None and question.pruned_at is None:
+    def on_epoch(self, planned: PlannedTrial, logged: EpochLogged) -> None:
+        asked = self._asked_for(planned)
+        is_news = _is_reported_to_study(planned) and logged.epoch > asked.last_report
+        if is_news and logged.score is not None and asked.pruned_at is None:
             score = math.nan if has_diverged(logged.logs) else logged.score
-            question.trial.report(score, logged.epoch)
-            question.last_report = logged.epoch
+            asked.trial.report(score, logged.epoch)
+            asked.last_report = logged.epoch
 
     def goes_on(self, planned: PlannedTrial, logged: EpochLogged) -> bool:
-        question = self._question_of(planned)
-        is_news = _speaks_for_its_point(planned) and logged.epoch == question.last_report
-        if is_news and question.pruned_at is None and question.trial.should_prune():
-            question.pruned_at = logged.epoch
-        return question.pruned_at is None or logged.epoch < question.pruned_at
+        asked = self._asked_for(planned)
+        is_news = _is_reported_to_study(planned) and logged.epoch == asked.last_report
+        if is_news and asked.pruned_at is None and asked.trial.should_prune():
+            asked.pruned_at = logged.epoch
+        return asked.pruned_at is None or logged.epoch < asked.pruned_at
 
-    def _question_of(self, planned: PlannedTrial) -> _Question:
-        return next(question for question in self._open if question.point == planned.point)
+    def _asked_for(self, planned: PlannedTrial) -> _StudyTrial:
+        return next(asked for asked in self._running if asked.point == planned.point)
 
-    def _fail(self, question: _Question, cause: str) -> None:
-        question.trial.set_user_attr("manyfit_error", cause)
-        self._close(question, self._states.FAIL)
+    def _fail(self, asked: _StudyTrial, cause: str) -> None:
+        asked.trial.set_user_attr("manyfit_error", cause)
+        self._close(asked, self._states.FAIL)
 
-    def _close(self, question: _Question, state: Any, values: list[float] | None = None) -> None:
+    def _close(self, asked: _StudyTrial, state: Any, values: list[float] | None = None) -> None:
         try:
-            self._study.tell(question.trial, values, state, skip_if_finished=True)
+            self._study.tell(asked.trial, values, state, skip_if_finished=True)
         except RuntimeError as error:
             # How a sampler that has run out of points ends a study. The trial has been told.
             if "Study.stop" not in str(error):
                 raise
             self._left = 0
-        self._open.remove(question)
+        self._running.remove(asked)
 
 
 _EXAMPLE = 'Write `params=lambda trial: {"lr": trial.suggest_float("lr", 1e-4, 1e-1, log=True)}`.'
 
 
-def _speaks_for_its_point(planned: PlannedTrial) -> bool:
-    """Optuna takes one value for a step. That of the same fold keeps the comparison fair."""
+def _is_reported_to_study(planned: PlannedTrial) -> bool:
+    """Return whether the study hears this trial's epochs, of all those at its point.
+
+    Optuna takes one value for a step. Always taking the same fold keeps the comparison fair.
+    """
     return planned.spec.repeat == 0 and not planned.spec.fold
 
 

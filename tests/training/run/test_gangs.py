@@ -1,4 +1,4 @@
-"""A gang's life, on a crew that only takes notes."""
+"""A gang's life, on an executor that only takes notes."""
 
 from collections import deque
 from types import SimpleNamespace
@@ -36,14 +36,15 @@ def failed(trial, error):
 
 
 class Bench:
-    """The crew under one gang of two, and the coordinator above it."""
+    """The executor under one gang of two, and the coordinator above it."""
 
     started_at = 0.0
 
     def __init__(self, hosts="ab"):
         self.placements, self.inbox = on(hosts), deque()
         self.starts, self.sent, self.heard = [], {}, []
-        self.gangs = gangs.GangExecutor(self, size=2, at_most=1)
+        self.now = 0.0
+        self.gangs = gangs.GangExecutor(self, size=2, at_most=1, clock=lambda: self.now)
         self.gangs.start(0)
         self.gangs.send(0, JOB)
 
@@ -81,12 +82,6 @@ def working():
     return bench
 
 
-@pytest.fixture
-def later(monkeypatch):
-    now = gangs.time.monotonic
-    return lambda seconds: monkeypatch.setattr(gangs.time, "monotonic", lambda: now() + seconds)
-
-
 def test_members_learn_ranks_and_addresses_and_then_all_get_each_command():
     bench = Bench()
     assert bench.join() == [messages.Ready()]
@@ -96,10 +91,10 @@ def test_members_learn_ranks_and_addresses_and_then_all_get_each_command():
     assert GangMembers(0, (("fd00::1", 5), ("a", 6))).addresses == ["[fd00::1]:5", "a:6"]
 
 
-def test_only_the_first_member_reports_waits_for_verdicts_and_has_the_trials_folder(tmp_path):
+def test_only_the_first_member_reports_waits_at_rungs_and_has_the_trials_folder(tmp_path):
     order, said = messages.OpenTrial(0, 1, None, tmp_path, None, rungs=(1, 3)), []
-    line = SimpleNamespace(receive=lambda: order, send=said.append, poll=lambda: True)
-    helper, failure = _Helper(line, 1, *on("b")), failed(0, KeyError())
+    connection = SimpleNamespace(receive=lambda: order, send=said.append, poll=lambda: True)
+    helper, failure = _Helper(connection, 1, *on("b")), failed(0, KeyError())
     for report in (messages.Checkpoint(0, 1, None), failure, events.Paused(0, 1, 1)):
         helper.send(report)
     own = helper.receive()
@@ -155,11 +150,11 @@ def test_a_kill_while_new_workers_start_is_answered(working):
 
 
 @pytest.mark.parametrize("cause", [SessionEnded(KILLED), failed(0, KeyError("mine")), None])
-def test_lost_contact_is_never_the_trials_failure(working, later, cause):
+def test_lost_contact_is_never_the_trials_failure(working, cause):
     reset = RuntimeError("Gloo all-reduce failed: Connection reset by peer")
     assert working.say((0, failed(0, reset))) == []
     if cause is None:
-        later(10)
+        working.now += 10
         assert [str(ended.error) for ended in working.say()] == [str(reset)]
     else:
         assert working.say((1, cause)) == [cause]
@@ -183,18 +178,18 @@ def test_a_lost_hosts_place_goes_to_another(third):
     assert [each.label for each in bench.gangs.placements] == ["a/cpu,b/cpu", "a/cpu,c/cpu"]
 
 
-def test_the_wait_for_another_host_is_announced_and_ends(working, later, caplog):
+def test_the_wait_for_another_host_is_announced_and_ends(working, caplog):
     lost = SessionEnded(HostLost("b is gone."))
     assert working.say((1, lost)) == working.say() == []
     assert "b is gone. Waiting 30 s for another." in caplog.text
-    later(31)
+    working.now += 31
     assert (working.say(), working.say()) == ([lost], [])
 
 
-def test_hosts_that_cannot_reach_each_other_are_named(later):
+def test_hosts_that_cannot_reach_each_other_are_named():
     bench = Bench()
     bench.say((0, GangAddress(1, is_used=False)), (1, GangAddress(2, is_used=False)))
-    later(1000)
+    bench.now += 1000
     (ended,) = bench.say()
     assert "10.0.0.97:1, 10.0.0.98:2 did not reach each other" in str(ended.error)
 

@@ -12,7 +12,7 @@ import manyfit
 from kit import VALIDATION, X, Y, mlp
 from manyfit import ESGD, PBT, evolve
 from manyfit.runs import files, lineage
-from manyfit.search.population import esgd, notes
+from manyfit.search.population import esgd, stored_state
 from manyfit.search.population.state import MemberState
 
 DATA = {"x": X, "y": Y, "validation_data": VALIDATION, "verbose": 0}
@@ -128,8 +128,8 @@ def test_pbt_replaces_members_that_fail_or_diverge_and_keeps_the_shapes(pool):
     ],
 )
 def test_pbt_explores_by_a_factor_or_by_drawing_anew(method, value, axis, outcomes):
-    luck = np.random.default_rng(0)
-    assert {method._changed(value, axis, luck) for _ in range(200)} == outcomes
+    rng = np.random.default_rng(0)
+    assert {method._changed(value, axis, rng) for _ in range(200)} == outcomes
 
 
 def test_the_best_fitness_of_evolutionary_sgd_never_worsens(pool):
@@ -288,8 +288,8 @@ def test_large_parameters_that_differ_only_inside_are_resumed_as_themselves():
     later[200:400] = 0
     known = {"mask": given}
     for mask in (*given, later):
-        saved = files.to_json(notes.note_of(MemberState({"mask": mask}), known))
+        saved = files.to_json(stored_state.note_of(MemberState({"mask": mask}), known))
         assert (len(saved) > 20_000) == (mask is later)
         known_then = {"mask": [each.copy() for each in given]}
-        state = notes.state_from(files.from_json(saved, Path("mark")), None, known_then)
+        state = stored_state.state_from(files.from_json(saved, Path("mark")), None, known_then)
         np.testing.assert_array_equal(state.params["mask"], mask)

@@ -11,7 +11,7 @@ from levels import ONES, ZEROS, epochs_of, levels, line
 
 import manyfit
 from kit import VALIDATION, X, Y, assert_matches, mlp, stock
-from manyfit.training.pruning.asha import Halving
+from manyfit.training.pruning.asha import AshaPruner
 from manyfit.training.run.fit import arguments_of
 from manyfit.training.run.run import Run
 
@@ -119,15 +119,15 @@ def test_workers_that_share_a_stream_go_on_when_one_is_pruned(fit):
     assert epochs_of(results) == [3, 1, 1]
 
 
-class Meddler(Halving):
+class Meddler(AshaPruner):
     """Does something once, while a trial's worker waits at its first rung."""
 
     def __init__(self, deed):
         super().__init__(manyfit.ASHA())
         self._deeds = [deed]
 
-    def see(self, planned, logged):
-        super().see(planned, logged)
+    def on_epoch(self, planned, logged):
+        super().on_epoch(planned, logged)
         if self._deeds:
             self._deeds.pop()(logged)
 
@@ -149,7 +149,7 @@ def meddled_with(pool, deed, **options):
     return run.results()[0]
 
 
-def test_a_stop_that_overtakes_a_verdict_ends_the_trial(pool):
+def test_a_stop_that_overtakes_a_prune_reply_ends_the_trial(pool):
     def run_out_of_time(run, logged):
         run.scheduler.ends_at = time.monotonic()
 
@@ -166,7 +166,7 @@ def test_a_trial_whose_worker_dies_at_a_rung_goes_on_in_another(pool):
 
 
 @pytest.mark.soak
-def test_an_interrupt_frees_the_worker_that_awaits_a_verdict():
+def test_an_interrupt_frees_the_worker_that_awaits_a_prune_reply():
     def interrupt(run, logged):
         raise KeyboardInterrupt
 

@@ -1,13 +1,13 @@
 """Models that stay in their workers, and change between generations.
 
-evolution   `evolve`, which runs a method: `pbt` or `esgd`
-interface   `Population`, which is a list of `member`s
-breeder     their generations
-    notes       what the directory keeps of those
-rounds      the members' states, and the rounds that bring their trials in line with them
-    state       what a member is, as a value
-    changes     the least that turns one state into another
-residence   a run whose trials can be replaced
+evolution       `evolve`, which runs a method: `pbt` or `esgd`
+interface       `Population`, which is a list of `member`s
+generations     trains, measures and commits one generation after another
+stored_state    what the directory keeps of a member, beside its snapshot
+rounds          sends the changes of members' states to their trials
+state           what a member is, as a value
+changes         the least that turns one state into another
+population_run  a run whose trials can be replaced
 """
 
 from manyfit.search.population.esgd import ESGD

@@ -27,16 +27,16 @@ def check_in_step(params: Mapping[str, Any]) -> None:
 
 
 class Changes:
-    """`ask(member, errand)` has that member do an errand now, or another in its place."""
+    """Finds out how a member can be changed. `ask` has it, or another, answer a command now."""
 
     def __init__(self, run: PopulationRun, ask: Callable[[int, MemberCommand], Any]) -> None:
         self._run, self._ask = run, ask
-        #: Whether a builder's parameter is only the learning rate, beside these others.
-        self._proofs: list[tuple[Any, str, dict[str, Any], bool]] = []
+        #: By builder, parameter and other parameters: whether it is only the learning rate.
+        self._answers: list[tuple[Any, str, dict[str, Any], bool]] = []
         self._valid_optimizers: set[str] = set()
 
     def check_params(self, member: int, state: MemberState, params: dict[str, Any]) -> None:
-        """Raise, unless the member can go on with these."""
+        """Raise unless the member can go on with these parameters."""
         check_in_step(params)
         spec = self._run.plan_at(member, params, None).spec
         changed = differing(state.params, params) & set(spec.takes.get("model", ()))
@@ -62,8 +62,8 @@ class Changes:
             self._valid_optimizers.add(optimizer.program)
 
     def fits_in_place(self, member: int, old: MemberState, new: MemberState) -> bool:
-        """Whether only variables differ. It may take a round to find out."""
-        if member in self._run.trial_table.trials or (old.trained and not new.trained):
+        """Return whether two states differ only in variables. It may take a round to find out."""
+        if self._run.trial_table[member].has_ended or (old.trained and not new.trained):
             return False
         if _program(old.optimizer) != _program(new.optimizer):
             return False
@@ -75,13 +75,13 @@ class Changes:
     def prepare(
         self, member: int, old: MemberState, new: MemberState, epoch: int, in_place: bool
     ) -> MemberCommand:
-        """Plan the member anew, and return the errand that does the rest."""
+        """Plan the member anew, and return the command that does the rest."""
         run, trained = self._run, new.trained
         planned = run.plan_at(member, new.params, new.optimizer)
         changed = differing((trained or old).params, new.params)
         former = learning_rate = None
         if in_place:
-            run.trial_table.replan(member, planned, afresh=False)
+            run.trial_table.replan(member, planned)
             if changed and new.optimizer is None:
                 learning_rate = new.params[min(changed)]
         else:
@@ -104,7 +104,7 @@ class Changes:
         )
 
     def keeps_the_model(self, member: int, old: dict[str, Any], new: dict[str, Any]) -> bool:
-        """Whether the two differ at most in a parameter that is only the learning rate."""
+        """Return whether two points differ at most in what is only the learning rate."""
         if not (changed := differing(old, new)):
             return True
         name, *others = changed
@@ -117,12 +117,12 @@ class Changes:
         if name in planned.spec.options:
             return False
         rest = {key: new[key] for key in planned.spec.takes["model"] if key != name}
-        for builder, proven, beside, verdict in self._proofs:
-            if builder is planned.model and proven == name and is_same(beside, rest):
-                return verdict
-        verdict = bool(self._ask(member, IsLearningRate(planned.spec, name)))
-        self._proofs.append((planned.model, name, rest, verdict))
-        return verdict
+        for builder, asked, beside, is_only_rate in self._answers:
+            if builder is planned.model and asked == name and is_same(beside, rest):
+                return is_only_rate
+        is_only_rate = bool(self._ask(member, IsLearningRate(planned.spec, name)))
+        self._answers.append((planned.model, name, rest, is_only_rate))
+        return is_only_rate
 
 
 def _program(optimizer: OptimizerSpec | None) -> str | None:

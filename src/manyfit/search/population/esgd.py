@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from manyfit.search.population.breeder import Breeder
+from manyfit.search.population.generations import Generations
 from manyfit.search.population.interface import Population
 from manyfit.search.population.state import MemberState, first_difference, fitness_in
 from manyfit.search.spaces import Range, Space, log_uniform
@@ -34,7 +34,7 @@ _OPTIMIZERS = (
 
 @dataclass(frozen=True, kw_only=True)
 class ESGD:
-    """Each generation trains every member with an optimizer drawn for it, then breeds and selects.
+    """Evolutionary SGD: each generation trains with drawn optimizers, then breeds and selects.
 
     Args:
         optimizers: To draw from. Each is a dict of a Keras optimizer's "name" and its settings,
@@ -78,34 +78,40 @@ class ESGD:
             )
 
     def _run_generation(
-        self, population: Population, epochs: int, space: Space, luck: np.random.Generator
+        self, population: Population, epochs: int, space: Space, rng: np.random.Generator
     ) -> None:
-        breeder, number = population._breeder, population.generation + 1
-        breeder.fitnesses()  # What the first epoch has to beat.
-        first = _weights_of(breeder) if number == 1 else {}
-        for member in (population[n] for n in breeder.active):
-            drawn = self._draw(number, luck)
-            if drawn or breeder.states[member._number].optimizer:
+        generations, number = population._generations, population.generation + 1
+        generations.fitnesses()  # What the first epoch has to beat.
+        first = _weights_of(generations) if number == 1 else {}
+        for member in (population[n] for n in generations.active):
+            drawn = self._draw(number, rng)
+            if drawn or generations.states[member._number].optimizer:
                 member.set_optimizer(drawn.pop("name", None), **drawn)
         for _ in range(epochs):
-            _train_or_back_off(breeder, first)
-        if not breeder.run.scheduler.is_out_of_time:
-            self._breed_and_select(breeder, self.mutation / number, luck)
-        breeder.end_generation()
+            _train_or_back_off(generations, first)
+        if not generations.run.scheduler.is_out_of_time:
+            self._breed_and_select(generations, self.mutation / number, rng)
+        generations.end_generation()
 
-    def _draw(self, generation: int, luck: np.random.Generator) -> dict[str, Any]:
-        choice = self.optimizers[int(luck.integers(len(self.optimizers)))] or {}
-        drawn = {k: v.at(luck.random()) if isinstance(v, Range) else v for k, v in choice.items()}
+    def _draw(self, generation: int, rng: np.random.Generator) -> dict[str, Any]:
+        choice = self.optimizers[int(rng.integers(len(self.optimizers)))] or {}
+        drawn = {k: v.at(rng.random()) if isinstance(v, Range) else v for k, v in choice.items()}
         if isinstance(rate := drawn.get("learning_rate"), float):
             drawn["learning_rate"] = float(f"{rate * self.decay ** (generation - 1):.6g}")
         return drawn
 
-    def _breed_and_select(self, breeder: Breeder, noise: float, luck: np.random.Generator) -> None:
-        weights, fitnesses, size = _weights_of(breeder), breeder.fitnesses(), len(breeder.states)
+    def _breed_and_select(
+        self, generations: Generations, noise: float, rng: np.random.Generator
+    ) -> None:
+        weights, fitnesses, size = (
+            _weights_of(generations),
+            generations.fitnesses(),
+            len(generations.states),
+        )
         fit = {n: f for n, f in enumerate(fitnesses) if f is not None and n in weights}
         if not fit:
             return
-        states, chances = list(breeder.states), roulette(list(fit.values()), breeder.mode)
+        states, chances = list(generations.states), roulette(list(fit.values()), generations.mode)
 
         def weights_of(child: _Candidate) -> Weights:
             layout = states[child.parents[0]].layout
@@ -113,23 +119,23 @@ class ESGD:
             return recombine([weights[n] for n in child.parents], layout.trains, noise, child.seed)
 
         mates = min(self.parents, len(fit))
-        brood = [
+        offspring = [
             _Candidate(
-                tuple(map(int, luck.choice(list(fit), mates, replace=False, p=chances))),
-                seed=int(luck.integers(2**63)),
+                tuple(map(int, rng.choice(list(fit), mates, replace=False, p=chances))),
+                seed=int(rng.integers(2**63)),
             )
             for _ in range(self.offspring * size)
         ]
-        rivals = [_Candidate((n,), None, fitness) for n, fitness in fit.items()]
-        for start in range(0, len(brood), size):  # Only so many are in memory at a time.
-            rivals += _measured(breeder, brood[start : start + size], weights_of)
-        chosen = select(rivals, size, self.elite, breeder.mode, luck)
+        candidates = [_Candidate((n,), None, fitness) for n, fitness in fit.items()]
+        for start in range(0, len(offspring), size):  # Only so many are in memory at a time.
+            candidates += _measured(generations, offspring[start : start + size], weights_of)
+        chosen = select(candidates, size, self.elite, generations.mode, rng)
 
         kept = {survivor.parents[0] for survivor in chosen if survivor.seed is None}
         newcomers = [survivor for survivor in chosen if survivor.seed is not None]
         for place, child in zip(sorted(set(range(size)) - kept), newcomers, strict=False):
             lead = states[child.parents[0]]
-            breeder.states[place] = replace(
+            generations.states[place] = replace(
                 _with_optimizer_of(states[place], lead),
                 weights=weights_of(child),
                 metrics={**(lead.metrics or {}), **child.metrics},
@@ -141,14 +147,14 @@ class ESGD:
 @dataclass(frozen=True)
 class _Candidate:
     parents: tuple[int, ...]
-    #: Of an offspring's noise, from which its weights can be made again. None for a member.
+    #: The seed of an offspring's noise, which makes its weights again. None for a member.
     seed: int | None
     fitness: float = math.nan
     metrics: Any = None
 
 
 def roulette(fitnesses: Sequence[float], mode: str) -> Any:
-    """Each one's chance to be a parent: by its fitness, or by rank if some are not above 0."""
+    """Return each member's chance to be a parent: by fitness, or by rank unless all are above 0."""
     values = np.array(fitnesses, "float64")
     if values.min() <= 0:
         values = values.argsort().argsort() + 1.0
@@ -157,84 +163,94 @@ def roulette(fitnesses: Sequence[float], mode: str) -> Any:
 
 
 def recombine(parents: list[Weights], trains: list[bool], noise: float, seed: Any) -> Weights:
-    """Their mean, with noise on the weights that train: on a variance it could go below 0."""
-    luck, child = np.random.default_rng(seed), []
+    """Return the parents' mean, with noise only on weights that train: a variance stays above 0."""
+    rng, child = np.random.default_rng(seed), []
     for (first, *others), is_trained in zip(zip(*parents, strict=True), trains, strict=True):
         if first.dtype.kind in "biu" or not (is_trained or any((o != first).any() for o in others)):
             child.append(first)
             continue
         mean = np.mean([first, *others], axis=0, dtype=np.result_type(first.dtype, "float32"))
         if is_trained:
-            mean = mean + noise * luck.standard_normal(first.shape, "float32")
+            mean = mean + noise * rng.standard_normal(first.shape, "float32")
         child.append(np.asarray(mean, first.dtype))
     return child
 
 
 def select(
-    rivals: list[_Candidate], places: int, elite: float, mode: str, luck: np.random.Generator
+    candidates: list[_Candidate], places: int, elite: float, mode: str, rng: np.random.Generator
 ) -> list[_Candidate]:
-    """The fittest for the elite's places, and for the rest any of the others."""
-    ranked = sorted(rivals, key=lambda rival: rival.fitness * (-1 if mode == "max" else 1))
+    """Return the fittest for the elite's places, and for the other places a random choice."""
+    ranked = sorted(
+        candidates, key=lambda candidate: candidate.fitness * (-1 if mode == "max" else 1)
+    )
     sure = max(1, math.floor(round(elite * places, 9)))
-    lots = luck.permutation(len(ranked[sure:]))[: places - sure]
+    lots = rng.permutation(len(ranked[sure:]))[: places - sure]
     return [*ranked[:sure], *(ranked[sure + lot] for lot in lots)]
 
 
-def _train_or_back_off(breeder: Breeder, first: dict[int, Weights]) -> None:
-    """One epoch. A member that it leaves worse, diverged or ended goes back to what it was."""
-    monitor = breeder.run.directory.monitor
-    fitnesses, before = breeder.fitnesses(), list(breeder.states)
-    breeder.train(1)
-    if breeder.run.scheduler.is_out_of_time:
+def _train_or_back_off(generations: Generations, first: dict[int, Weights]) -> None:
+    """Train one epoch, and undo it for each member that it leaves worse, diverged or ended."""
+    monitor = generations.run.directory.monitor
+    fitnesses, before = generations.fitnesses(), list(generations.states)
+    generations.train(1)
+    if generations.run.scheduler.is_out_of_time:
         return
     if not monitor.startswith("val_"):  # The epoch's own is a mean over changing weights.
-        breeder.measure(breeder.active)
-        _amend_histories(breeder, breeder.active)
-    sign = -1 if breeder.mode == "max" else 1
-    pairs = enumerate(zip(fitnesses, breeder.fitnesses(), strict=True))
+        generations.measure(generations.active)
+        _amend_histories(generations, generations.active)
+    sign = -1 if generations.mode == "max" else 1
+    pairs = enumerate(zip(fitnesses, generations.fitnesses(), strict=True))
     worse = [n for n, (a, b) in pairs if a is not None and (b is None or sign * b > sign * a)]
     for n in worse:
         is_new = before[n].trained is None and before[n].weights is None
-        breeder.states[n] = replace(before[n], weights=first[n]) if is_new else before[n]
-    _amend_histories(breeder, worse)
+        generations.states[n] = replace(before[n], weights=first[n]) if is_new else before[n]
+    _amend_histories(generations, worse)
     untrained = [n for n in worse if before[n].trained is None]
-    breeder.measure(untrained, on_training_data=True)  # No epoch has given them a `loss`.
-    _amend_histories(breeder, untrained)
+    generations.measure(untrained, on_training_data=True)  # No epoch has given them a `loss`.
+    _amend_histories(generations, untrained)
 
 
-def _amend_histories(breeder: Breeder, members: list[int]) -> None:
+def _amend_histories(generations: Generations, members: list[int]) -> None:
     for n in members:
-        breeder.states[n] = replace(breeder.states[n], amends_history=True)
+        generations.states[n] = replace(generations.states[n], amends_history=True)
 
 
 def _measured(
-    breeder: Breeder, brood: list[_Candidate], weights_of: Callable[[_Candidate], Weights]
+    generations: Generations,
+    offspring: list[_Candidate],
+    weights_of: Callable[[_Candidate], Weights],
 ) -> list[_Candidate]:
-    """Those that have a fitness. Each is measured in the model of its first parent."""
-    brood = [child for child in brood if child.parents[0] in breeder.active]
-    errands = [(c.parents[0], Evaluate(weights_of(c))) for c in brood]
+    """Return the offspring that have a fitness, measured in the models of their first parents."""
+    offspring = [child for child in offspring if child.parents[0] in generations.active]
+    commands = [(c.parents[0], Evaluate(weights_of(c))) for c in offspring]
     found = []
-    for child, metrics in zip(brood, breeder.ask_many(errands), strict=True):
-        if metrics and (fitness := fitness_in(metrics, breeder.run.directory.monitor)) is not None:
+    for child, metrics in zip(offspring, generations.ask_many(commands), strict=True):
+        if (
+            metrics
+            and (fitness := fitness_in(metrics, generations.run.directory.monitor)) is not None
+        ):
             found.append(replace(child, fitness=fitness, metrics=metrics))
     return found
 
 
-def _weights_of(breeder: Breeder) -> dict[int, Weights]:
-    weights = breeder.ask(dict.fromkeys(breeder.active, GetWeights()))
+def _weights_of(generations: Generations) -> dict[int, Weights]:
+    weights = generations.ask(dict.fromkeys(generations.active, GetWeights()))
     shapes = {n: [weight.shape for weight in own] for n, own in weights.items()}
     for n, own in shapes.items():
         if own != shapes[first := min(shapes)]:
             raise ValueError(
-                f"Evolutionary SGD takes the mean of its members' weights, but {breeder.name(n)} "
-                f"has another architecture than {breeder.name(first)}: "
+                "Evolutionary SGD takes the mean of its members' weights, but "
+                f"{generations.name(n)} has another architecture than {generations.name(first)}: "
                 f'{first_difference(own, shapes[first])}. Give all one, or pass method="pbt".'
             )
     return weights
 
 
 def _with_optimizer_of(place: MemberState, state: MemberState) -> MemberState:
-    """The next generation draws anew, so an offspring is not rebuilt for its parent's optimizer."""
+    """Return a parent's state with the optimizer of the place that its offspring takes.
+
+    The next generation draws anew, so it is not worth a rebuild to get the parent's optimizer.
+    """
     if place.optimizer is None or state.optimizer is None:
         return state
     return replace(state, optimizer=place.optimizer, restarts_optimizer=True)

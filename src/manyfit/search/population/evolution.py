@@ -65,12 +65,12 @@ def evolve(
             return {"method": repr(method), "epochs": str(epochs)}
 
     with Evolving(models, x, y, params=Points(points, space), **arguments) as population:
-        breeder = population._breeder
-        while population.generation < generations and breeder.active:
+        loop = population._generations
+        while population.generation < generations and loop.active:
             # Not carried along, so that a run which is resumed draws the same.
-            luck = np.random.default_rng([arguments.get("seed", 0), population.generation])
-            method._run_generation(population, epochs, space, luck)
-            if not breeder.has_time_for_a_generation:
+            rng = np.random.default_rng([arguments.get("seed", 0), population.generation])
+            method._run_generation(population, epochs, space, rng)
+            if not loop.has_time_for_a_generation:
                 break
         return population.finish()
 

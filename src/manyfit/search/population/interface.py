@@ -11,8 +11,8 @@ from manyfit.runs import Results
 from manyfit.runs.encoding import abridged
 from manyfit.runs.names import brief, describe
 from manyfit.runs.progress import ENDLESS
-from manyfit.search.population.breeder import Breeder
 from manyfit.search.population.changes import check_in_step
+from manyfit.search.population.generations import Generations
 from manyfit.search.population.member import Member
 from manyfit.search.population.population_run import PopulationRun
 from manyfit.search.population.state import is_same
@@ -40,7 +40,7 @@ class Population(Sequence[Member]):
 
     Args:
         per_worker: The most members that a worker holds; by default, what memory allows. The
-            others wait as snapshots, and are rebuilt for their turn.
+            others wait as snapshots, and are rebuilt when they are due.
     """
 
     def __init__(
@@ -68,8 +68,8 @@ class Population(Sequence[Member]):
         listed = describe([abridged(point) for point in points])
         settings = {"params": listed, "repeats": str(given.repeats), **self._settings()}
         known = values_in(points, getattr(params, "space", None))
-        self._breeder = Breeder(PopulationRun(given, points), settings, known, per_worker)
-        self._members = [Member(self._breeder, n) for n in range(len(self._breeder.states))]
+        self._generations = Generations(PopulationRun(given, points), settings, known, per_worker)
+        self._members = [Member(self._generations, n) for n in range(len(self._generations.states))]
         self._results: Results | None = None
 
     @overload
@@ -87,8 +87,8 @@ class Population(Sequence[Member]):
 
     def __exit__(self, error: object, *rest: Any) -> None:
         if error is not None:
-            self._breeder.close(error, *rest)
-        elif self._breeder.is_open:
+            self._generations.close(error, *rest)
+        elif self._generations.is_open:
             self.finish()
 
     def __repr__(self) -> str:
@@ -96,46 +96,46 @@ class Population(Sequence[Member]):
 
     @property
     def generation(self) -> int:
-        """How often it has trained, earlier calls on its directory included."""
-        return len(self._breeder.generations)
+        """The number of generations that have trained, in earlier calls on its directory too."""
+        return len(self._generations.lineage)
 
     @property
     def directory(self) -> Path:
-        return self._breeder.run.directory.path
+        return self._generations.run.directory.path
 
     def train(self, epochs: int = 1) -> list[float | None]:
         """Train all members for one generation of so many epochs, and return their fitnesses."""
-        self._breeder.train(whole_number("epochs", epochs, 1))
-        self._breeder.end_generation()
-        return self._breeder.fitnesses()
+        self._generations.train(whole_number("epochs", epochs, 1))
+        self._generations.end_generation()
+        return self._generations.fitnesses()
 
     def ranked(self) -> list[Member]:
-        """All members, the fittest first, and last those that have no fitness."""
-        fitnesses = self._breeder.fitnesses()
-        sign = -1 if any(fitnesses) and self._breeder.mode == "max" else 1
+        """Return all members, the fittest first, and last those that have no fitness."""
+        fitnesses = self._generations.fitnesses()
+        sign = -1 if any(fitnesses) and self._generations.mode == "max" else 1
         keys = [(fitness is None, sign * (fitness or 0.0)) for fitness in fitnesses]
         return sorted(self, key=lambda member: keys[member._number])
 
     def finish(self) -> Results:
         """Score and save each member as it is, and let the workers go. Leaving `with` does this."""
         if self._results is None:
-            self._results = self._breeder.finish()
+            self._results = self._generations.finish()
         return self._results
 
     def _settings(self) -> dict[str, str]:
-        """What else has to be the same for it to resume."""
+        """Return what else has to be the same for the population to resume."""
         return {}
 
 
 def values_in(
     points: Sequence[Mapping[str, Any]], space: Mapping[str, Any] | None
 ) -> dict[str, list[Any]]:
-    """The distinct values that each parameter has among the points, or among its choices."""
+    """Return the distinct values that each parameter has among the points, or its choices."""
     choices = [(k, v) for k, axis in (space or {}).items() if isinstance(axis, list) for v in axis]
     values: dict[str, list[Any]] = defaultdict(list)
-    similar_waiting: dict[tuple[str, str], list[Any]] = defaultdict(list)
+    by_text: dict[tuple[str, str], list[Any]] = defaultdict(list)
     for name, value in [*choices, *(item for point in points for item in point.items())]:
-        seen = similar_waiting[name, brief(value)]
+        seen = by_text[name, brief(value)]
         if not any(is_same(value, other) for other in seen):
             seen.append(value)
             values[name].append(value)

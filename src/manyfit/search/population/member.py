@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from manyfit.search.population.breeder import Breeder
+from manyfit.search.population.generations import Generations
 from manyfit.search.population.state import MemberState, differing, first_difference
 from manyfit.training.spec.member_commands import (
     GetWeights,
@@ -19,16 +19,16 @@ from manyfit.training.spec.trial import OptimizerSpec
 class Member:
     """One place in a population. A change that is not possible raises at once, and does nothing."""
 
-    def __init__(self, breeder: Breeder, number: int) -> None:
-        self._breeder, self._number = breeder, number
+    def __init__(self, generations: Generations, number: int) -> None:
+        self._generations, self._number = generations, number
 
     def __repr__(self) -> str:
         return f"Member({self.name!r}, params={self.params!r})"
 
     @property
     def name(self) -> str:
-        """That of its trial."""
-        return self._breeder.name(self._number)
+        """The name of the member's trial."""
+        return self._generations.name(self._number)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -36,26 +36,26 @@ class Member:
 
     @property
     def fitness(self) -> float | None:
-        """The monitored metric of its present weights. None if it has diverged or ended."""
-        return self._breeder.fitnesses()[self._number]
+        """The monitored metric of its present weights. None if the member diverged or ended."""
+        return self._generations.fitnesses()[self._number]
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """All that were measured with its fitness."""
-        self._breeder.fitnesses()
+        """All metrics that were measured together with the member's fitness."""
+        self._generations.fitnesses()
         return {} if self.has_ended else dict(self._state.metrics or {})
 
     @property
     def has_ended(self) -> bool:
-        """Whether it has failed or was stopped. Copying another over it brings it back."""
-        return self._number not in self._breeder.active
+        """True if the member has failed or was stopped. Copying another over it brings it back."""
+        return self._number not in self._generations.active
 
     def copy_from(self, other: Member) -> None:
         """Take over another member's weights, optimizer, parameters and history."""
-        if not isinstance(other, Member) or other._breeder is not self._breeder:
+        if not isinstance(other, Member) or other._generations is not self._generations:
             raise TypeError(f"`copy_from` takes a member of the same population, not {other!r}.")
-        plan, state = self._breeder.run.trial_table.plan, other._living_state()
-        if plan[self._number].model is not plan[other._number].model:
+        table, state = self._generations.run.trial_table, other._living_state()
+        if table[self._number].planned.model is not table[other._number].planned.model:
             raise ValueError(
                 f"{other.name} and {self.name} come from different builders, so one cannot become "
                 "the other. If their weights have the same shapes, use `set_weights`."
@@ -66,7 +66,7 @@ class Member:
 
     def set(self, **params: Any) -> None:
         """Go on with these parameters, which must leave the weights their shapes."""
-        state, changes = self._living_state(), self._breeder.changes
+        state, changes = self._living_state(), self._generations.changes
         params = state.params | params
         if differing(state.params, params):
             changes.check_params(self._number, state, params)
@@ -91,18 +91,18 @@ class Member:
             )
         new = None if optimizer is None else OptimizerSpec(optimizer, settings)
         if new is not None:
-            self._breeder.changes.check_optimizer(self._number, state, new)
+            self._generations.changes.check_optimizer(self._number, state, new)
         self._become(state, optimizer=new, restarts_optimizer=True)
 
     def get_weights(self) -> list[Any]:
-        """As `Model.get_weights`."""
+        """Return the member's weights, as `Model.get_weights` does."""
         self._living_state()
-        answers = self._breeder.ask({self._number: GetWeights()})
+        answers = self._generations.ask({self._number: GetWeights()})
         self._living_state()
         return list(answers[self._number])
 
     def set_weights(self, weights: Sequence[Any]) -> None:
-        """As `Model.set_weights`. The optimizer keeps its state."""
+        """Set the member's weights, as `Model.set_weights` does. The optimizer keeps its state."""
         state, arrays = self._living_state(), [np.array(weight) for weight in weights]
         if state.trained is None:  # Its architecture may have been changed, or never been seen.
             wanted = [array.shape for array in self.get_weights()]
@@ -119,12 +119,13 @@ class Member:
 
     @property
     def _state(self) -> MemberState:
-        return self._breeder.states[self._number]
+        return self._generations.states[self._number]
 
     def _living_state(self) -> MemberState:
-        self._breeder.check_is_open()
+        self._generations.check_is_open()
         if self.has_ended:
-            trial = self._breeder.run.trial_table.trials[self._number]
+            trial = self._generations.run.trial_table[self._number].result
+            assert trial is not None
             raise RuntimeError(
                 f"{self.name} has ended. Bring it back with `copy_from(another)`. "
                 f"It is {trial.status}: {trial.error or trial.stop_reason or 'a callback said so'}"
@@ -132,4 +133,4 @@ class Member:
         return self._state
 
     def _become(self, state: MemberState, **changes: Any) -> None:
-        self._breeder.states[self._number] = replace(state, **changes)
+        self._generations.states[self._number] = replace(state, **changes)

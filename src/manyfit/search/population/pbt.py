@@ -16,8 +16,9 @@ from manyfit.search.population.member import Member
 from manyfit.search.population.state import is_same
 from manyfit.search.spaces import Range, Space
 
-#: They decide what a fitness means, or are no setting of the training.
+#: These parameters decide what a fitness means, or are no setting of the training.
 _NOT_EXPLORED = ("seed", "validation_split", "validation_steps", "validation_freq")
+#: A small space may have no change left that is new, so the search for one has to end.
 _DRAWS = 32
 #: By default, the chance that a value which no factor can change is drawn anew.
 _RESAMPLE = 0.25
@@ -25,7 +26,7 @@ _RESAMPLE = 0.25
 
 @dataclass(frozen=True, kw_only=True)
 class PBT:
-    """After each generation, the weakest members become copies of the fittest, with a change.
+    """Population Based Training: the weakest members become copies of the fittest, with a change.
 
     Args:
         fraction: The share of the members that is replaced, and that they are copied from.
@@ -64,13 +65,13 @@ class PBT:
             )
 
     def _run_generation(
-        self, population: Population, epochs: int, space: Space, luck: np.random.Generator
+        self, population: Population, epochs: int, space: Space, rng: np.random.Generator
     ) -> None:
-        """The training comes last, so that a run can end or resume after any generation."""
+        """Replace the weakest, and then train, so that a run can end after any generation."""
         if population.generation:
             tried: dict[Member, list[dict[str, Any]]] = {}
-            for loser, winner in self._pairs(population, luck):
-                self._replace(loser, winner, tried.setdefault(winner, [winner.params]), space, luck)
+            for loser, winner in self._pairs(population, rng):
+                self._replace(loser, winner, tried.setdefault(winner, [winner.params]), space, rng)
         population.train(epochs)
 
     def _replace(
@@ -79,13 +80,15 @@ class PBT:
         winner: Member,
         tried: list[dict[str, Any]],
         space: Space,
-        luck: np.random.Generator,
+        rng: np.random.Generator,
     ) -> None:
-        """Members train on equal luck, so two with the same weights and parameters would stay
-        twins. The change is drawn again until it is none of those `tried` on the winner's."""
+        """Make the loser a copy of the winner, with parameters that have not been `tried` on it.
+
+        Members train with the same random numbers, so equal copies would stay equal.
+        """
         for _ in range(_DRAWS):
             loser.copy_from(winner)
-            changes = dict(self._changes(winner.params, space, luck))
+            changes = dict(self._changes(winner.params, space, rng))
             if _is_new(wanted := winner.params | changes, tried):
                 _set_what_fits(loser, changes)
                 is_done = _is_new(loser.params, tried)
@@ -94,10 +97,10 @@ class PBT:
                     return
 
     def _pairs(
-        self, population: Population, luck: np.random.Generator
+        self, population: Population, rng: np.random.Generator
     ) -> list[tuple[Member, Member]]:
-        """Truncation selection. All that have failed or diverged are replaced, however many."""
-        ended = population._breeder.run.trial_table.trials
+        """Pair losers with winners by truncation selection. All that failed or diverged lose."""
+        ended = population._generations.run.trial_table.trials
         ranked = population.ranked()
         fit = [member for member in ranked if member.fitness is not None]
         # One that a callback has stopped is a result, and may be the best.
@@ -107,26 +110,26 @@ class PBT:
         contest = fit + unfit
         cut = min(math.ceil(round(self.fraction * len(contest), 9)), len(contest) // 2)
         winners, losers = fit[:cut], contest[min(len(contest) - cut, len(fit)) :]
-        return [(loser, winners[luck.integers(len(winners))]) for loser in losers]
+        return [(loser, winners[rng.integers(len(winners))]) for loser in losers]
 
     def _changes(
-        self, params: Mapping[str, Any], space: Space, luck: np.random.Generator
+        self, params: Mapping[str, Any], space: Space, rng: np.random.Generator
     ) -> Iterator[tuple[str, Any]]:
         for name in filter(params.__contains__, self._explored(space)):
-            new = self._changed(params[name], space[name], luck)
+            new = self._changed(params[name], space[name], rng)
             if not is_same(new, params[name]):
                 yield name, new
 
-    def _changed(self, value: Any, axis: list[Any] | Range, luck: np.random.Generator) -> Any:
-        factor = self.factors[int(luck.integers(len(self.factors)))]
+    def _changed(self, value: Any, axis: list[Any] | Range, rng: np.random.Generator) -> Any:
+        factor = self.factors[int(rng.integers(len(self.factors)))]
         can_scale = (isinstance(axis, Range) or isinstance(value, float)) and value != 0
         chance = self.resample
         if chance is None:
             chance = 0.0 if can_scale else _RESAMPLE
-        if chance and luck.random() < chance:
+        if chance and rng.random() < chance:
             if isinstance(axis, Range):
-                return axis.at(luck.random())
-            return axis[luck.integers(len(axis))]
+                return axis.at(rng.random())
+            return axis[rng.integers(len(axis))]
         if not can_scale:
             return value
         if isinstance(axis, Range):
@@ -145,12 +148,12 @@ class PBT:
 
 
 def _set_what_fits(member: Member, changes: dict[str, Any]) -> None:
-    """Leave out what the builder refuses, or what makes another architecture."""
+    """Set the changes, but for those that the builder refuses or that alter the architecture."""
     for part in (changes, *({k: v} for k, v in changes.items() if len(changes) > 1)):
         try:
             member.set(**part)
         except Exception:
-            if not member._breeder.is_open:
+            if not member._generations.is_open:
                 raise
         else:
             if part is changes:
@@ -162,7 +165,7 @@ def _is_new(params: dict[str, Any], tried: list[dict[str, Any]]) -> bool:
 
 
 def _scaled(number: int, factor: float) -> int:
-    """By at least 1, or a small number would never move."""
+    """Scale a whole number, and move it by at least 1, or a small one would never change."""
     exact = round(number * factor, 9)
     return math.ceil(exact) if exact > number else math.floor(exact)
 

@@ -1,4 +1,4 @@
-"""The members' states, and the rounds that bring their trials in line with them.
+"""Keeps the members' states, and sends their changes to the trials in rounds.
 
 A change only replaces a member's state here. It travels with the next round that needs it, as a
 rule the next generation's training, so a whole generation's changes cost no round of their own.
@@ -25,47 +25,47 @@ from manyfit.training.spec.member_commands import (
 
 
 class Rounds:
-    """It starts the run. Members are known by their trials' numbers."""
+    """Starts the run, and talks with its members, which are known by their trials' numbers."""
 
     def __init__(self, run: PopulationRun) -> None:
         run.__enter__()
         self.run, self.is_open = run, True
-        self.changes = Changes(run, self.ask_anyone)
-        self.epoch: int = run.trial_table.plan[0].spec.options["initial_epoch"]
-        self.states = [MemberState(planned.params) for planned in run.trial_table.plan]
-        #: What each member's trial has.
-        self._settled = list(self.states)
-        #: Whether a trial has changed since the directory was told.
-        self._is_unmarked = False
+        self.changes = Changes(run, self.ask_any_member)
+        self.epoch: int = run.trial_table[0].planned.spec.options["initial_epoch"]
+        self.states = [MemberState(record.planned.params) for record in run.trial_table]
+        #: The state that each member's trial has.
+        self._sent_states = list(self.states)
+        #: Whether a trial has changed since the last commit.
+        self._is_uncommitted = False
 
     @property
     def active(self) -> list[int]:
-        """Those that go on: all but the ones that have ended and not been replaced since."""
-        ended = self.run.trial_table.trials
-        return [n for n in range(len(self.states)) if n not in ended or self._has_changed(n)]
+        """The members that go on: all but those that have ended and not been replaced since."""
+        records = enumerate(self.run.trial_table)
+        return [n for n, record in records if not record.has_ended or self._has_changed(n)]
 
     def name(self, member: int) -> str:
-        return self.run.trial_table.plan[member].spec.name
+        return self.run.trial_table[member].planned.spec.name
 
-    def ask(self, errands: Mapping[int, MemberCommand]) -> dict[int, Any]:
-        """The answers of those that last, as they are with all their changes."""
-        if not errands:
+    def ask(self, commands: Mapping[int, MemberCommand]) -> dict[int, Any]:
+        """Send members their changes and a command each, and return the answers that came."""
+        if not commands:
             return {}
-        answers = zip(errands, self.ask_many(list(errands.items())), strict=True)
+        answers = zip(commands, self.ask_many(list(commands.items())), strict=True)
         return {n: answer for n, answer in answers if answer is not None}
 
-    def ask_many(self, errands: Sequence[tuple[int, MemberCommand]]) -> list[Any]:
-        """Like `ask`, with several for one member. None for each that was not answered."""
-        futures = self._settle(list(dict.fromkeys(n for n, _ in errands)), errands=errands)
+    def ask_many(self, commands: Sequence[tuple[int, MemberCommand]]) -> list[Any]:
+        """Return the answers to commands, of which a member may get several. None for no answer."""
+        futures = self._run_round(list(dict.fromkeys(n for n, _ in commands)), commands=commands)
         return list(map(_unless_ended, futures))
 
-    def ask_anyone(self, member: int, errand: MemberCommand) -> Any:
-        """For an errand that does not depend on a member's state. No change travels with it."""
+    def ask_any_member(self, member: int, command: MemberCommand) -> Any:
+        """Return the answer to a command that depends on no state. No change travels with it."""
         self.check_is_open()
         for n in (member, *range(len(self.states))):
-            if n not in self.run.trial_table.trials:
+            if not self.run.trial_table[n].has_ended:
                 with self._closing_on_error():
-                    answer = self.run.send(n, errand)
+                    answer = self.run.send(n, command)
                     self._advance([n], self.epoch)
                 if not answer.cancelled():
                     return answer.result()
@@ -84,44 +84,44 @@ class Rounds:
                 f"generation, make another with directory={str(self.run.directory.path)!r}."
             )
 
-    def _settle(
-        self, members: Sequence[int], to_epoch: int | None = None, errands: Iterable[Any] = ()
+    def _run_round(
+        self, members: Sequence[int], to_epoch: int | None = None, commands: Iterable[Any] = ()
     ) -> list[Future[Any]]:
-        """One round: the members get their changes, do the errands, and train to an epoch."""
+        """Have the members take their changes, carry out the commands, and train to an epoch."""
         self.check_is_open()
-        run, old, new = self.run, self._settled, self.states
+        run, old, new = self.run, self._sent_states, self.states
         changed = [n for n in members if self._has_changed(n)]
         with self._closing_on_error():
             in_place = {n: self.changes.fits_in_place(n, old[n], new[n]) for n in changed}
             layouts = {}
             for n in members:
                 if n in in_place:
-                    stays = in_place[n] and n not in run.trial_table.trials
-                    graft = self.changes.prepare(n, old[n], new[n], self.epoch, stays)
-                    run.trial_table.schedules[n] = list(new[n].schedule)
-                    layouts[n] = run.send(n, graft)
+                    stays = in_place[n] and not run.trial_table[n].has_ended
+                    update = self.changes.prepare(n, old[n], new[n], self.epoch, stays)
+                    run.trial_table[n].schedule = list(new[n].schedule)
+                    layouts[n] = run.send(n, update)
                 elif new[n].layout is None:
                     layouts[n] = run.send(n, DescribeVariables())
                 old[n] = new[n]
-            answers = [run.send(n, errand) for n, errand in errands]
-            self._is_unmarked |= bool(changed)
+            answers = [run.send(n, command) for n, command in commands]
+            self._is_uncommitted |= bool(changed)
             goal = self.epoch if to_epoch is None else to_epoch
             self._advance(members, goal)
             for n in members:
                 if n in layouts and (layout := _unless_ended(layouts[n])):
                     self._note(n, layout=layout)
-                if n not in run.trial_table.trials and (n in in_place or to_epoch is not None):
+                if not run.trial_table[n].has_ended and (n in in_place or to_epoch is not None):
                     self._take_snapshot(n, goal)
         return answers
 
     def _advance(self, members: Sequence[int], goal: int | None) -> None:
-        trials = self.run.trial_table.trials
-        if not (going := [n for n in members if n not in trials]):
+        table = self.run.trial_table
+        if not (going := [n for n in members if not table[n].has_ended]):
             return
         self.run.advance(dict.fromkeys(going, goal))
-        if len(trials) == len(self.states) and all(t.status == "failed" for t in trials.values()):
-            self.run.trial_table.results()  # It raises the first error.
-        for trial in (trials[n] for n in going if n in trials):
+        if all(record.result and record.result.status == "failed" for record in table):
+            table.results()  # It raises the first error.
+        for trial in table.results_among(going).values():
             if trial.error:
                 warnings.warn(
                     f"{trial.name} has ended, and the others go on: {headline(trial.error)}",
@@ -131,7 +131,7 @@ class Rounds:
 
     def _take_snapshot(self, member: int, epoch: int) -> None:
         state, snapshot = self.states[member], self.run.trial_table.snapshot(member)
-        if epoch == self.run.trial_table.plan[member].spec.options["initial_epoch"]:
+        if epoch == self.run.trial_table[member].planned.spec.options["initial_epoch"]:
             return
         if snapshot is None or snapshot.epoch != epoch:
             raise ValueError(
@@ -145,18 +145,18 @@ class Rounds:
         )
 
     def _note(self, member: int, **facts: Any) -> None:
-        """Learn something of a member, which is no change to send it."""
-        is_settled = not self._has_changed(member)
+        """Record facts about a member, which are no change that its trial has to be sent."""
+        is_sent = not self._has_changed(member)
         self.states[member] = replace(self.states[member], **facts)
-        if is_settled:
-            self._settled[member] = self.states[member]
+        if is_sent:
+            self._sent_states[member] = self.states[member]
 
     def _has_changed(self, member: int) -> bool:
-        return self.states[member] is not self._settled[member]
+        return self.states[member] is not self._sent_states[member]
 
     @contextlib.contextmanager
     def _closing_on_error(self) -> Iterator[None]:
-        """After half a round, only the directory knows a state that all members were in."""
+        """Close the run on an error. After half a round only the directory has a sound state."""
         try:
             yield
         except BaseException:

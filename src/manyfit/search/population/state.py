@@ -26,19 +26,19 @@ class Trained:
 @dataclass(frozen=True, eq=False)
 class MemberState:
     params: dict[str, Any]
-    #: In place of the builder's.
+    #: The optimizer that replaces the builder's.
     optimizer: OptimizerSpec | None = None
     #: None before the first epoch.
     trained: Trained | None = None
     layout: VariableLayout | None = None
-    #: In place of the trained ones, or of the builder's.
+    #: Weights that replace the trained ones, or the builder's.
     weights: list[Any] | None = None
     restarts_optimizer: bool = False
-    #: Those of its weights, if they are known.
+    #: The metrics of its weights, if they are known.
     metrics: dict[str, Any] | None = None
-    #: Whether they are to stand for the last epoch in its history.
+    #: Whether those metrics are to stand for the last epoch in its history.
     amends_history: bool = False
-    #: As in the lineage.
+    #: The members of the last generation that it descends from.
     parents: tuple[int, ...] = ()
     #: As `Trial.schedule`.
     schedule: tuple[tuple[int, dict[str, Any]], ...] = ()
@@ -50,7 +50,7 @@ class MemberState:
 
 
 def fitness_in(metrics: Mapping[str, Any], monitor: str) -> float | None:
-    """None for a model that has diverged, which still has an accuracy."""
+    """Return the monitored metric, or None for a diverged model, which still has an accuracy."""
     if monitor not in metrics:
         raise ValueError(
             f"A population needs {monitor!r} between epochs, but has only: {', '.join(metrics)}. "
@@ -67,7 +67,7 @@ def differing(one: Mapping[str, Any], other: Mapping[str, Any]) -> set[str]:
 
 
 def is_same(one: Any, other: Any) -> bool:
-    """`1`, `1.0` and `True` differ, as they do to a builder."""
+    """Return whether two values are the same to a builder: `1`, `1.0` and `True` differ."""
     if isinstance(one, float) and isinstance(other, float):  # NumPy's are floats too.
         return one is other or bool(one == other)
     if one is other or type(one) is not type(other):

@@ -24,12 +24,12 @@ from manyfit.training.spec.options import one_of, validates_after, whole_number
 from manyfit.training.spec.plan import PlannedTrial
 
 #: A trial among those of its point: its repeat and fold.
-_Member = tuple[int, int | None]
+_Replicate = tuple[int, int | None]
 
 
 @dataclass(frozen=True)
 class ASHA:
-    """For `fit(pruner=...)`: stops the trials that fall behind.
+    """Asynchronous successive halving, for `fit(pruner=...)`. It stops trials that fall behind.
 
     Args:
         min_epochs: The epochs that every trial gets. The first rung is there.
@@ -59,18 +59,13 @@ class ASHA:
             )
 
 
-def spelt_out(pruner: object) -> object:
-    """The name "asha" stands for the defaults."""
-    return ASHA() if pruner == "asha" else pruner
-
-
-class Halving:
-    """The `Referee` of an `ASHA`. The folds and repeats of a point share one verdict."""
+class AshaPruner:
+    """The `Pruner` for the settings of an `ASHA`. A point's folds and repeats pass as one."""
 
     def __init__(self, settings: ASHA) -> None:
         self._settings = settings
-        #: By epochs trained and by point. NaN for a trial that has diverged.
-        self._scores: dict[int, dict[str, dict[_Member, float]]] = defaultdict(dict)
+        #: The scores by epochs trained and by point. NaN for a trial that has diverged.
+        self._scores: dict[int, dict[str, dict[_Replicate, float]]] = defaultdict(dict)
         #: For each point, the last epoch that it has passed, and the one at which it ends.
         self._passed: dict[str, int] = {}
         self._ends: dict[str, int] = {}
@@ -86,13 +81,13 @@ class Halving:
             rungs.update(range(self._ends[planned.point], options["epochs"]))
         return frozenset(rungs - {options["epochs"]})
 
-    def see(self, planned: PlannedTrial, logged: EpochLogged) -> None:
+    def on_epoch(self, planned: PlannedTrial, logged: EpochLogged) -> None:
         self._record(planned, logged.epoch, logged.logs, logged.score)
 
     def goes_on(self, planned: PlannedTrial, logged: EpochLogged) -> bool:
         point = planned.point
         standings = self._scores[logged.epoch - planned.spec.options["initial_epoch"]]
-        score = standings.get(point, {}).get(_member(planned))
+        score = standings.get(point, {}).get(_replicate(planned))
         if logged.epoch >= self._ends.get(point, math.inf):
             return False
         if score is None:
@@ -104,18 +99,18 @@ class Halving:
         (self._passed if goes_on else self._ends)[point] = logged.epoch
         return goes_on
 
-    def see_kept(self, planned: PlannedTrial, trial: Trial, monitor: str) -> None:
+    def on_kept(self, planned: PlannedTrial, trial: Trial, monitor: str) -> None:
         epochs = _logs_by_epoch(trial.history, planned.spec.options)
-        self._see_earlier(planned, list(epochs.values()), monitor)
+        self._record_earlier(planned, list(epochs.values()), monitor)
         last = max(epochs, default=0)
         if epochs and trial.stop_reason == "pruned" and not has_diverged(epochs[last]):
             self._ends[planned.point] = min(last, self._ends.get(planned.point, last))
 
-    def takes_up(
+    def resumes(
         self, planned: PlannedTrial, logs: Sequence[dict[str, Any]], monitor: str, mode: str
     ) -> bool:
-        """It has passed the rungs before its checkpoint, and may stand at one."""
-        self._see_earlier(planned, logs, monitor)
+        """Judge a trial whose checkpoint is at a rung. It has passed the rungs before that."""
+        self._record_earlier(planned, logs, monitor)
         last = planned.spec.options["initial_epoch"] + len(logs)
         if mode == "auto":  # No trial has shown it yet.
             mode = mode_by_name(monitor) or mode
@@ -123,7 +118,7 @@ class Halving:
         is_due = last in self.rungs(planned) and self._mode(logged) != "auto"
         return not is_due or self.goes_on(planned, logged)
 
-    def _see_earlier(
+    def _record_earlier(
         self, planned: PlannedTrial, logs: Sequence[dict[str, Any]], monitor: str
     ) -> None:
         first = planned.spec.options["initial_epoch"] + 1
@@ -141,17 +136,19 @@ class Halving:
         score = float(np.ravel(score)[0])
         standings = self._scores[epoch - planned.spec.options["initial_epoch"]]
         is_sound = math.isfinite(score) and not has_diverged(logs)
-        standings.setdefault(planned.point, {})[_member(planned)] = score if is_sound else math.nan
+        standings.setdefault(planned.point, {})[_replicate(planned)] = (
+            score if is_sound else math.nan
+        )
 
     def _is_among_the_best(
-        self, point: str, standings: Mapping[str, Mapping[_Member, float]], mode: str | None
+        self, point: str, standings: Mapping[str, Mapping[_Replicate, float]], mode: str | None
     ) -> bool:
-        """On the folds and repeats that it has come with, since some are easier than others."""
-        members, sign = standings[point].keys(), -1 if mode == "max" else 1
+        """Compare points on the folds and repeats that this one has, since some are easier."""
+        replicates, sign = standings[point].keys(), -1 if mode == "max" else 1
         means = {
-            rival: sign * statistics.fmean(scores[member] for member in members)
-            for rival, scores in standings.items()
-            if members <= scores.keys()
+            other: sign * statistics.fmean(scores[replicate] for replicate in replicates)
+            for other, scores in standings.items()
+            if replicates <= scores.keys()
         }
         ahead = sum(mean < means[point] for mean in means.values())
         places = max(1, len(means) // self._settings.reduction_factor)
@@ -175,7 +172,7 @@ class Halving:
             )
 
 
-def _member(planned: PlannedTrial) -> _Member:
+def _replicate(planned: PlannedTrial) -> _Replicate:
     return planned.spec.repeat, planned.spec.fold
 
 
@@ -186,7 +183,7 @@ def _validated_epochs(options: Mapping[str, Any], first: int) -> Iterator[int]:
 def _logs_by_epoch(
     history: Mapping[str, list[Any]], options: Mapping[str, Any]
 ) -> dict[int, dict[str, Any]]:
-    """A history does not say which epochs its shorter lists are from."""
+    """Return a history's logs by epoch. Its shorter lists are from the epochs that validate."""
     first, count = options["initial_epoch"] + 1, max(map(len, history.values()), default=0)
     logs: dict[int, dict[str, Any]] = {epoch: {} for epoch in range(first, first + count)}
     validated = [epoch for epoch in _validated_epochs(options, first) if epoch in logs]

@@ -7,13 +7,14 @@ import time
 import warnings
 from collections.abc import Callable
 
-#: After writing it rests so many times as long, but at most these seconds.
+#: After writing, the thread rests so many times as long, so that checkpoints take 2% of the disk's
+#: time. The rest has a limit in seconds, since a kill loses what has not been written.
 _REST_FACTOR = 50
 _LONGEST_REST = 3.0
 
 
 class CheckpointWriter:
-    """Of the jobs that wait for one trial, only the latest is done."""
+    """Runs jobs on one thread. A trial's new job replaces that trial's job that still waits."""
 
     def __init__(self) -> None:
         self._waiting: dict[int, Callable[[], None]] = {}
@@ -21,22 +22,22 @@ class CheckpointWriter:
         self._is_closing = False
         self._error: Exception | None = None
         self._has_warned = False
-        self._thread = threading.Thread(target=self._work, name="manyfit-scribe", daemon=True)
+        self._thread = threading.Thread(target=self._work, name="manyfit-checkpoints", daemon=True)
         self._thread.start()
 
-    def give(self, trial: int, job: Callable[[], None]) -> None:
+    def submit(self, trial: int, job: Callable[[], None]) -> None:
         with self._changed:
             self._waiting[trial] = job
             self._changed.notify()
-        self._tell_of_errors()
+        self._warn_of_error()
 
     def close(self) -> None:
-        """Once all that waits has been written."""
+        """Do all jobs that wait, and end the thread."""
         with self._changed:
             self._is_closing = True
             self._changed.notify()
         self._thread.join()
-        self._tell_of_errors()
+        self._warn_of_error()
 
     def _work(self) -> None:
         while True:
@@ -60,7 +61,7 @@ class CheckpointWriter:
         except Exception as error:  # Training can go on without, and the disk may recover.
             self._error = error
 
-    def _tell_of_errors(self) -> None:
+    def _warn_of_error(self) -> None:
         if self._error is not None and not self._has_warned:
             self._has_warned = True
             warnings.warn(

@@ -18,15 +18,16 @@ from manyfit.training.spec.messages import Observed
 #: what its data functions gave, and "callbacks_act" whether one that seems only to watch does more.
 Inputs = dict[str, Any]
 
+#: An error names so many of the files that have changed, and counts the others.
 _NAMED_FILES = 3
 
 
 class Dependencies:
-    """Those of one call's trials, by number. Get it from `of`."""
+    """Collects the inputs of one call's trials, by trial number. Get it from `of`."""
 
     def __init__(self, files: InputFiles) -> None:
         self._files = files
-        #: Of the threads that run the data sets in this process.
+        #: The files that are opened by the threads which run the data sets in this process.
         self._log = FileLog({thread.ident for thread in threading.enumerate()})
         self._inputs: defaultdict[int, Inputs] = defaultdict(dict)
 
@@ -41,7 +42,7 @@ class Dependencies:
                 yield dependencies
 
     def inherit(self, trial: int, inputs: Inputs) -> None:
-        """The trial goes on from a checkpoint that has these."""
+        """Start a trial with the inputs of the checkpoint that it goes on from."""
         self._inputs[trial] = dict(inputs)
 
     def add(self, observed: Observed) -> None:

@@ -25,7 +25,7 @@ _BLOCK_BYTES = 8 << 20
 
 
 class InputFiles:
-    """The records are attachments of the run. Files are read in the background, until `close`."""
+    """Digests files in the background until `close`, into attachments of the run."""
 
     def __init__(self, run: Path) -> None:
         self._run, self._budget, self._is_closed = run, _BUDGET, False
@@ -93,7 +93,7 @@ class InputFiles:
         return attachments.attach(self._run, {"read": read, "written": written})
 
     def _is_of_the_run(self, path: str) -> bool:
-        """The run's folder may hold the user's own files too."""
+        """Return whether manyfit writes the file. The run's folder may hold the user's too."""
         own = f"{self._run / 'trials'}{os.sep}", str(self._run / "manyfit")
         return os.path.abspath(path).startswith(own)
 

@@ -17,14 +17,14 @@ _DEFAULTS: dict[signal.Signals, Any] = {
 
 
 class Terminated(SystemExit):
-    """With the status by which a shell tells of SIGTERM."""
+    """What SIGTERM raises. It exits with the status that a shell gives for that signal."""
 
     def __init__(self) -> None:
         super().__init__(128 + signal.SIGTERM)
 
 
 class Interrupts:
-    """A context manager. It leaves alone a signal that the program handles or ignores itself."""
+    """Within its block, turns the signals that the program leaves alone into exceptions."""
 
     def __init__(self) -> None:
         self._taken: list[signal.Signals] = []
@@ -45,7 +45,7 @@ class Interrupts:
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
-        """A signal waits for the end of the block, unless it is a second Ctrl-C."""
+        """Put signals off until the end of the block, but for a second Ctrl-C."""
         self._is_busy = _is_main_thread()
         try:
             yield

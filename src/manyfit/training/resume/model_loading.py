@@ -1,4 +1,4 @@
-"""Trained models that need the user's code. It comes from this process, never from the files."""
+"""Loads models that need the user's code, which comes from this process, never from the files."""
 
 from __future__ import annotations
 
@@ -21,26 +21,26 @@ _IN_CONTEXT = ("params", "name", "directory", "fold", "validation_rows")
 
 
 def loader_from(skeleton: Payload, structure: Any) -> Callable[..., Any]:
-    """A `Trial._loader`, from the model without weights that a worker has sent."""
+    """Return a `Trial._loader` that fills the model without weights which a worker has sent."""
     return functools.partial(_load, skeleton.open, None, structure)
 
 
 def loader_for(
     planned: PlannedTrial, trial: Trial, arrays: Mapping[str, Any], structure: Any
 ) -> Callable[..., Any]:
-    """A `Trial._loader` for a kept trial, which calls the builder."""
+    """Return a `Trial._loader` for a kept trial, which calls the builder."""
     spec = planned.spec
     arguments = None if spec.is_in_place else spec.arguments_of("model", planned.params)
     build = functools.partial(_build, planned.model, arguments, trial)
     return functools.partial(_load, build, _sample_of(arrays), structure)
 
 
-def hand_back_for(
+def update_from(
     trial: Trial, first_epoch: int, arrays: Mapping[str, Any], structure: Any
 ) -> Callable[..., None]:
-    """Gives a model that is trained in place the state of a kept trial."""
+    """Return a function that gives a model which is trained in place a kept trial's state."""
 
-    def hand_back(model: Any) -> None:
+    def update(model: Any) -> None:
         _fill(model, _sample_of(arrays), structure, trial.model_path)
         history = model.history = import_keras().callbacks.History()
         history.history = trial.history
@@ -48,7 +48,7 @@ def hand_back_for(
         history.epoch = list(range(first_epoch, first_epoch + epochs))
         history.set_model(model)
 
-    return hand_back
+    return update
 
 
 def _load(

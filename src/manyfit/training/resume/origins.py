@@ -19,18 +19,18 @@ from manyfit.serialization.inheritance import keras_backend
 from manyfit.training.inspection.fingerprints import Checksums, Fingerprinter
 from manyfit.training.inspection.fingerprints.arrays import digest, glance_at
 from manyfit.training.inspection.fingerprints.steering import sort_out
-from manyfit.training.pruning.asha import spelt_out
+from manyfit.training.pruning.registry import settings_of
 from manyfit.training.spec import nest
 from manyfit.training.spec.arguments import Arguments
 from manyfit.training.spec.folds import Folds
 from manyfit.training.spec.inputs import DATA_ARGUMENTS
 from manyfit.training.spec.plan import PlannedTrial, is_model, named_models
 
-#: Facts, by what an error calls them. One of code is a digest, then `name=digest` for variables.
+#: Facts, by their labels in errors. One about code is a digest, then `name=digest` for variables.
 #: They are saved with the trials, so their labels and forms are part of the run format.
 Origin = dict[str, str]
 
-ACCEPTING = "MANYFIT_ACCEPT_CHANGES"
+_ACCEPT = "MANYFIT_ACCEPT_CHANGES"
 _PYTHON, _KERAS = "Python's version", "Keras's version"
 _AFTER = "`after`"
 _CODE = "code "
@@ -40,18 +40,19 @@ _DOUBTS = (
     *("the weights of", "the folders named in", "the contents of", "the conditions for raising in"),
     *(_WATCHERS, _PYTHON, _KERAS),
 )
+#: A fact has digests of so many variables and files at most, since each trial's record holds it.
 _NAMED_VARIABLES, _NAMED_FILES = 24, 8
 
 #: For each fact that a run in this process has changed itself, what it was before. A builder may
 #: count its calls, a data set shuffle itself, and a compiled model is trained in place.
-_former: dict[str, set[str]] = {}
+_earlier_facts: dict[str, set[str]] = {}
 
 
 class Origins:
-    """Those of one call. The arrays are read in the background, until it is closed."""
+    """The origins of one call's trials. The arrays are read in the background, until `close`."""
 
     def __init__(
-        self, given: Arguments, arrays: Mapping[str, Any], monitor: str, *, holds: bool
+        self, given: Arguments, arrays: Mapping[str, Any], monitor: str, kind_of_run: str
     ) -> None:
         self._given, self._checksums = given, Checksums()
         started: dict[int, Callable[[], str]] = {}
@@ -64,7 +65,7 @@ class Origins:
         self.named_paths: set[str] = set()
         #: How the callbacks that seem only to watch differ from those of stored trials, in words.
         self.changes_to_watchers: list[str] = []
-        self._facts = {**self._of_objects(), **_of_settings(given, monitor, holds)}
+        self._facts = {**self._of_objects(), **_of_settings(given, monitor, kind_of_run)}
         self._own = {id(m): _of_model(label, m, self.named_paths) for label, m in self._models}
         self._data: Origin | None = None
         self._warned: set[str] = set()
@@ -79,16 +80,17 @@ class Origins:
             self.note_change_of(model)
 
     def note_change_of(self, model: Any) -> None:
+        """Note that this process has changed a model, so that a later call here still resumes."""
         label = next(label for label, each in self._models if each is model)
         _note_changes(self._own[id(model)], _of_model(label, model, set()))
 
     def name_of(self, planned: PlannedTrial) -> str:
-        """That of its model, with a number if another model has the same."""
-        namesakes = [label for label, model in self._models if model is planned.model]
-        return planned.model_name if planned.model_name in namesakes else namesakes[0]
+        """Return the name of the trial's model, with a number if another model has the same."""
+        labels = [label for label, model in self._models if model is planned.model]
+        return planned.model_name if planned.model_name in labels else labels[0]
 
     def of(self, planned: PlannedTrial) -> Origin:
-        """It waits for the arrays' checksums."""
+        """Return the trial's origin. This waits for the arrays' checksums."""
         if self._data is None:
             self._data = {f"`{name}`": self._of_arrays(v) for name, v in self._arrays.items()}
         options = {
@@ -100,6 +102,7 @@ class Origins:
         return {label: self._adopted.get(fact, fact) for label, fact in facts.items()}
 
     def agrees(self, planned: PlannedTrial, stored: Origin) -> bool:
+        """Return whether a `stored` origin differs from the trial's in nothing that is certain."""
         changes = self._changes(self.of(planned), stored)
         return all(label.startswith(_DOUBTS) for label, _ in changes)
 
@@ -121,18 +124,18 @@ class Origins:
 
     def refuse(self, changes: Sequence[str], directory: Path) -> None:
         """Raise for these changes, if there are any, unless the user has accepted them."""
-        if changes and os.environ.get(ACCEPTING) != "1":
+        if changes and os.environ.get(_ACCEPT) != "1":
             raise ValueError(
                 f"{directory} holds trials that were trained otherwise: "
                 f"{'; '.join(dict.fromkeys(changes))}. Their results would not compare with new "
                 "ones, so the call was refused. Undo the change, or pass another `directory`. If "
-                f"the change does not affect training, set the environment variable {ACCEPTING}=1."
+                f"the change does not affect training, set the environment variable {_ACCEPT}=1."
             )
         if changes:
             self._warn(changes, directory)
 
     def check_begins_alike(self, planned: PlannedTrial) -> None:
-        """For a trial that starts from its first epoch, beside others of an earlier call."""
+        """Refuse to begin a trial beside earlier ones if its model has been trained since."""
         if is_model(planned.model) and self._adopted.keys() & self._own[id(planned.model)].values():
             raise ValueError(
                 f"Model {planned.model_name!r} has been trained in place since this run began, so "
@@ -142,10 +145,10 @@ class Origins:
 
     def _changes(self, now: Origin, stored: Origin) -> Iterator[tuple[str, str]]:
         for label, fact in now.items():
-            if (before := stored.get(label, fact)) in _former.get(fact, ()):
+            if (before := stored.get(label, fact)) in _earlier_facts.get(fact, ()):
                 self._adopted[fact] = before
             elif before != fact:
-                yield label, _told(label, before, fact)
+                yield label, _describe_change(label, before, fact)
 
     def _warn(self, changes: Sequence[str], directory: Path) -> None:
         text = f"The run in {directory} goes on from what it holds, although {'; '.join(changes)}."
@@ -188,12 +191,15 @@ class Origins:
 
 
 def of_training(origin: Origin) -> Origin:
-    """What a checkpoint depends on, so that `after` may change until it has given a result."""
+    """Return what a checkpoint depends on: `after` may change until it has given a result."""
     return {label: fact for label, fact in origin.items() if label != _AFTER}
 
 
 def _labelled(models: Any) -> list[tuple[str, Any]]:
-    """Keras calls the next model `sequential_1`, which a notebook's cell gets when run again."""
+    """Return each model with a label that lasts from call to call.
+
+    Keras calls the next model `sequential_1`, which a notebook's cell gets when it is run again.
+    """
     seen: Counter[str] = Counter()
     labelled = []
     for name, model in named_models(models):
@@ -217,21 +223,23 @@ def _of_model(name: str, model: Any, paths: set[str]) -> Origin:
 
 
 def _of_code(
-    label: str, value: Any, paths: set[str], *, reads: bool = False, **leniency: Any
+    label: str, value: Any, paths: set[str], *, reads: bool = False, **options: Any
 ) -> Origin:
-    """With `reads`, the files that it names count too. `paths` gets its absolute paths."""
-    walk = Fingerprinter(**leniency)
+    """Return the facts about some of the user's code, and add its absolute paths to `paths`.
+
+    With `reads`, the contents of the files that the code names count too.
+    """
+    walk = Fingerprinter(**options)
     facts = {label: _fact_of(digest(walk.of(value)), walk.variables)}
-    if wires := walk.tripwires:
-        facts[f"the conditions for raising in {label}"] = _fact_of(digest(wires), wires)
+    if tripwires := walk.tripwires:
+        facts[f"the conditions for raising in {label}"] = _fact_of(digest(tripwires), tripwires)
     if walk.folders:
         facts[f"the folders named in {label}"] = _CODE + digest(sorted(walk.folders))
     paths.update(filter(os.path.isabs, walk.texts))
     named = (text for text in walk.texts if reads and os.path.isfile(text))
     for path in itertools.islice(named, _NAMED_FILES):
-        facts[f"the contents of {os.path.basename(path)}, named in {label},"] = _CODE + glance_at(
-            path
-        )
+        name = os.path.basename(path)
+        facts[f"the contents of {name}, named in {label},"] = _CODE + glance_at(path)
     return facts
 
 
@@ -240,7 +248,7 @@ def _fact_of(whole: str, variables: Mapping[str, str]) -> str:
     return " ".join([_CODE + whole, *(f"{name}={digest(value)[:4]}" for name, value in named)])
 
 
-def _of_settings(given: Arguments, monitor: str, holds: bool) -> Origin:
+def _of_settings(given: Arguments, monitor: str, kind_of_run: str) -> Origin:
     keras = sys.modules.get("keras")
     mixed_precision = getattr(keras, "mixed_precision", None)
     return {
@@ -248,8 +256,8 @@ def _of_settings(given: Arguments, monitor: str, holds: bool) -> Origin:
         "`mode`": given.mode,
         "`restore_best_weights`": str(bool(given.restore_best_weights)),
         "`folds`": _of_folds(given.folds),
-        "`pruner`": describe(spelt_out(given.pruner)),
-        "the kind of run": "a population" if holds else "independent trials",
+        "`pruner`": describe(settings_of(given.pruner)),
+        "the kind of run": kind_of_run,
         "Keras's backend": keras_backend(),
         "Keras's dtype policy": _policy_of(mixed_precision) if mixed_precision else "float32",
         _PYTHON: "{}.{}".format(*sys.version_info),
@@ -286,10 +294,12 @@ def _text_of(option: Any) -> str:
 def _note_changes(before: Origin, after: Origin) -> None:
     for label, fact in after.items():
         if before.get(label, fact) != fact:
-            _former.setdefault(fact, set()).update({before[label], *_former.get(before[label], ())})
+            _earlier_facts.setdefault(fact, set()).update(
+                {before[label], *_earlier_facts.get(before[label], ())}
+            )
 
 
-def _told(label: str, before: str, now: str) -> str:
+def _describe_change(label: str, before: str, now: str) -> str:
     if before.startswith(_CODE) or now.startswith(_CODE):
         old, new = (dict(w.split("=") for w in fact.split() if "=" in w) for fact in (before, now))
         names = [f"`{name}`" for name in new if old.get(name, new[name]) != new[name]]

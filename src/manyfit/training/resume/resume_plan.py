@@ -14,13 +14,12 @@ from manyfit.runs import RunDirectory, Trial, checkpoint, files, names, records
 from manyfit.training.inspection.fingerprints import Fingerprinter
 from manyfit.training.inspection.fingerprints.arrays import digest
 from manyfit.training.resume.dependencies import Dependencies, Inputs
-from manyfit.training.resume.generation_commit import GenerationCommit
 from manyfit.training.resume.origins import Origin, Origins, of_training
 from manyfit.training.spec.plan import PlannedTrial
 from manyfit.training.spec.serialized_snapshot import SerializedSnapshot
 
 #: The fields of `SerializedSnapshot` that a checkpoint has among its notes.
-FROZEN_NOTES = ("epoch", "mode", "lacks", "planned_epochs")
+SNAPSHOT_NOTES = ("epoch", "mode", "lacks", "planned_epochs")
 
 
 @dataclass
@@ -29,7 +28,7 @@ class StoredTrial:
 
     key: str
     folder: Path | None = None
-    #: Its record, and the notes of that or else of its checkpoint.
+    #: The trial's result, and the notes of that or else of its checkpoint.
     trial: Trial | None = None
     notes: dict[str, Any] = field(default_factory=dict)
     is_kept: bool = False
@@ -41,19 +40,24 @@ class StoredTrial:
 
     @property
     def has_results(self) -> bool:
-        """Without any, it does not stand in the way of a builder that has been mended."""
+        """False for a failed or empty trial, which must not block a builder that was mended."""
         trial = self.trial
         return trial is None or (trial.status != "failed" and bool(trial.history or trial.metrics))
 
-    def load(self) -> SerializedSnapshot | None:
-        """The checkpoint's state, once."""
+    def take_logs(self) -> list[dict[str, Any]]:
+        """Hand over the checkpoint's logs, to the trial's record."""
+        logs, self.logs = self.logs, []
+        return logs
+
+    def take_snapshot(self) -> SerializedSnapshot | None:
+        """Read the checkpoint's state. Later calls return None."""
         path, self.checkpoint = self.checkpoint, None
         if path is None:
             return None
         try:
             about, (state, arrays) = checkpoint.read_about(path), checkpoint.read_state(path)
             return SerializedSnapshot(
-                state=state, arrays=arrays, **{n: about[n] for n in FROZEN_NOTES if n in about}
+                state=state, arrays=arrays, **{n: about[n] for n in SNAPSHOT_NOTES if n in about}
             )
         except (files.Damaged, FileNotFoundError) as error:
             _warn(f"{error} That trial starts again from its first epoch.")
@@ -61,7 +65,7 @@ class StoredTrial:
 
 
 class ResumePlan:
-    """`mark` is given for a run whose trials are held."""
+    """Decides for each trial whether it is kept, goes on from a checkpoint, or begins."""
 
     def __init__(
         self,
@@ -69,11 +73,10 @@ class ResumePlan:
         origins: Origins,
         dependencies: Dependencies,
         timeout: float | None,
-        mark: GenerationCommit | None,
+        checkpoint_name: str,
     ) -> None:
         self._run, self._origins, self._timeout = run, origins, timeout or math.inf
-        self._mark, self._holds = mark, mark is not None
-        self._checkpoint = checkpoint.file_name(mark.number if mark else None)
+        self._checkpoint = checkpoint_name
         self._entries = {e.key: e for folder in run.earlier if (e := self._read(folder))}
         with_results = [entry.notes for entry in self._entries.values() if entry.has_results]
         self._stored = {repr(notes["origin"]): notes["origin"] for notes in with_results}
@@ -91,7 +94,10 @@ class ResumePlan:
         }
 
     def match(self, plan: Sequence[PlannedTrial]) -> tuple[list[StoredTrial], list[str]]:
-        """An entry and a folder's name for each. It writes nothing, and raises for a change."""
+        """Return an entry and a folder's name for each trial, or raise if the call has changed.
+
+        Nothing is written.
+        """
         if self._stored and not self._checked:
             self._check_files()
         for planned in plan if self._stored else ():
@@ -108,8 +114,8 @@ class ResumePlan:
         for planned, entry in zip(plan, entries, strict=True):
             self._decide(planned, entry)
         self._warn_of_namesakes(plan)
-        wishes = zip(entries, names.folders([planned.spec.name for planned in plan]), strict=True)
-        return entries, [e.folder.name if e.folder else self._claim(w, e.key) for e, w in wishes]
+        named = zip(entries, names.folders([planned.spec.name for planned in plan]), strict=True)
+        return entries, [e.folder.name if e.folder else self._claim(w, e.key) for e, w in named]
 
     def _check_files(self) -> None:
         changed = self._dependencies.changed_files(self.inputs, self._origins.named_paths)
@@ -122,7 +128,7 @@ class ResumePlan:
         return key if self._occurrences[key] == 1 else f"{key}#{self._occurrences[key]}"
 
     def _warn_of_namesakes(self, plan: Sequence[PlannedTrial]) -> None:
-        """They are not this call's trials, but `open_run` shows them as if they were."""
+        """Warn of other calls' trials that `open_run` would show under the names of these."""
         others = {e.trial.name for e in self._entries.values() if e.trial and e.has_results}
         if name := next((p.spec.name for p in plan if p.spec.name in others), None):
             _warn(
@@ -132,12 +138,12 @@ class ResumePlan:
                 "them apart, pass another `directory`, or the builders in a dict."
             )
 
-    def _claim(self, wish: str, key: str) -> str:
-        if wish.lower() in self._taken and wish not in self._free:
-            wish = f"{wish}~{digest(key)[:8]}"
-        self._free.discard(wish)
-        self._taken[wish.lower()] = wish
-        return wish
+    def _claim(self, name: str, key: str) -> str:
+        if name.lower() in self._taken and name not in self._free:
+            name = f"{name}~{digest(key)[:8]}"
+        self._free.discard(name)
+        self._taken[name.lower()] = name
+        return name
 
     def _read(self, folder: Path) -> StoredTrial | None:
         try:
@@ -164,40 +170,39 @@ class ResumePlan:
 
     def _decide(self, planned: PlannedTrial, entry: StoredTrial) -> None:
         if entry.folder and entry.trial and self._is_valid(planned, entry, entry.notes["origin"]):
-            self._refuse_fewer_epochs(planned, entry, entry.notes["epoch"])
+            self._is_within_epochs(planned, entry, entry.notes["epoch"])  # For its error.
             entry.is_kept = self._is_over(planned, entry.trial, entry.notes) and _is_whole(entry)
         if entry.is_kept:
             return
         about = self._about(entry.folder) if entry.folder else None
-        if about and entry.folder and about["key"] == entry.key:
-            self._refuse_fewer_epochs(planned, entry, about["epoch"])
-            is_within = self._holds or about["epoch"] <= planned.spec.options["epochs"]
-            has_scores = entry.trial is not None and entry.has_results
-            origin = about["origin"] if has_scores else of_training(about["origin"])
-            is_as_planned = about.get("planned_epochs") in (None, planned.spec.options["epochs"])
-            inputs, named = about.get("inputs", {}), self._origins.named_paths
-            is_stale = not entry.has_results and self._dependencies.changed_files([inputs], named)
-            if (
-                is_within
-                and is_as_planned
-                and not is_stale
-                and self._is_valid(planned, entry, origin)
-            ):
-                if not entry.has_results:  # A failed trial's doubtful changes have not been named.
-                    self._origins.check(planned, origin, self._run.path)
-                entry.checkpoint, entry.logs = entry.folder / self._checkpoint, about["logs"]
-                entry.inputs = inputs
-                return
-        if self._stored:
+        if about and entry.folder and self._can_go_on(planned, entry, about):
+            entry.checkpoint, entry.logs = entry.folder / self._checkpoint, about["logs"]
+            entry.inputs = about.get("inputs", {})
+        elif self._stored:
             self._origins.check_begins_alike(planned)
+
+    def _can_go_on(self, planned: PlannedTrial, entry: StoredTrial, about: dict[str, Any]) -> bool:
+        """Return whether the trial can go on from the checkpoint that has these notes."""
+        if about["key"] != entry.key or not self._is_within_epochs(planned, entry, about["epoch"]):
+            return False
+        if about.get("planned_epochs") not in (None, planned.spec.options["epochs"]):
+            return False
+        inputs, named = about.get("inputs", {}), self._origins.named_paths
+        if not entry.has_results and self._dependencies.changed_files([inputs], named):
+            return False
+        has_scores = entry.trial is not None and entry.has_results
+        origin = about["origin"] if has_scores else of_training(about["origin"])
+        if not self._is_valid(planned, entry, origin):
+            return False
+        if not entry.has_results:  # A failed trial's doubtful changes have not been named.
+            self._origins.check(planned, origin, self._run.path)
+        return True
 
     def _is_valid(self, planned: PlannedTrial, entry: StoredTrial, origin: Origin) -> bool:
         has_been_checked = entry.has_results and repr(origin) in self._stored
         return has_been_checked or self._origins.agrees(planned, origin)
 
     def _is_over(self, planned: PlannedTrial, trial: Trial, notes: dict[str, Any]) -> bool:
-        if self._mark is not None:  # What happened after it will happen again.
-            return notes["key"] in self._mark.ended
         if trial.status == "failed" or trial.stop_reason == "time_budget":
             return False
         if trial.stop_reason == "timeout":
@@ -207,18 +212,20 @@ class ResumePlan:
         has_stopped_itself = notes["epoch"] < notes["epochs"]
         return bool(has_stopped_itself or planned.spec.options["epochs"] <= notes["epoch"])
 
-    def _refuse_fewer_epochs(self, planned: PlannedTrial, entry: StoredTrial, done: int) -> None:
+    def _is_within_epochs(self, planned: PlannedTrial, entry: StoredTrial, done: int) -> bool:
+        """Return whether the call asks for the epochs `done`. Raise if results would be lost."""
         options = planned.spec.options
-        is_beyond = done > max(options["epochs"], options["initial_epoch"])
-        if is_beyond and entry.has_results and not self._holds:
+        if done > max(options["epochs"], options["initial_epoch"]) and entry.has_results:
             raise ValueError(
                 f"`epochs` has changed to {options['epochs']}, and in {self._run.path} trial "
                 f"{planned.spec.name} has already trained for {done}. Ask for at least as many, "
                 "or pass another `directory`."
             )
+        return bool(done <= options["epochs"])
 
 
 def _is_whole(entry: StoredTrial) -> bool:
+    """Return whether the trial's model file has its recorded size, and warn if not."""
     path = entry.trial.model_path if entry.trial else None
     if path is None:
         return True

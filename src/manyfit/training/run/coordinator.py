@@ -5,25 +5,25 @@ from __future__ import annotations
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from manyfit.devices import Placement, failure_of
 from manyfit.pool import HostLost, SessionEnded
 from manyfit.runs import Trial, progress
 from manyfit.scheduler import Scheduler, decisions, events
 from manyfit.training.pruning.pruner import Pruner
-from manyfit.training.run.command_queue import CommandQueue
 from manyfit.training.run.executor_setup import devices_of
 from manyfit.training.run.executors import Executor, SlotsAdded
 from manyfit.training.run.trial_table import TrialTable
 from manyfit.training.spec import hardware_errors, messages
 from manyfit.training.spec.trial import TrialSpec
+from manyfit.training.trainer.file_sync import TrialFiles
 
 # A worker on a GPU that has failed may wait for it for ever, and so report nothing.
 _SECONDS_BETWEEN_CHECKS = 10.0
 # How often in a row a worker may fail to start, where others have.
-_STARTS = 3
-_WHY = {
+_MOST_FAILED_STARTS = 3
+_POSTPONEMENTS = {
     decisions.Cause.OUT_OF_MEMORY: "ran out of memory on {}, and will go on with more room",
     decisions.Cause.WORKER_LOST: "lost its worker on {}, and will go on in another",
     decisions.Cause.DEVICE_LOST: "will go on elsewhere, since {} has failed",
@@ -32,42 +32,51 @@ _STOP_REASONS = {decisions.Cause.TIMED_OUT: "timeout", decisions.Cause.OUT_OF_TI
 
 
 class Coordinator:
-    """For a crew whose workers have been started. Every method runs on the caller's thread."""
+    """Connects a scheduler with an executor whose workers have been started.
+
+    Every method runs on the caller's thread.
+    """
+
+    #: Whether trials wait until they are `Wanted`. Here they train to their ends.
+    holds_trials = False
 
     def __init__(
         self,
         job: messages.Job,
         scheduler: Scheduler,
         executor: Executor,
-        trial_table: TrialTable,
+        table: TrialTable,
         pruner: Pruner,
         watch: Callable[[progress.Progress], None],
     ) -> None:
-        self._job, self._scheduler, self._crew = job, scheduler, executor
-        self._trial_table, self._pruner, self._watch = trial_table, pruner, watch
-        self.errands = CommandQueue()
+        self._job, self._scheduler, self._executor = job, scheduler, executor
+        self._table, self._pruner, self._watch = table, pruner, watch
         #: When each worker that is not ready yet was started.
         self._starting = dict.fromkeys(range(len(executor.placements)), executor.started_at)
-        #: Where a trial has been built.
+        #: The placements where a trial has been built, and so workers can run.
         self._proven: set[Placement] = set()
         self._failed_starts: Counter[int] = Counter()
         self._warned: set[str] = set()
-        #: What went wrong last: the error of a trial that the scheduler gives up now.
-        self._trouble: BaseException = RuntimeError("No device is left.")
         self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
         for slot in self._starting:
             executor.send(slot, job)
+
+    def add(self, kinds: Mapping[int, Hashable]) -> None:
+        """Schedule these trials of the table, in this order."""
+        self.tell(events.Added(kinds, are_held=self.holds_trials))
 
     def run(self, until: Callable[[], bool]) -> None:
         while not until():
             wait = min(self._scheduler.next_deadline, self._next_check) - time.monotonic()
             if wait > 0:
-                self._crew.receive(self._on_message, wait)
+                self._executor.receive(self._on_message, wait)
                 continue
             self.tell(events.Tick())
             if time.monotonic() >= self._next_check:
-                for slot in {where: n for n, where in enumerate(self._crew.placements)}.values():
-                    self._has_gpu_failed(slot)
+                for slot in {
+                    where: n for n, where in enumerate(self._executor.placements)
+                }.values():
+                    self._remove_if_failed(slot)
                 self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
 
     def tell(self, event: events.Event) -> None:
@@ -77,7 +86,7 @@ class Coordinator:
     def _on_message(self, slot: int, message: object) -> None:
         match message:
             case SlotsAdded(slots):
-                self._on_joined(slots)
+                self._on_slots_added(slots)
             case _ if not self._scheduler.is_usable(slot):
                 pass
             case messages.Ready():
@@ -90,25 +99,21 @@ class Coordinator:
             case messages.SecondsSpent(seconds):
                 self._watch(progress.TimeSpent(slot, seconds))
             case SessionEnded(HostLost() as error):
-                self._on_host_lost(slot, error)
+                self._warn(f"{error} The run goes on without it.")
+                self.tell(events.DeviceLost(slot, error))
             case SessionEnded(error):
                 self._on_worker_lost(slot, error or RuntimeError("The worker left the run."))
             case events.Report() if not self._scheduler.is_stale(message):
                 self._on_report(slot, message)
             case messages.PruneRequest():
-                self._crew.send(slot, messages.PruneReply(message.trial, goes_on=False))
+                self._executor.send(slot, messages.PruneReply(message.trial, goes_on=False))
 
-    def _on_joined(self, slots: Sequence[int]) -> None:
+    def _on_slots_added(self, slots: Sequence[int]) -> None:
         for slot in slots:
             self._starting[slot] = time.monotonic()
-            self._crew.send(slot, self._job)
-        for device in devices_of(self._crew, slots):
+            self._executor.send(slot, self._job)
+        for device in devices_of(self._executor, slots):
             self.tell(events.DeviceAdded(device))
-
-    def _on_host_lost(self, slot: int, error: HostLost) -> None:
-        self._trouble = error
-        self._warn(f"{error} The run goes on without it.")
-        self.tell(events.DeviceLost(slot))
 
     def _warn(self, text: str) -> None:
         if text not in self._warned:
@@ -116,106 +121,99 @@ class Coordinator:
             warnings.warn(text, RuntimeWarning, stacklevel=1)
 
     def _on_report(self, slot: int, report: events.Report) -> None:
+        record = self._table[report.trial]
         match report:
             case messages.EpochLogged():
                 self._on_epoch(report)
             case messages.PruneRequest(trial, _, logged):
-                goes_on = self._pruner.goes_on(self._trial_table.plan[trial], logged)
-                self._crew.send(slot, messages.PruneReply(trial, goes_on))
+                goes_on = self._pruner.goes_on(record.planned, logged)
+                self._executor.send(slot, messages.PruneReply(trial, goes_on))
                 if not goes_on:
-                    self._trial_table.note_stop(trial, "pruned")
+                    record.note_stop("pruned")
             case messages.Checkpoint():
-                self._trial_table.checkpoint(report.trial, report.snapshot)
-                self.errands.on_checkpoint(report.trial)
+                self._table.checkpoint(report.trial, report.snapshot)
                 self.tell(report)
             case messages.Observed():
-                self._trial_table.observe(report)
-            case messages.CommandsDone():
-                self.errands.on_done(report.trial, report.outcomes)
-            case events.Paused() if self._job.holds_trials:
-                self._watch(progress.TrialRested(self._spec(report.trial).name))
-                self.tell(report)
+                self._table.observe(report)
+            case TrialFiles():
+                report.unpack()
             case messages.Skipped():
                 self.tell(report)
-                self._on_ended(report.trial, self._trial_table.skipped(report))
+                self._on_ended(report.trial, self._table.skipped(report))
             case messages.Failed():
                 self._on_failed(slot, report)
             case messages.GpuUnusable():
-                self._on_unfit(slot, report)
+                self._on_gpu_unusable(slot, report)
             case events.Opened():
-                self._proven.add(self._crew.placements[slot])
+                self._proven.add(self._executor.placements[slot])
                 self.tell(report)
             case messages.Finished():
                 self.tell(report)  # First, so that the worker goes on while the files are written.
-                self._on_ended(report.trial, self._trial_table.finished(report, self._device(slot)))
+                self._on_ended(report.trial, self._table.finished(report, self._device(slot)))
             case _:
                 self.tell(report)
 
     def _on_epoch(self, logged: messages.EpochLogged) -> None:
-        planned = self._trial_table.plan[logged.trial]
-        self._pruner.see(planned, logged)
-        self._trial_table.log_epoch(logged.trial, logged.logs)
-        self._watch(progress.EpochEnded(planned.spec.name, logged.epoch, logged.logs))
+        record = self._table[logged.trial]
+        self._pruner.on_epoch(record.planned, logged)
+        record.logs.append(logged.logs)
+        self._watch(progress.EpochEnded(record.planned.spec.name, logged.epoch, logged.logs))
         self.tell(events.Tick())
 
     def _on_ended(self, index: int, trial: Trial) -> None:
-        self.errands.on_ended(index)
         self._watch(progress.TrialEnded(trial))
 
     def _on_failed(self, slot: int, report: messages.Failed) -> None:
         text = f"{report.failure.name}: {report.failure.message}"
-        self._trial_table.keep_model(report.trial, report.model)
-        if self._has_gpu_failed(slot, text):
+        if report.model is not None:
+            self._table[report.trial].unscored_model = report.model
+        if self._remove_if_failed(slot, text):
             return
         if report.failure.is_sticky:
-            self._trouble = report.failure.exception()
-            self.tell(events.StickyError(report.trial, report.attempt))
+            self.tell(events.StickyError(report.trial, report.attempt, report.failure.exception()))
             return
         if hardware_errors.may_be_out_of_memory(text):
-            self._on_out_of_memory(report, report.failure.exception())
+            self.tell(events.OutOfMemory(report.trial, report.attempt, report.failure.exception()))
             return
-        trial = self._trial_table.failed(report, self._device(slot))
+        trial = self._table.failed(report, self._device(slot))
         if self._dooms_the_rest(report):
             raise ValueError(report.failure.message)
         self.tell(report)
         self._on_ended(report.trial, trial)
 
     def _dooms_the_rest(self, report: messages.Failed) -> bool:
-        """Only the first trial decides, so that the outcome does not depend on timing."""
+        """Return whether all trials would fail alike.
+
+        Only the first trial decides, so that the outcome does not depend on timing.
+        """
         if not report.is_setup_error or report.trial != 0:
             return False
-        return all(
-            planned.model is self._trial_table.plan[0].model for planned in self._trial_table.plan
-        )
+        return all(record.planned.model is self._table[0].planned.model for record in self._table)
 
-    def _on_unfit(self, slot: int, report: messages.GpuUnusable) -> None:
+    def _on_gpu_unusable(self, slot: int, report: messages.GpuUnusable) -> None:
         error = report.failure.exception()
-        if self._has_gpu_failed(slot, str(error)):
+        if self._remove_if_failed(slot, str(error)):
             return
-        if self._crew.placements[slot] not in self._proven:
+        if self._executor.placements[slot] not in self._proven:
             raise error  # The next worker would fare no better.
-        self._on_out_of_memory(report, error)  # There was no room left for CUDA to start.
+        # There was no room left for CUDA to start.
+        self.tell(events.OutOfMemory(report.trial, report.attempt, error))
 
     def _on_worker_lost(self, slot: int, error: BaseException) -> None:
-        held, was_ready = self._scheduler.attempts_in(slot), slot not in self._starting
-        if (held or not was_ready) and self._has_gpu_failed(slot, str(error)):
+        attempts, was_ready = self._scheduler.attempts_in(slot), slot not in self._starting
+        if (attempts or not was_ready) and self._remove_if_failed(slot, str(error)):
             return
         if not was_ready:  # It could not even import Keras.
             self._failed_starts[slot] += 1
-            if not self._proven or self._failed_starts[slot] == _STARTS:
+            if not self._proven or self._failed_starts[slot] == _MOST_FAILED_STARTS:
                 raise error
-        if held and hardware_errors.aborted_for_gpu_memory(str(error)):
-            self._on_out_of_memory(held[0], error)
-        self._trouble = error
-        self.tell(events.SlotLost(slot))
+        if attempts and hardware_errors.aborted_for_gpu_memory(str(error)):
+            self.tell(events.OutOfMemory(attempts[0].trial, attempts[0].attempt, error))
+        self.tell(events.SlotLost(slot, error))
 
-    def _on_out_of_memory(self, report: events.Report, error: BaseException) -> None:
-        self._trouble = error
-        self.tell(events.OutOfMemory(report.trial, report.attempt))
-
-    def _has_gpu_failed(self, slot: int, error: str = "") -> bool:
-        """If so, it is taken out."""
-        placement = self._crew.placements[slot]
+    def _remove_if_failed(self, slot: int, error: str = "") -> bool:
+        """Take the slot's GPU out of the run if it has failed, and return whether it has."""
+        placement = self._executor.placements[slot]
         if not (placement.uuids and self._scheduler.is_usable(slot)):
             return False
         text = failure_of(placement, waits=bool(error))
@@ -223,9 +221,9 @@ class Coordinator:
             text = f"{self._device(slot)} has failed: {words}."
         if text is None:
             return False
-        self._trouble = RuntimeError(f"No GPU is left for this trial. {text} See `nvidia-smi`.")
         self._warn(f"{text} The run goes on without it.")
-        self.tell(events.DeviceLost(slot))
+        cause = RuntimeError(f"No GPU is left for this trial. {text} See `nvidia-smi`.")
+        self.tell(events.DeviceLost(slot, cause))
         return True
 
     def _carry_out(self, decision: decisions.Decision) -> None:
@@ -233,58 +231,61 @@ class Coordinator:
         match decision:
             case decisions.Start(_, room):
                 self._starting[slot] = time.monotonic()
-                self._crew.start(slot, room)
-                self._crew.send(slot, self._job)
-            case decisions.Open():
+                self._executor.start(slot, room)
+                self._executor.send(slot, self._job)
+            case decisions.Open(_, trial):
                 self._open(decision)
-            case decisions.Advance(_, trials, to_epoch) if self._job.holds_trials:
-                for trial in trials:
-                    self._announce(slot, trial, to_epoch or 0)
-                    if errands := self.errands.take_unsent(trial):
-                        self._crew.send(slot, messages.RunCommands(trial, errands))
-                self._crew.send(slot, decision)
+                self._announce(slot, trial, self._spec(trial).options["epochs"])
             case decisions.Stop(_, trial, cause):
-                self._trial_table.note_stop(trial, _STOP_REASONS[cause])
-                self._crew.send(slot, decision)
+                self._table[trial].note_stop(_STOP_REASONS[cause])
+                self._executor.send(slot, decision)
             case decisions.Kill():
-                self._crew.kill(slot)
+                self._executor.kill(slot)
             case decisions.Postpone(_, trial, cause):
-                reason = _WHY[cause].format(self._device(slot))
+                reason = _POSTPONEMENTS[cause].format(self._device(slot))
                 self._watch(progress.TrialPostponed(self._spec(trial).name, reason))
             case decisions.Abandon():
                 self._on_ended(decision.trial, self._abandon(decision))
             case _:
-                self._crew.send(slot, decision)
+                self._executor.send(slot, decision)
 
     def _open(self, decision: decisions.Open) -> None:
-        slot, trial = decision.slot, decision.trial
-        planned, (folder, snapshot) = self._trial_table.plan[trial], self._trial_table.open(trial)
-        is_pruned = snapshot is not None and not self._pruner.takes_up(
-            planned, self._trial_table.logs_of(trial), self._job.monitor, snapshot.mode
+        record = self._table[decision.trial]
+        folder, snapshot = self._table.open(decision.trial)
+        is_pruned = snapshot is not None and not self._pruner.resumes(
+            record.planned, record.logs, self._job.monitor, snapshot.mode
         )
         if is_pruned:
-            self._trial_table.note_stop(trial, "pruned")
-        rungs = self._pruner.rungs(planned)
-        self.errands.on_open(trial)
-        order = trial, decision.attempt, planned.spec, folder, snapshot, rungs, is_pruned
-        self._crew.send(slot, messages.OpenTrial(*order, self._scheduler.waiting_like(trial)))
-        if not self._job.holds_trials:
-            self._announce(slot, trial, planned.spec.options["epochs"])
+            record.note_stop("pruned")
+        command = messages.OpenTrial(
+            decision.trial,
+            decision.attempt,
+            record.planned.spec,
+            folder,
+            snapshot,
+            rungs=self._pruner.rungs(record.planned),
+            is_pruned=is_pruned,
+            similar_waiting=self._scheduler.similar_waiting(decision.trial),
+        )
+        self._executor.send(decision.slot, command)
 
     def _announce(self, slot: int, trial: int, epochs: int) -> None:
         self._watch(progress.TrialStarted(self._spec(trial).name, self._device(slot), epochs, slot))
 
     def _abandon(self, decision: decisions.Abandon) -> Trial:
-        slot, trial, error = decision.slot, decision.trial, self._trouble
+        slot, trial, error = decision.slot, decision.trial, decision.error
         device = self._device(slot) if slot >= 0 else None
         if decision.cause in _STOP_REASONS:
-            return self._trial_table.cut_off(trial, device, _STOP_REASONS[decision.cause])
+            return self._table.cut_off(trial, device, _STOP_REASONS[decision.cause])
+        assert error is not None
         if decision.cause is decisions.Cause.OUT_OF_MEMORY:
-            error = hardware_errors.too_large(self._spec(trial), self._crew.placements[slot], error)
-        return self._trial_table.lost(trial, device, error)
+            error = hardware_errors.too_large(
+                self._spec(trial), self._executor.placements[slot], error
+            )
+        return self._table.lost(trial, device, error)
 
     def _spec(self, trial: int) -> TrialSpec:
-        return self._trial_table.plan[trial].spec
+        return self._table[trial].planned.spec
 
     def _device(self, slot: int) -> str:
-        return self._crew.placements[slot].label
+        return self._executor.placements[slot].label

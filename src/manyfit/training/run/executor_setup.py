@@ -1,4 +1,4 @@
-"""Which workers a call of `fit` gets, and the scheduler for them."""
+"""Chooses the workers that a call of `fit` gets, and makes the scheduler for them."""
 
 from __future__ import annotations
 
@@ -6,60 +6,62 @@ import contextlib
 import math
 from collections.abc import Iterable, Iterator
 
+from manyfit.cluster.allocation import ResourceRequest
 from manyfit.devices import Placement
 from manyfit.devices.placement import CONTEXT_BYTES
-from manyfit.pool import Pool
+from manyfit.pool import Pool, pool_for
 from manyfit.scheduler import Device, Scheduler
+from manyfit.serialization.inheritance import keras_backend
 from manyfit.training.run.executors import Executor, InlineExecutor, PoolExecutor
 from manyfit.training.run.gang_placement import check_for_gangs
 from manyfit.training.run.gangs import gangs_in
 from manyfit.training.spec.arguments import Arguments
 
-
-@contextlib.contextmanager
-def start_executor(trials: int, arguments: Arguments) -> Iterator[Executor]:
-    pool, processes, devices = arguments.pool, arguments.processes, arguments.devices
-    per_gpu, gpus_per_task, cluster = arguments.per_gpu, arguments.gpus_per_task, arguments.cluster
-    if arguments.hosts_per_task > 1:
-        with _hire_gangs(trials, arguments) as gangs:
-            yield gangs
-        return
-    if processes == 0:
-        with contextlib.closing(InlineExecutor()) as inline:
-            yield inline
-        return
-    is_packed = pool is None and processes is None and per_gpu == "auto"
-    with contextlib.ExitStack() as stack:
-        if pool is None:
-            pool = stack.enter_context(
-                Pool._for_trials(trials, processes, devices, per_gpu, gpus_per_task, cluster)
-            )
-        executor = stack.enter_context(PoolExecutor(pool, at_most=trials, is_packed=is_packed))
-        yield _started(executor)
+# A trial that is told to stop has this share of its time limit to validate and save, since a long
+# trial needs more for that, but no fewer and no more seconds than these.
+_GRACE_SHARE = 1 / 4
+_SHORTEST_GRACE, _LONGEST_GRACE = 5.0, 120.0
 
 
 @contextlib.contextmanager
-def _hire_gangs(trials: int, given: Arguments) -> Iterator[Executor]:
-    check_for_gangs(given)
-    pool, size = given.pool, given.hosts_per_task
+def start_executor(trials: int, given: Arguments) -> Iterator[Executor]:
+    """Start the workers for so many trials, and let them go at the end of the block."""
     with contextlib.ExitStack() as stack:
-        if pool is None:
-            count = max(
-                1, trials if given.processes is None else min(trials, given.processes // size)
+        executor: Executor
+        if given.hosts_per_task > 1:
+            check_for_gangs(given)
+            pool = given.pool or stack.enter_context(_pool_for_gangs(trials, given))
+            executor = stack.enter_context(gangs_in(pool, given.hosts_per_task, at_most=trials))
+        elif given.processes == 0:
+            executor = stack.enter_context(contextlib.closing(InlineExecutor()))
+        else:
+            is_packed = given.pool is None and given.processes is None and given.per_gpu == "auto"
+            pool = given.pool or stack.enter_context(
+                _new_pool(given, given.processes, given.per_gpu, at_most=trials)
             )
-            per_gpu = 1 if given.per_gpu == "auto" else given.per_gpu  # Nothing packs a gang.
-            where = given.devices, per_gpu, given.gpus_per_task, given.cluster
-            workers = count * size
-            pool = stack.enter_context(
-                Pool._for_trials(workers, given.processes and workers, *where, gangs=count)
-            )
-        yield _started(stack.enter_context(gangs_in(pool, size, at_most=trials)))
+            executor = stack.enter_context(PoolExecutor(pool, at_most=trials, is_packed=is_packed))
+        for slot in range(len(executor.placements)):
+            executor.start(slot)
+        yield executor
 
 
-def _started(executor: Executor) -> Executor:
-    for slot in range(len(executor.placements)):
-        executor.start(slot)
-    return executor
+def _pool_for_gangs(trials: int, given: Arguments) -> Pool:
+    size = given.hosts_per_task
+    gangs = max(1, trials if given.processes is None else min(trials, given.processes // size))
+    per_gpu = 1 if given.per_gpu == "auto" else given.per_gpu  # Nothing packs a gang.
+    workers = gangs * size
+    return _new_pool(given, given.processes and workers, per_gpu, at_most=workers, gangs=gangs)
+
+
+def _new_pool(
+    given: Arguments,
+    processes: int | None,
+    per_gpu: int | str,
+    at_most: int,
+    gangs: int | None = None,
+) -> Pool:
+    where = processes, given.devices, per_gpu, given.gpus_per_task
+    return pool_for(ResourceRequest(*where, max(1, at_most), gangs, keras_backend()), given.cluster)
 
 
 def scheduler_for(executor: Executor, arguments: Arguments, capacity: int) -> Scheduler:
@@ -75,10 +77,11 @@ def scheduler_for(executor: Executor, arguments: Arguments, capacity: int) -> Sc
 
 
 def devices_of(executor: Executor, among: Iterable[int]) -> Iterator[Device]:
+    """Yield the scheduler's devices for these slots of an executor."""
     sharing: dict[Placement, list[int]] = {}
     for slot in among:
         sharing.setdefault(executor.placements[slot], []).append(slot)
-    # One that does not tell its size gets no limits, so any size will do for dividing it.
+    # A device that does not tell its size gets no limits, so any size will do for dividing it.
     largest = max(placement.memory or 0 for placement in executor.placements)
     for placement, slots in sharing.items():
         memory = placement.memory or largest or len(slots)
@@ -89,7 +92,7 @@ def devices_of(executor: Executor, among: Iterable[int]) -> Iterator[Device]:
 
 
 def _grace(timeout: float | None, executor: Executor) -> float:
-    """The time to validate and save after a `timeout`, of which a long trial needs more."""
+    """Return the seconds between asking a trial to stop and killing its worker."""
     if timeout is None or isinstance(executor, InlineExecutor):  # The caller is never killed.
         return math.inf
-    return min(max(timeout / 4, 5.0), 120.0)
+    return min(max(timeout * _GRACE_SHARE, _SHORTEST_GRACE), _LONGEST_GRACE)

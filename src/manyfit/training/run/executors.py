@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from manyfit.devices.frameworks import cpu_builds, tell_of_cpu_build
 from manyfit.devices.placement import CONTEXT_BYTES, Placement
-from manyfit.pool import HostLost, Pool, Session, SessionEnded
+from manyfit.pool import HostLost, Pool, PoolSlots, Session, SessionEnded
 from manyfit.runs.framework import import_keras
 from manyfit.serialization import CannotTravel, Payload, pack
 from manyfit.serialization.inheritance import keras_backend
@@ -25,21 +25,27 @@ from manyfit.workers.context import current
 
 Deliver = Callable[[int, object], None]
 
-_PATIENCE_WITH_FILES = 30.0
+# At the end of a run, how long a remote worker that has gone silent is waited for.
+_SECONDS_FOR_FILES = 30.0
+# The longest single wait, since on Windows Ctrl-C does not end one.
+_LONGEST_WAIT = 0.25
 
 
 class Executor(Protocol):
-    #: Of each slot.
+    """Runs a worker in each of its slots, and carries the messages to and from them."""
+
+    #: The placement of each slot.
     placements: Sequence[Placement]
     #: Whether the trials on a GPU are to be as many as are measured to suit it.
     is_packed: bool
-    #: By `time.monotonic`.
+    #: When the executor was made, by `time.monotonic`.
     started_at: float
 
     def pack(self, obj: object) -> Serialized:
         """Keep an object of the user's so that no trial can change what another gets."""
 
-    def pack_arrays(self, arrays: object) -> Serialized: ...
+    def pack_arrays(self, arrays: object) -> Serialized:
+        """Keep the training data so that all trials read one copy of it."""
 
     def start(self, slot: int, room: int | None = None) -> None:
         """Start a worker, which says `Ready` first and a pool's `SessionEnded` last.
@@ -57,13 +63,16 @@ class Executor(Protocol):
 
 @dataclass(frozen=True)
 class SlotsAdded:
-    """A crew's message: it has these new slots, and has started their workers."""
+    """An executor's message that it has these new slots, and has started their workers."""
 
     slots: Sequence[int]
 
 
 class PoolExecutor:
-    """A slot whose host is lost says `SessionEnded` with a `HostLost`, and keeps its number."""
+    """Runs a session in each of up to `at_most` slots of a pool.
+
+    A slot whose host is lost says `SessionEnded` with a `HostLost`, and keeps its number.
+    """
 
     def __init__(
         self,
@@ -73,21 +82,21 @@ class PoolExecutor:
         is_packed: bool,
         serves: Callable[[Placement, Connection], None] | None = None,
     ) -> None:
-        self._pool, self._at_most, self.is_packed = pool, at_most, is_packed
+        self._slots, self._at_most, self.is_packed = PoolSlots(pool), at_most, is_packed
         self._serve = serves or serve
         self.placements: Sequence[Placement] = []
         #: The pool's number for each slot.
         self._numbers: list[int] = []
-        self._census = (0, 0)
-        self._attempts: dict[int, int] = {}
+        #: The pool's numbers of slots and of lost hosts, when it was last looked at.
+        self._pool_size = (0, 0)
         #: Remote slots that have had a trial. Their files come back ahead of their `SessionEnded`.
-        self._owing: set[int] = set()
-        #: By slot, until the checkpoint that they belong to has come too.
+        self._awaited: set[int] = set()
+        #: By slot, the files that wait for the checkpoint which they belong to.
         self._files: dict[int, list[TrialFiles]] = {}
-        if not self._recruit():
+        if not self._take_new_slots():
             raise HostLost("This pool has lost all of its hosts. Make a new one.")
         self.started_at = time.monotonic()
-        self._conversations: dict[int, Session] = {}
+        self._sessions: dict[int, Session] = {}
         self._inbox: queue.SimpleQueue[tuple[int, object]] = queue.SimpleQueue()
 
     def __enter__(self) -> PoolExecutor:
@@ -95,14 +104,14 @@ class PoolExecutor:
 
     def __exit__(self, error: object, *_: object) -> None:
         """Give the pool its workers back: after an error, without waiting for their trials."""
-        for conversation in self._conversations.values():
+        for session in self._sessions.values():
             if error is None:
-                conversation.send(Quit())
+                session.send(Quit())
             else:
-                conversation.abort()
+                session.abort()
         with contextlib.suppress(queue.Empty):
-            while self._owing and error is None:
-                self._next(_PATIENCE_WITH_FILES)
+            while self._awaited and error is None:
+                self._next(_SECONDS_FOR_FILES)
 
     def pack(self, obj: object) -> Serialized:
         return pack(obj)
@@ -114,8 +123,8 @@ class PoolExecutor:
         placement = self.placements[slot]
         if room is not None and placement.memory is not None:
             placement = replace(placement, memory_limit=max(room - CONTEXT_BYTES, room // 2))
-        inbox = self._inbox  # Not `self`, with which the conversation would form a cycle.
-        self._conversations[slot] = self._pool.open_session(
+        inbox = self._inbox  # Not `self`, with which the session would form a cycle.
+        self._sessions[slot] = self._slots.open_session(
             self._numbers[slot],
             partial(self._serve, placement),
             lambda message: inbox.put((slot, message)),
@@ -124,52 +133,46 @@ class PoolExecutor:
 
     def send(self, slot: int, command: object) -> None:
         if isinstance(command, OpenTrial):
-            self._conversations[slot].name = f"trial {command.spec.name}"  # For `WorkerDied`.
-            self._attempts[command.trial] = command.attempt
+            self._sessions[slot].name = f"trial {command.spec.name}"  # For `WorkerDied`.
             if self.placements[slot].is_remote:
-                self._owing.add(slot)
-                if (luggage := TrialFiles.for_(command)).changes:
-                    self._conversations[slot].send(luggage)
-        self._conversations[slot].send(command)
+                self._awaited.add(slot)
+                if (files := TrialFiles.for_(command)).changes:
+                    self._sessions[slot].send(files)
+        self._sessions[slot].send(command)
 
     def kill(self, slot: int) -> None:
-        self._conversations[slot].abort()
+        self._sessions[slot].abort()
 
     def receive(self, deliver: Deliver, timeout: float) -> None:
         try:
-            # In short waits, since on Windows Ctrl-C does not end one.
-            slot, message = self._next(min(timeout, 0.25))
+            slot, message = self._next(min(timeout, _LONGEST_WAIT))
         except queue.Empty:
             slot, message = -1, None
         # First, so that the trials of a lost host have the one that replaces it.
-        if new := self._recruit():
+        if new := self._take_new_slots():
             for each in new:
                 self.start(each)
             deliver(new[0], SlotsAdded(new))
         if isinstance(message, TrialFiles):
             self._files.setdefault(slot, []).append(message)
         elif slot >= 0:
-            for luggage in self._files.pop(slot, ()):
-                is_current = luggage.attempt == self._attempts[luggage.trial]
-                if is_current and not isinstance(message, SessionEnded):
-                    luggage.unpack()
+            for files in self._files.pop(slot, ()):
+                if not isinstance(message, SessionEnded):
+                    deliver(slot, files)
             deliver(slot, message)
 
     def _next(self, timeout: float) -> tuple[int, object]:
         slot, message = self._inbox.get(timeout=timeout)
         if isinstance(message, SessionEnded):
-            self._owing.discard(slot)
+            self._awaited.discard(slot)
         return slot, message
 
-    def _recruit(self) -> range:
-        """Take those of the pool's slots that there is a use for by now."""
-        executor, before = self._pool._crew, len(self._numbers)
-        census = len(executor.placements), len(executor.lost_hosts)
-        if census != self._census:
-            self._census, everyone, taken = census, self._pool._placements, set(self._numbers)
-            living = [
-                n for n, place in enumerate(everyone) if place.host not in executor.lost_hosts
-            ]
+    def _take_new_slots(self) -> range:
+        """Take as many of the pool's slots as there is a use for, and return the new ones."""
+        before, lost = len(self._numbers), self._slots.lost_hosts
+        if (size := (len(self._slots), len(lost))) != self._pool_size:
+            self._pool_size, everyone, taken = size, self._slots.placements, set(self._numbers)
+            living = [n for n, placement in enumerate(everyone) if placement.host not in lost]
             wanted = self._at_most - len(taken.intersection(living))
             self._numbers += [n for n in living if n not in taken][:wanted]
             backend = keras_backend()
@@ -180,7 +183,7 @@ class PoolExecutor:
 
 
 class InlineExecutor:
-    """One slot, whose commands run inside `receive`."""
+    """Trains in the caller's process. It has one slot, whose commands run inside `receive`."""
 
     def __init__(self) -> None:
         devices = current().devices
@@ -190,18 +193,18 @@ class InlineExecutor:
         self.is_packed, self.started_at = False, time.monotonic()
         self._commands: deque[object] = deque()
         self._trainer: Any = None
-        self._line: _InlineLine | None = None
+        self._connection: _InlineConnection | None = None
 
     def pack(self, obj: object) -> Serialized:
-        """Only what holds a model is copied: under a debugger, the user's own objects are best."""
+        """Copy only what holds a model, since a debugger should see the user's own objects."""
         try:
             payload = pack(obj)
         except CannotTravel:
-            return _AsItIs(obj)
-        return payload if payload.holds_keras else _AsItIs(obj)
+            return _Unserialized(obj)
+        return payload if payload.holds_keras else _Unserialized(obj)
 
     def pack_arrays(self, arrays: object) -> Serialized:
-        return _AsItIs(arrays)
+        return _Unserialized(arrays)
 
     def start(self, slot: int, room: int | None = None) -> None:
         pass
@@ -217,19 +220,19 @@ class InlineExecutor:
             import_keras()
             from manyfit.training.trainer.trainer import Trainer
 
-            self._line = _InlineLine(self._commands, deliver)
-            self._trainer = Trainer(self._line, raises=True)
+            self._connection = _InlineConnection(self._commands, deliver)
+            self._trainer = Trainer(self._connection, raises=True)
             deliver(0, Ready())
         self._trainer.obey_next()
 
     def close(self) -> None:
         """Cut the ties to the run and its data, since Keras's objects wait for a collection."""
-        for each in filter(None, (self._trainer, self._line)):
+        for each in filter(None, (self._trainer, self._connection)):
             vars(each).clear()
 
 
 @dataclass(frozen=True)
-class _InlineLine:
+class _InlineConnection:
     commands: deque[object]
     deliver: Deliver
 
@@ -244,7 +247,7 @@ class _InlineLine:
 
 
 @dataclass(frozen=True)
-class _AsItIs:
+class _Unserialized:
     obj: object
 
     def open(self) -> Any:

@@ -107,7 +107,50 @@ def fit(
         The trials in the order given, failed ones included. If all fail, the first error is raised.
     """
     try:
-        arguments = Arguments(**locals())
+        arguments = Arguments(
+            models=models,
+            x=x,
+            y=y,
+            params=params,
+            batch_size=batch_size,
+            epochs=epochs,
+            verbose=verbose,
+            callbacks=callbacks,
+            validation_split=validation_split,
+            validation_data=validation_data,
+            shuffle=shuffle,
+            class_weight=class_weight,
+            sample_weight=sample_weight,
+            initial_epoch=initial_epoch,
+            steps_per_epoch=steps_per_epoch,
+            validation_steps=validation_steps,
+            validation_batch_size=validation_batch_size,
+            validation_freq=validation_freq,
+            monitor=monitor,
+            mode=mode,
+            restore_best_weights=restore_best_weights,
+            seed=seed,
+            repeats=repeats,
+            folds=folds,
+            groups=groups,
+            pruner=pruner,
+            rows=rows,
+            after=after,
+            directory=directory,
+            keep_best=keep_best,
+            timeout=timeout,
+            time_budget=time_budget,
+            engine=engine,
+            pool=pool,
+            processes=processes,
+            devices=devices,
+            per_gpu=per_gpu,
+            gpus_per_task=gpus_per_task,
+            hosts_per_task=hosts_per_task,
+            split=split,
+            cluster=cluster,
+            keras_2_arguments=keras_2_arguments,
+        )
         with Run(arguments, points_of(params)) as run:
             run.wait()
         results = run.results()
@@ -118,13 +161,14 @@ def fit(
 
 
 def arguments_of(*given: Any, **named: Any) -> Arguments:
-    """For functions that take the arguments of `fit`, with its defaults."""
+    """Return the `Arguments` of a call with the signature and the defaults of `fit`."""
     bound = inspect.signature(fit).bind(*given, **named)
     bound.apply_defaults()
     return Arguments(**bound.arguments)
 
 
 def warn_of_failures(results: Results) -> None:
+    """Warn the user's code, two calls up, of trials that failed or never trained."""
     if unfinished := [trial for trial in results if trial.error]:
         first = unfinished[0]
         failed = sum(trial.status == "failed" for trial in unfinished)

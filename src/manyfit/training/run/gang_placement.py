@@ -1,4 +1,4 @@
-"""Which workers make up a gang, and the requests that no hosts can meet. See `gangs`."""
+"""Chooses the workers that make up a gang, and refuses what no hosts can meet. See `gangs`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _USE_A_CLUSTER = (
 
 
 def check_for_gangs(arguments: Arguments) -> None:
-    """Before any worker starts."""
+    """Refuse arguments that rule out gangs, before any worker starts."""
     asked = f"hosts_per_task={arguments.hosts_per_task}"
     if arguments.processes == 0 or (arguments.cluster is None and arguments.pool is None):
         raise ValueError(f"{asked} needs workers on a cluster. {_USE_A_CLUSTER}")
@@ -38,6 +38,7 @@ def check_for_gangs(arguments: Arguments) -> None:
 
 
 def check_hosts(placements: Sequence[Placement], size: int) -> None:
+    """Refuse workers among which there is no gang of this size."""
     hosts = dict.fromkeys(placement.host for placement in placements)
     if None in hosts:
         raise ValueError(
@@ -52,7 +53,7 @@ def check_hosts(placements: Sequence[Placement], size: int) -> None:
 
 
 def gangs_among(free: Mapping[int, Placement], size: int) -> list[list[int]]:
-    """As many sets of these slots as there can be, each on `size` different hosts."""
+    """Return as many sets of these slots as there can be, each on `size` different hosts."""
     kinds: dict[bool, dict[str | None, list[int]]] = {}
     for slot, placement in free.items():
         kinds.setdefault(bool(placement.uuids), {}).setdefault(placement.host, []).append(slot)
@@ -66,6 +67,6 @@ def gangs_among(free: Mapping[int, Placement], size: int) -> list[list[int]]:
 
 
 def as_one(members: Sequence[Placement]) -> Placement:
-    """A gang's, in which each device is named with its host."""
+    """Return the placement of a gang, in which each device is named with its host."""
     names = tuple(f"{member.host}/{device}" for member in members for device in member.devices)
     return replace(members[0], devices=names, host=None)

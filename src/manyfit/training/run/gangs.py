@@ -1,8 +1,8 @@
-"""One model on several hosts: a crew whose every slot is a gang, of one worker on each.
+"""One model on several hosts: an executor whose every slot is a gang, of one worker on each.
 
-    started -> enlisted -> joined -> working -> disbanded -> lost, or after a failed trial started
+    started -> addresses sent -> joined -> working -> disbanded -> lost, or started again
 
-Commands go to all members, and reports come from the first. Whatever befalls one member ends them
+Commands go to all members, and reports come from the first. Whatever ends one member ends them
 all, since the others would wait for it in a collective, and a framework joins others only once.
 A gang that loses a host is gone for good. Its other members, with spare ones, may make a new slot.
 """
@@ -16,7 +16,7 @@ import math
 import re
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from manyfit.devices import Placement
@@ -29,7 +29,7 @@ from manyfit.training.spec.gang import FAILURES, GangAddress, GangMembers
 from manyfit.training.spec.trial import Serialized
 from manyfit.training.trainer.gang_member import serve
 
-#: For importing the framework and reaching each other.
+#: The time that members have to import the framework and reach each other.
 _SECONDS_TO_JOIN = 180.0
 #: A member that has lost contact may say so before the cause is known: another's death or error.
 _SECONDS_FOR_THE_CAUSE = 5.0
@@ -45,7 +45,7 @@ _log = logging.getLogger("manyfit")
 
 @contextlib.contextmanager
 def gangs_in(pool: Pool, size: int, at_most: int) -> Iterator[GangExecutor]:
-    """None of their workers is left to a later task of the pool."""
+    """Make gangs of a pool's workers, and kill those afterwards: no later task could use them."""
     with PoolExecutor(pool, at_most=sys.maxsize, is_packed=False, serves=serve) as executor:
         gang_placement.check_hosts(executor.placements, size)
         gangs = GangExecutor(executor, size, at_most)
@@ -57,17 +57,17 @@ def gangs_in(pool: Pool, size: int, at_most: int) -> Iterator[GangExecutor]:
 
 @dataclass(eq=False)
 class _Gang:
-    """From the start of its workers to their end."""
+    """One gang, from the start of its workers to their end."""
 
     slot: int
-    #: Their slots in the crew, by rank.
+    #: Its workers' slots in the underlying executor, by rank.
     members: Sequence[int]
     #: The commands that it has been given while it could not take them.
     backlog: list[object] = field(default_factory=list)
     #: Whether the coordinator knows it to be ready, perhaps from the gang that it replaces.
     is_announced: bool = False
     is_first_in_slot: bool = False
-    enlisted: dict[int, GangAddress] = field(default_factory=dict)
+    addresses: dict[int, GangAddress] = field(default_factory=dict)
     joined: set[int] = field(default_factory=set)
     ended: set[int] = field(default_factory=set)
     trials: set[int] = field(default_factory=set)
@@ -83,10 +83,16 @@ class _Gang:
 
 
 class GangExecutor:
-    """Up to `at_most` at a time, each of `size` workers of a crew that runs `enlisting.serve`."""
+    """Runs up to `at_most` gangs, each of `size` workers that run `gang_member.serve`."""
 
-    def __init__(self, executor: Executor, size: int, at_most: int) -> None:
-        self._crew, self._size, self._at_most = executor, size, at_most
+    def __init__(
+        self,
+        executor: Executor,
+        size: int,
+        at_most: int,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._executor, self._size, self._at_most, self._clock = executor, size, at_most, clock
         self.placements: Sequence[Placement] = []
         self.is_packed, self.started_at = False, executor.started_at
         self._gangs: dict[int, _Gang] = {}
@@ -96,18 +102,18 @@ class GangExecutor:
         self._lost_hosts: set[str | None] = set()
         self._job: messages.Job | None = None
         #: The last gang, once it has lost a host, and when the coordinator is told at the latest.
-        self._stranded: tuple[float, _Gang] | None = None
-        self._muster()
+        self._awaiting_host: tuple[float, _Gang] | None = None
+        self._add_slots()
 
     def pack(self, obj: object) -> Serialized:
-        return self._crew.pack(obj)
+        return self._executor.pack(obj)
 
     def pack_arrays(self, arrays: object) -> Serialized:
-        return self._crew.pack_arrays(arrays)
+        return self._executor.pack_arrays(arrays)
 
     def start(self, slot: int, room: int | None = None) -> None:
         members = sorted(member for member, own in self._slot_of.items() if own == slot)
-        self._form(_Gang(slot, members, is_first_in_slot=slot not in self._gangs))
+        self._start_gang(_Gang(slot, members, is_first_in_slot=slot not in self._gangs))
 
     def send(self, slot: int, command: object) -> None:
         gang = self._gangs[slot]
@@ -126,7 +132,7 @@ class GangExecutor:
             case decisions.Close():
                 gang.trials.discard(command.trial)
         for member in gang.members:
-            self._crew.send(member, command)
+            self._executor.send(member, command)
 
     def kill(self, slot: int) -> None:
         self._disband(self._gangs[slot], RuntimeError("The workers were killed."))
@@ -136,7 +142,7 @@ class GangExecutor:
             self.kill(slot)
 
     def receive(self, deliver: Deliver, timeout: float) -> None:
-        now, soonest = time.monotonic(), self._stranded[0] if self._stranded else math.inf
+        now, soonest = self._clock(), self._awaiting_host[0] if self._awaiting_host else math.inf
         if soonest <= now:
             self._stop_waiting(deliver)
             return
@@ -145,11 +151,13 @@ class GangExecutor:
                 self._disband(gang, gang.deadline[1])
             elif gang.deadline:
                 soonest = min(soonest, gang.deadline[0])
-        self._crew.receive(functools.partial(self._on_any, deliver), min(timeout, soonest - now))
+        self._executor.receive(
+            functools.partial(self._on_any, deliver), min(timeout, soonest - now)
+        )
 
-    def _muster(self) -> range:
-        """Make slots of the workers that are free."""
-        everyone, before = self._crew.placements, len(self.placements)
+    def _add_slots(self) -> range:
+        """Make gangs of the workers that are free, and return their slots."""
+        everyone, before = self._executor.placements, len(self.placements)
         free = {
             member: place
             for member, place in enumerate(everyone)
@@ -165,21 +173,21 @@ class GangExecutor:
         return range(before, len(self.placements))
 
     def _grow(self, deliver: Deliver) -> None:
-        if slots := self._muster():
+        if slots := self._add_slots():
             for slot in slots:
                 self.start(slot)
             deliver(slots[0], SlotsAdded(slots))
             self._stop_waiting(deliver)
 
     def _stop_waiting(self, deliver: Deliver) -> None:
-        if self._stranded:
-            (_, gang), self._stranded = self._stranded, None
+        if self._awaiting_host:
+            (_, gang), self._awaiting_host = self._awaiting_host, None
             deliver(gang.slot, SessionEnded(gang.loss))
 
-    def _form(self, gang: _Gang) -> None:
+    def _start_gang(self, gang: _Gang) -> None:
         self._gangs[gang.slot] = gang
         for member in gang.members:
-            self._crew.start(member)
+            self._executor.start(member)
 
     def _disband(self, gang: _Gang, loss: BaseException | None) -> None:
         gang.loss, gang.deadline = gang.loss or loss, None
@@ -187,15 +195,15 @@ class GangExecutor:
             gang.is_disbanded = True
             for member in reversed(gang.members):  # Those who outlive the first say so, at length.
                 if member not in gang.ended:
-                    self._crew.kill(member)
+                    self._executor.kill(member)
 
     def _on_any(self, deliver: Deliver, member: int, message: object) -> None:
         if isinstance(message, SessionEnded) and isinstance(message.error, HostLost):
-            self._lost_hosts.add(self._crew.placements[member].host)
-        if isinstance(message, SlotsAdded):  # The crew has started them, whether or not in a gang.
+            self._lost_hosts.add(self._executor.placements[member].host)
+        if isinstance(message, SlotsAdded):  # They have been started, whether or not in a gang.
             self._leaving.update(message.slots)
             for each in message.slots:
-                self._crew.kill(each)
+                self._executor.kill(each)
             self._grow(deliver)
         elif member not in self._leaving:
             self._on_message(self._gangs[self._slot_of[member]], member, message, deliver)
@@ -212,25 +220,25 @@ class GangExecutor:
         elif gang.is_disbanded:
             pass
         elif isinstance(message, GangAddress):
-            self._on_enlisted(gang, member, message)
+            self._on_address(gang, member, message)
         elif isinstance(message, messages.Ready):
             self._on_joined(gang, member, deliver)
         else:
             self._on_failure(gang, message, deliver)
 
-    def _on_enlisted(self, gang: _Gang, member: int, enlisted: GangAddress) -> None:
-        if enlisted.is_used and gang.is_first_in_slot:  # A warm worker of the user's pool.
+    def _on_address(self, gang: _Gang, member: int, address: GangAddress) -> None:
+        if address.is_used and gang.is_first_in_slot:  # A warm worker of the user's pool.
             self._disband(gang, None)
             return
-        gang.enlisted[member] = enlisted
-        if len(gang.enlisted) < len(gang.members):
+        gang.addresses[member] = address
+        if len(gang.addresses) < len(gang.members):
             return
         ports = tuple(
-            (self._crew.placements[m].address, gang.enlisted[m].port) for m in gang.members
+            (self._executor.placements[m].address, gang.addresses[m].port) for m in gang.members
         )
         for rank, each in enumerate(gang.members):
-            self._crew.send(each, GangMembers(rank, ports))
-        gang.deadline = time.monotonic() + _SECONDS_TO_JOIN, _unreachable(GangMembers(0, ports))
+            self._executor.send(each, GangMembers(rank, ports))
+        gang.deadline = self._clock() + _SECONDS_TO_JOIN, _unreachable(GangMembers(0, ports))
 
     def _on_joined(self, gang: _Gang, member: int, deliver: Deliver) -> None:
         gang.joined.add(member)
@@ -245,7 +253,7 @@ class GangExecutor:
 
     def _on_failure(self, gang: _Gang, report: events.Report, deliver: Deliver) -> None:
         if isinstance(report, messages.Failed) and _is_lost_contact(report):
-            due = time.monotonic() + _SECONDS_FOR_THE_CAUSE
+            due = self._clock() + _SECONDS_FOR_THE_CAUSE
             gang.deadline = gang.deadline or (due, report.failure.exception())
             return
         takes_others = bool(gang.trials - {report.trial})
@@ -264,7 +272,7 @@ class GangExecutor:
             self._disband(gang, error or RuntimeError("A worker left the run."))
         if len(gang.ended) < len(gang.members):
             return
-        hosts = {self._crew.placements[each].host for each in gang.members}
+        hosts = {self._executor.placements[each].host for each in gang.members}
         if lost := hosts & self._lost_hosts:
             if not isinstance(gang.loss, HostLost):
                 gang.loss = HostLost(f"The host {lost.pop()} was lost.")
@@ -273,9 +281,9 @@ class GangExecutor:
             self._grow(deliver)  # First, so that its trial has somewhere to go.
         if not self._slot_of:
             _log.warning("%s Waiting %g s for another.", gang.loss, _SECONDS_FOR_A_HOST)
-            self._stranded = time.monotonic() + _SECONDS_FOR_A_HOST, gang
+            self._awaiting_host = self._clock() + _SECONDS_FOR_A_HOST, gang
         elif gang.loss is None:
-            self._form(_Gang(gang.slot, gang.members, gang.backlog, gang.is_announced))
+            self._start_gang(_Gang(gang.slot, gang.members, gang.backlog, gang.is_announced))
         else:
             deliver(gang.slot, SessionEnded(gang.loss))
 
@@ -284,8 +292,8 @@ def _is_lost_contact(report: messages.Failed) -> bool:
     return bool(_LOST_CONTACT.search(f"{report.failure.name}: {report.failure.message}"))
 
 
-def _unreachable(roster: GangMembers) -> TimeoutError:
+def _unreachable(members: GangMembers) -> TimeoutError:
     return TimeoutError(
-        f"The workers at {', '.join(roster.addresses)} did not reach each other within "
+        f"The workers at {', '.join(members.addresses)} did not reach each other within "
         f"{_SECONDS_TO_JOIN:g} s. For `hosts_per_task`, no firewall may stand between the hosts."
     )

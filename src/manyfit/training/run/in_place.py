@@ -1,16 +1,18 @@
-"""Compiled models that the user passed, which end up trained as after their own `fit`."""
+"""Gives compiled models that the user passed the state that their own `fit` would have."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from manyfit.runs import Results
-from manyfit.training.spec.plan import PlannedTrial, is_model, weights_so_far
+from manyfit.training.resume.origins import Origins
+from manyfit.training.run.trial_table import TrialTable
+from manyfit.training.spec.plan import is_model, weights_so_far
 
 
 def check_are_independent(models: Sequence[tuple[str, Any]]) -> None:
-    """Each trial trains its own copy, so a shared weight would end with several values."""
+    """Refuse models that share a trainable weight, of which each trial would train a copy."""
     owners: dict[int, tuple[str, Any]] = {}
     for name, model in models:
         for weight in weights_so_far(model, trainable=True) if is_model(model) else ():
@@ -24,14 +26,14 @@ def check_are_independent(models: Sequence[tuple[str, Any]]) -> None:
                 )
 
 
-def hand_back(
-    plan: Sequence[PlannedTrial], results: Results, hand_backs: Mapping[int, Callable[[Any], None]]
-) -> None:
-    """A model that ran in several trials gets the state of its best one."""
-    places = {trial: place for place, trial in enumerate(results._ranked())}
+def update_models(table: TrialTable, results: Results, origins: Origins) -> None:
+    """Give each model that is trained in place the state of its best trial."""
+    updates = {n: record.update_model for n, record in enumerate(table) if record.update_model}
+    ranks = {trial: rank for rank, trial in enumerate(results._ranked())}
     done = set()
-    for index in sorted(hand_backs, key=lambda i: (places.get(results[i], len(results)), i)):
-        model = plan[index].model
+    for index in sorted(updates, key=lambda n: ranks.get(results[n], len(results))):
+        model = table[index].planned.model
         if id(model) not in done:
             done.add(id(model))
-            hand_backs[index](model)
+            updates[index](model)
+            origins.note_change_of(model)

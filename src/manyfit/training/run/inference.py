@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from manyfit.devices import Devices, plan
-from manyfit.pool import Pool
+from manyfit.pool import Pool, PoolSlots, pool_on
 from manyfit.runs import Trial
 from manyfit.serialization.inheritance import keras_backend
 from manyfit.training.batches.pipeline import pipelines_for
@@ -31,14 +31,14 @@ from manyfit.training.trainer.inference import (
 def evaluate(
     trials: Sequence[Trial], x: Any, y: Any, *, sample_weight: Any, **options: Any
 ) -> list[dict[str, Any] | None]:
-    """What `Model.evaluate(..., return_dict=True)` gives for each trial; None without a model."""
+    """Return each trial's `Model.evaluate(..., return_dict=True)`, or None without a model."""
     return _for_each(
         trials, "evaluate", {"x": x, "y": y, "sample_weight": sample_weight}, **options
     )
 
 
 def predict(trials: Sequence[Trial], x: Any, **options: Any) -> list[Any]:
-    """What `Model.predict` gives for each trial; None without a model."""
+    """Return each trial's `Model.predict`, or None for a trial without a model."""
     return _for_each(trials, "predict", {"x": x, "y": None, "sample_weight": None}, **options)
 
 
@@ -83,7 +83,7 @@ def _for_each(
             for n, task in zip(with_model, tasks, strict=True):
                 outcomes[n] = apply(request, task)
             return outcomes
-        is_remote = any(placement.is_remote for placement in workers._placements)
+        is_remote = any(placement.is_remote for placement in PoolSlots(workers).placements)
         sent = map(_with_file, tasks) if is_remote else tasks
         answers = workers.imap(functools.partial(apply_in_worker, request), sent)
         for n in with_model:
@@ -118,7 +118,7 @@ def _checked(method: str, given: Mapping[str, Any], first: Trial | None) -> inpu
 
 
 def _task_for(trial: Trial, others: Mapping[str, Any]) -> InferenceTask:
-    """Leave out what the worker does not need: parameters may be large, or unable to travel."""
+    """Return a trial's task without its parameters, which may be large or unable to travel."""
     arguments = {
         name: arguments_for(f"`{name}`", value, trial.params, trial.fold)
         for name, value in others.items()
@@ -134,9 +134,8 @@ def _workers(
 ) -> Iterator[Pool]:
     check_pool(pool)
     if pool is None:
-        with Pool._on(
-            plan(processes, devices, per_gpu, at_most=models, backend=keras_backend())
-        ) as own:
+        placements = plan(processes, devices, per_gpu, at_most=models, backend=keras_backend())
+        with pool_on(placements) as own:
             yield own
     elif processes is not None or devices is not None or per_gpu != 1:
         raise ValueError("Pass `processes`, `devices` and `per_gpu` to the `Pool`, not beside it.")

@@ -21,11 +21,14 @@ from manyfit.runs import Results, RunDirectory, journal, logs, progress
 from manyfit.scheduler import events
 from manyfit.serialization import one_submission
 from manyfit.training.batches.pipeline import pipelines_for
-from manyfit.training.pruning.pruner import Pruner, pruner_for
+from manyfit.training.pruning.pruner import Pruner
+from manyfit.training.pruning.registry import pruner_for
+from manyfit.training.resume.generations import GenerationStore
 from manyfit.training.resume.run_store import RunStore
 from manyfit.training.run import in_place
 from manyfit.training.run.coordinator import Coordinator
 from manyfit.training.run.executor_setup import scheduler_for, start_executor
+from manyfit.training.run.held_trials import HeldCoordinator
 from manyfit.training.run.trial_table import TrialTable
 from manyfit.training.spec import inputs, kinds, limits
 from manyfit.training.spec.arguments import Arguments
@@ -38,13 +41,13 @@ from manyfit.training.trainer.shared_state import overlap_of
 
 
 class Run:
-    """A context manager. Its trials are known by number, in the order in which they were added.
+    """Trains within its `with` block. Trials are known by number, in the order of their adding.
 
     Args:
-        points: Those that it begins with.
+        points: The points that the run begins with.
         expected: The points that there will be in all, if more are to come.
         holds: Up to so many trials stay in each worker, and train only when told to `advance`.
-        referee: In place of that of the `pruner`.
+        pruner: One to use in place of what `arguments` ask for.
     """
 
     def __init__(
@@ -59,14 +62,23 @@ class Run:
         cluster.meet(arguments.cluster)
         self._arguments, self._first_points, self._holds = arguments, points, holds
         self._has_all_points = expected is None and not holds
+        self._coordinator_type = HeldCoordinator if holds else Coordinator
+        self._store_type = GenerationStore if holds else RunStore
         self._models = named_models(arguments.models)
         in_place.check_are_independent(self._models)
         self._pruner = pruner or pruner_for(arguments.pruner)
         by_scores = pruner, holds, arguments.pruner, arguments.keep_best
         self._decides_by_scores = any(by_scores) or arguments.restore_best_weights
         require_same_classes(arguments.y, arguments.validation_data)
-        given = {name: getattr(arguments, name) for name in inputs.DATA_ARGUMENTS}
-        self._data = inputs.sort_out(arguments.options, arguments.folds, **given)
+        self._data = inputs.sort_out(
+            arguments.options,
+            arguments.folds,
+            x=arguments.x,
+            y=arguments.y,
+            sample_weight=arguments.sample_weight,
+            validation_data=arguments.validation_data,
+            rows=arguments.rows,
+        )
         arguments.folds = self._data.folds or arguments.folds  # A splitter has been asked by now.
         self._folds = arguments.folds and arguments.folds.count
         trials_at_a_point = len(self._models) * arguments.repeats * (self._folds or 1)
@@ -86,16 +98,18 @@ class Run:
         self._stack.__exit__(*exc_info)
 
     def add(self, points: Sequence[dict[str, Any]]) -> range:
+        """Add the trials at more points, and return their numbers."""
         with one_submission():
-            return self._enrol(self.planner.plan(points))
+            return self._schedule(self.planner.plan(points))
 
     def wait(self, until: Callable[[], bool] | None = None) -> None:
         """Let the trials train: to their ends, or until something is true."""
         self._coordinator.run(lambda: self.scheduler.is_done or bool(until and until()))
 
-    def send(self, trial: int, errand: MemberCommand) -> Future[Any]:
+    def send(self, trial: int, command: MemberCommand) -> Future[Any]:
         """Have a held trial carry out a command, first thing in its next `advance`."""
-        return self._coordinator.errands.add(trial, self.executor.pack(errand))
+        assert isinstance(self._coordinator, HeldCoordinator)
+        return self._coordinator.commands[trial].add(self.executor.pack(command))
 
     def advance(self, goals: Mapping[int, int | None]) -> None:
         """Take held trials to an epoch each, which may be behind it; with None to its end."""
@@ -103,45 +117,47 @@ class Run:
         self.wait(lambda: not any(map(self.scheduler.is_due, goals)))
 
     def hold(self, trials: int) -> None:
-        """From now on up to so many held trials stay in each worker."""
-        self._coordinator.tell(events.RoomMade(self._part_of(trials)))
+        """Let up to so many held trials stay in each worker from now on."""
+        self._coordinator.tell(events.CapacityRaised(self._capacity_for(trials)))
 
     def set_aside(self, trials: Iterable[int]) -> None:
-        """These held trials are built anew when they go on, from what the ledger has by then."""
+        """Have these held trials built anew when they go on, from their records by then."""
         for trial in trials:
             self._coordinator.tell(events.Outdated(trial))
 
     def results(self) -> Results:
-        """Once all trials have ended. Models that were passed compiled now get their weights."""
+        """Return the results once all trials have ended, and update models trained in place."""
         results = self.trial_table.results()
-        in_place.hand_back(self.trial_table.plan, results, self.trial_table.hand_backs)
+        in_place.update_models(self.trial_table, results, self._store.origins)
         return results
 
     def _begin(self, stack: contextlib.ExitStack) -> None:
         given, count = self._arguments, self._count
-        arrays, own = self._data.arrays, self._data.others
-        each = [options_at(point, given.options) for point in self._first_points] or [given.options]
-        fractions = [options["validation_split"] for options in each]
+        arrays, others = self._data.arrays, self._data.others
+        per_point = [options_at(point, given.options) for point in self._first_points] or [
+            given.options
+        ]
+        fractions = [options["validation_split"] for options in per_point]
         if doubt := inputs.doubt_about_split(arrays, fractions):
             warnings.warn(doubt, stacklevel=4)
         monitor = _monitor_of(given, fractions)
 
         # Workers import Keras while the data is shared.
         executor = self.executor = stack.enter_context(start_executor(count, given))
-        own = stack.enter_context(pipelines_for(own, given.callbacks, each, count))
-        piped = {name: each for name, each in self._data.others.items() if own[name] is not each}
+        served = stack.enter_context(pipelines_for(others, given.callbacks, per_point, count))
+        piped = {name: value for name, value in others.items() if served[name] is not value}
         with one_submission():
             self.planner = Planner(
                 self._models,
                 given.repeats,
                 self._folds,
-                arguments={**own, "callbacks": given.callbacks, "after": given.after},
+                arguments={**served, "callbacks": given.callbacks, "after": given.after},
                 options=given.options,
                 names_model=len(self._models) > 1 or isinstance(given.models, Mapping),
                 pack=executor.pack,
             )
             plan = self.planner.plan(self._first_points)
-            _check_batch_sizes(plan, self._data.others.get("x"))
+            _check_batch_sizes(plan, others.get("x"))
             job = Job(
                 data=executor.pack_arrays(dataclasses.replace(self._data, others={})),
                 monitor=monitor,
@@ -151,24 +167,24 @@ class Run:
                 engine=given.engine,
                 split=given.split,
                 has_many_trials=count > 1,
-                holds_trials=self._holds > 0,
+                holds_trials=self._coordinator_type.holds_trials,
                 overlap=overlap_of(given.callbacks, arrays | piped),
             )
         self.directory = stack.enter_context(RunDirectory.claim(given.directory, monitor))
-        keeping = RunStore.of(self.directory, given, self._data, holds=self._holds > 0)
-        archive = stack.enter_context(keeping)
-        self.trial_table = TrialTable(self.directory, archive, arrays, given.keep_best)
-        job = dataclasses.replace(job, logs=self._watch_from_now(stack), received=archive.received)
-        self.scheduler = scheduler_for(executor, given, self._part_of(self._holds))
-        self._coordinator = Coordinator(
+        store = stack.enter_context(self._store_type.of(self.directory, given, self._data))
+        self._store = store
+        self.trial_table = TrialTable(self.directory, store, arrays, given.keep_best)
+        job = dataclasses.replace(job, logs=self._watch_from_now(stack), received=store.received)
+        self.scheduler = scheduler_for(executor, given, self._capacity_for(self._holds))
+        self._coordinator = self._coordinator_type(
             job, self.scheduler, executor, self.trial_table, self._pruner, self._watch
         )
-        self._enrol(plan)
+        self._schedule(plan)
 
     def _watch_from_now(self, stack: contextlib.ExitStack) -> str:
-        """The key by which workers find the logs."""
+        """Start the journal, the logs and the display, and return the workers' key to the logs."""
         verbose, run = self._arguments.verbose, self.directory
-        self._note = stack.enter_context(journal.keeping(run.path))
+        self._write_journal = stack.enter_context(journal.keeping(run.path))
         key = stack.enter_context(logs.keeping(run.path, run.folder, tells=verbose != 0))
         display = watching(
             verbose,
@@ -181,28 +197,27 @@ class Run:
         self._show = stack.enter_context(display)
         return key
 
-    def _part_of(self, trials: int) -> int:
-        """No worker takes more than its part, however late the others start."""
+    def _capacity_for(self, trials: int) -> int:
+        """Cap the trials in a worker at its share, however late the other workers start."""
         return max(1, min(trials, math.ceil(self._count / len(self.executor.placements))))
 
-    def _enrol(self, plan: Sequence[PlannedTrial]) -> range:
+    def _schedule(self, plan: Sequence[PlannedTrial]) -> range:
         numbers = self.trial_table.add(plan)
-        kept = {n: self.trial_table.trials[n] for n in numbers if n in self.trial_table.trials}
-        due = {n: self.trial_table.plan[n] for n in numbers if n not in kept}
+        kept = self.trial_table.results_among(numbers)
+        due = {n: self.trial_table[n].planned for n in numbers if n not in kept}
         for n, trial in kept.items():
-            self._pruner.see_kept(self.trial_table.plan[n], trial, self.directory.monitor)
+            self._pruner.on_kept(self.trial_table[n].planned, trial, self.directory.monitor)
         epochs = {p.spec.name: 0 if self._holds else p.spec.options["epochs"] for p in due.values()}
         self._watch(progress.TrialsAdded(epochs, list(kept.values())))
         # With a pruner or a budget, the order decides which trials get to train.
         order_is_free = self._arguments.pruner is None and self._arguments.time_budget is None
         if order_is_free and self._has_all_points and 1 < len(self.executor.placements) < len(due):
             due = longest_first(due)
-        kinds = {n: kind_of(planned) for n, planned in due.items()}
-        self._coordinator.tell(events.Added(kinds, are_held=self._holds > 0))
+        self._coordinator.add({n: kind_of(planned) for n, planned in due.items()})
         return numbers
 
     def _watch(self, event: progress.Progress) -> None:
-        self._note(event)
+        self._write_journal(event)
         self._show(event)
 
 

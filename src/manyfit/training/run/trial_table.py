@@ -1,20 +1,20 @@
-"""Turns the ends of trials into `Trial` records, and commits each to the run directory."""
+"""The caller's record of each trial, which becomes a `Trial` in the run directory when it ends."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import traceback
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from manyfit.runs import Results, RunDirectory, Trial, attachments, files
 from manyfit.runs.trial import history_of
 from manyfit.training.resume import model_loading
-from manyfit.training.resume.run_store import Logs, RunStore
+from manyfit.training.resume.run_store import Logs, ResumePoint, RunStore
 from manyfit.training.spec.messages import Failed, Finished, Observed, SavedModel, Skipped
 from manyfit.training.spec.plan import PlannedTrial
 from manyfit.training.spec.serialized_snapshot import SerializedSnapshot
@@ -22,54 +22,89 @@ from manyfit.training.spec.serialized_snapshot import SerializedSnapshot
 _TIMED_OUT = "TimeoutError: The trial ran past its `timeout`."
 
 
+@dataclass(eq=False)
+class TrialRecord:
+    """All that the caller knows of one trial. Where it runs is the scheduler's business."""
+
+    planned: PlannedTrial
+    #: The logs of each epoch so far, in this call or an earlier one. They pass to `result`.
+    logs: Logs
+    #: What the trial goes on from if it is opened again, until it ends.
+    resume_point: ResumePoint | None = None
+    #: Why it has been told to stop. It may yet end by itself.
+    stop_reason: str | None = None
+    #: The model of an attempt that trained, and then failed while it was scored.
+    unscored_model: SavedModel | None = None
+    #: For `Trial.schedule`.
+    schedule: list[tuple[int, dict[str, Any]]] | None = None
+    #: None until it has ended.
+    result: Trial | None = None
+    #: Makes the exception of a trial that has failed.
+    error: Callable[[], BaseException] | None = None
+    #: Gives a model that is trained in place this trial's state.
+    update_model: Callable[[Any], None] | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.result is not None
+
+    def note_stop(self, reason: str) -> None:
+        """Note that the trial has been told to stop. The first reason counts."""
+        self.stop_reason = self.stop_reason or reason
+
+
 class TrialTable:
+    """The records of a run's trials, by number, in the order in which they were added."""
+
     def __init__(
-        self, run: RunDirectory, archive: RunStore, arrays: Mapping[str, Any], keep_best: int | None
+        self, run: RunDirectory, store: RunStore, arrays: Mapping[str, Any], keep_best: int | None
     ) -> None:
-        self._run, self._archive, self._arrays, self._keep_best = run, archive, arrays, keep_best
-        self.plan: list[PlannedTrial] = []
-        #: Those that have ended.
-        self.trials: dict[int, Trial] = {}
-        self._stop_reasons: dict[int, str] = {}
-        #: The logs of each epoch so far, which are all that is left of a trial that fails.
-        self._logs: dict[int, Logs] = {}
-        #: The latest snapshot of each unfinished trial, and the logs up to it.
-        self._checkpoints: dict[int, tuple[SerializedSnapshot, Logs]] = {}
-        #: Of trials that were trained, and then failed while they were scored.
-        self._models: dict[int, SavedModel] = {}
-        self._errors: dict[int, Callable[[], BaseException]] = {}
-        #: For each trial of a model that is trained in place.
-        self.hand_backs: dict[int, Callable[[Any], None]] = {}
-        #: For `Trial.schedule`.
-        self.schedules: dict[int, list[tuple[int, dict[str, Any]]]] = {}
+        self._run, self._store, self._arrays, self._keep_best = run, store, arrays, keep_best
+        self._records: list[TrialRecord] = []
         #: The trials at each point; and the points whose trials have all ended, and have models.
         self._points: defaultdict[str, list[int]] = defaultdict(list)
         self._leaders: set[str] = set()
         #: By path, the trial whose callback writes there.
         self._writers: dict[str, int] = {}
 
+    def __getitem__(self, index: int) -> TrialRecord:
+        return self._records[index]
+
+    def __iter__(self) -> Iterator[TrialRecord]:
+        return iter(self._records)
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    @property
+    def trials(self) -> dict[int, Trial]:
+        """The results of all trials that have ended, by number."""
+        return self.results_among(range(len(self)))
+
+    def results_among(self, numbers: Iterable[int]) -> dict[int, Trial]:
+        """Return the results of those of these trials that have ended, by number."""
+        return {n: result for n in numbers if (result := self[n].result) is not None}
+
     def add(self, plan: Sequence[PlannedTrial]) -> range:
-        """Their numbers. Any that an earlier call has finished are in `trials` at once."""
-        self._archive.add(plan)
-        self.plan += plan
-        numbers = range(len(self.plan) - len(plan), len(self.plan))
-        for index in numbers:
-            self._points[self.plan[index].point].append(index)
-            if self._archive.entries[index].is_kept:
+        """Add trials, and return their numbers. Those that an earlier call finished have ended."""
+        self._store.add(plan)
+        numbers = range(len(self), len(self) + len(plan))
+        for index, planned in zip(numbers, plan, strict=True):
+            stored = self._store.entries[index]
+            self._records.append(TrialRecord(planned, stored.take_logs()))
+            self._points[planned.point].append(index)
+            if stored.is_kept:
                 self._adopt(index)
-            else:
-                self._logs[index] = list(self._archive.entries[index].logs)
         for index in self._lacking_their_models(numbers):
-            self._archive.train_again(index)
-            del self.trials[index]
-            self._logs[index] = []
+            if self._store.train_again(index):
+                self[index].result = None
         self._keep_only_the_best(numbers)
         return numbers
 
     def open(self, index: int) -> tuple[Path, SerializedSnapshot | None]:
-        """The trial's folder, and the snapshot that it starts from."""
-        snapshot = self.snapshot(index)
-        self._logs[index] = list(self._checkpoints[index][1]) if snapshot else []
+        """Begin an attempt, and return the trial's folder and the snapshot to start from."""
+        snapshot, logs = self.resume_point(index) or (None, [])
+        self[index].logs = list(logs)
         if snapshot and snapshot.lacks:
             warnings.warn(
                 f"A trial goes on from a checkpoint that lacks {snapshot.lacks}, so its result may "
@@ -83,75 +118,56 @@ class TrialTable:
         return folder, snapshot
 
     def observe(self, report: Observed) -> None:
-        """Raises where the trial does not belong beside the others."""
+        """Note what a trial depends on, and raise if it does not belong beside the others."""
         for path in report.outputs:
             if (other := self._writers.setdefault(path, report.trial)) != report.trial:
                 raise ValueError(
-                    f"The `callbacks` of trials {self.plan[other].spec.name} and "
-                    f"{self.plan[report.trial].spec.name} would overwrite each other's {path}. "
+                    f"The `callbacks` of trials {self[other].planned.spec.name} and "
+                    f"{self[report.trial].planned.spec.name} would overwrite each other's {path}. "
                     "Have the function put it in `manyfit.current().directory`."
                 )
-        self._archive.observe(report)
+        self._store.observe(report)
 
-    def log_epoch(self, index: int, logs: dict[str, Any]) -> None:
-        self._logs[index].append(logs)
+    def checkpoint(self, index: int, snapshot: SerializedSnapshot) -> None:
+        """Keep and save a snapshot of the epoch that the trial has logged last."""
+        record = self[index]
+        record.resume_point = ResumePoint(snapshot, list(record.logs))
+        self._store.save(index, record.resume_point)
 
-    def logs_of(self, index: int) -> Logs:
-        """Of each epoch that an unfinished trial has done, in this call or an earlier one."""
-        return self._logs[index]
-
-    def checkpoint(self, index: int, snapshot: SerializedSnapshot | None) -> None:
-        if snapshot is not None:
-            self._checkpoints[index] = snapshot, list(self._logs[index])
-            self._archive.save(index, *self._checkpoints[index])
+    def resume_point(self, index: int) -> ResumePoint | None:
+        """Return what the trial would go on from. An earlier call's is read on first use."""
+        record = self[index]
+        if record.resume_point is None and (stored := self._store.entries[index].take_snapshot()):
+            record.resume_point = ResumePoint(stored, list(record.logs))
+        return record.resume_point
 
     def snapshot(self, index: int) -> SerializedSnapshot | None:
-        entry = self._archive.entries[index]
-        if index not in self._checkpoints and (stored := entry.load()):
-            self._checkpoints[index] = stored, entry.logs
-        return self._checkpoints[index][0] if index in self._checkpoints else None
+        point = self.resume_point(index)
+        return point.snapshot if point else None
 
-    def mark(self, note: Mapping[str, Any]) -> None:
-        """Commit the latest snapshots of all held trials and a note, all or nothing."""
-        unfinished = (index for index in range(len(self.plan)) if index not in self.trials)
-        snapshots = {n: self._checkpoints[n] for n in unfinished if self.snapshot(n)}
-        self._archive.mark(note, snapshots, ended=self.trials)
-
-    @property
-    def marked(self) -> dict[str, Any] | None:
-        """The note of the last `mark`, whose snapshots the trials of a later call start from."""
-        return self._archive.last_mark.note
-
-    def replan(self, index: int, planned: PlannedTrial, *, afresh: bool) -> None:
-        """A held trial gets other parameters. With `afresh`, it forgets its training and its end.
-
-        A later call still knows it by the plan that it was added with.
-        """
-        self.plan[index] = planned
-        if afresh:
-            self._archive.entries[index].checkpoint, self._logs[index] = None, []
-            for table in self._checkpoints, self.trials, self._errors, self._stop_reasons:
-                table.pop(index, None)
-        elif index in self.trials:  # An earlier call ended it, with these parameters.
+    def replan(self, index: int, planned: PlannedTrial) -> None:
+        """Give a held trial other parameters. A later call still knows it by its first ones."""
+        self[index].planned = planned
+        if self[index].has_ended:  # An earlier call ended it, with these parameters.
             self._adopt(index)
 
-    def note_stop(self, index: int, reason: str) -> None:
-        """It has been told to stop, and may yet end by itself."""
-        self._stop_reasons.setdefault(index, reason)
-
-    def keep_model(self, index: int, model: SavedModel | None) -> None:
-        if model is not None:
-            self._models[index] = model
+    def reset(self, index: int, planned: PlannedTrial) -> None:
+        """Give a held trial other parameters, and forget its training and its end."""
+        self._store.entries[index].checkpoint = None
+        old = self[index]
+        self._records[index] = TrialRecord(planned, [], update_model=old.update_model)
 
     def finished(self, report: Finished, device: str) -> Trial:
+        record = self[report.trial]
         if report.mode is not None:
             self._run.set_mode(report.mode)
         if report.hand_back is not None:
-            self._expect_back(report.trial, report.hand_back)
-        self.checkpoint(report.trial, report.snapshot)
-        reason = self._stop_reasons.get(report.trial) if report.was_stopped else None
+            record.update_model = report.hand_back
+        if report.snapshot is not None:
+            self.checkpoint(report.trial, report.snapshot)
+        reason = record.stop_reason if report.was_stopped else None
         if reason == "pruned":
-            self._archive.forget(report.trial)
+            self._store.remove_checkpoint(report.trial)
         attached = {k: attachments.attach(self._run.path, v) for k, v in report.attachments.items()}
         return self._commit(
             report.trial,
@@ -170,39 +186,38 @@ class TrialTable:
         )
 
     def failed(self, report: Failed, device: str) -> Trial:
-        self._errors[report.trial] = report.failure.exception
-        text = report.failure.text
-        return self._commit(report.trial, status="failed", device=device, error=text)
+        self[report.trial].error = report.failure.exception
+        return self._commit(report.trial, status="failed", device=device, error=report.failure.text)
 
     def skipped(self, report: Skipped) -> Trial:
         return self._commit(report.trial, status="stopped", stop_reason=f"skipped: {report.reason}")
 
     def cut_off(self, index: int, device: str | None, reason: str) -> Trial:
-        """It was to stop, but has no model to show: it never began, or its worker was killed."""
+        """End a trial that was to stop, and has no model: it never began, or was killed."""
         text = f"{_TIMED_OUT} It did not stop when asked, so its worker was killed."
         error = text if reason == "timeout" else None
         return self._commit(index, status="stopped", device=device, error=error, stop_reason=reason)
 
     def lost(self, index: int, device: str | None, error: BaseException) -> Trial:
-        self._errors[index] = lambda: error
+        """Fail a trial whose worker could not report an error of its own."""
+        self[index].error = lambda: error
         text = "".join(traceback.format_exception(error))
         return self._commit(index, status="failed", device=device, error=text)
 
     def results(self) -> Results:
-        """Raises the first trial's error if all have failed."""
-        if len(self._errors) == len(self.plan):
-            raise self._errors[0]()
-        return self._results_of(self.trials[index] for index in range(len(self.plan)))
+        """Return the results once all trials have ended, or raise the first error if all failed."""
+        if all(record.error for record in self) and (error := self[0].error):
+            raise error()
+        return self._results_of(self.trials.values())
 
     def _results_of(self, trials: Iterable[Trial]) -> Results:
         return Results(trials, self._run.path, self._run.monitor, self._run.mode)
 
     def _commit(self, index: int, saved: SavedModel | None = None, **outcome: Any) -> Trial:
-        planned, folder = self.plan[index], self._run.folder(index)
-        self._checkpoints.pop(index, None)
-        kept = self._models.pop(index, None)
-        saved = saved or kept
-        outcome.setdefault("history", history_of(self._logs.pop(index, [])))
+        record, folder = self[index], self._run.folder(index)
+        planned, saved = record.planned, saved or record.unscored_model
+        outcome.setdefault("history", history_of(record.logs))
+        record.logs, record.resume_point, record.unscored_model = [], None, None
         if saved is not None:
             outcome["model_path"] = folder / saved.file_name
             outcome["_loader"] = saved.skeleton and model_loading.loader_from(
@@ -215,74 +230,73 @@ class TrialTable:
             repeat=planned.spec.repeat,
             fold=planned.spec.fold,
             point=planned.point,
-            schedule=self.schedules.get(index),
+            schedule=record.schedule,
             directory=folder,
             **outcome,
         )
-        if not self._archive.commit(index, trial, saved):  # The file is the earlier call's.
+        if not self._store.commit(index, trial, saved):  # The file is the earlier call's.
             trial = dataclasses.replace(trial, model_path=None, _loader=None)
-        self.trials[index] = trial
+        record.result = trial
         self._keep_only_the_best([index])
-        return self.trials[index]
+        return record.result
 
     def _adopt(self, index: int) -> None:
-        planned = self.plan[index]
-        # `replan` may have changed the parameters that the archive knows.
-        trial = dataclasses.replace(self._archive.adopt(index), params=planned.params)
-        notes = self._archive.entries[index].notes
+        """Take over the result that an earlier call has stored."""
+        record = self[index]
+        planned, notes = record.planned, self._store.entries[index].notes
+        # `replan` may have changed the parameters that the store knows.
+        trial = dataclasses.replace(self._store.adopt(index), params=planned.params)
         building = self._arrays, notes.get("structure")
         if trial.model_path and notes["needs_code"]:
             loader = model_loading.loader_for(planned, trial, *building)
             trial = dataclasses.replace(trial, _loader=loader)
         if trial.model_path and planned.spec.is_in_place:
             first = planned.spec.options["initial_epoch"]
-            self._expect_back(index, model_loading.hand_back_for(trial, first, *building))
-        self.trials[index] = trial
-
-    def _expect_back(self, index: int, hand_back: Callable[[Any], None]) -> None:
-        self.hand_backs[index] = functools.partial(self._hand_back, hand_back)
-
-    def _hand_back(self, hand_back: Callable[[Any], None], model: Any) -> None:
-        hand_back(model)
-        self._archive.origins.note_change_of(model)
+            record.update_model = model_loading.update_from(trial, first, *building)
+        record.result = trial
 
     def _lacking_their_models(self, numbers: Iterable[int]) -> list[int]:
         """Return the kept trials whose models this call needs, and `keep_best` has removed."""
-        lacking = {n for n in numbers if n in self.trials and not self.trials[n].model_path}
-        if not lacking or self._archive.holds:
+        lacking = {n for n, trial in self.results_among(numbers).items() if not trial.model_path}
+        if not lacking:
             return []
         done = {trial: n for n, trial in self.trials.items() if trial.status == "completed"}
         in_order = [done[trial] for trial in self._results_of(done)._in_order()]
-        return sorted(lacking & self._staying(in_order))
+        return sorted(lacking & self._keeping_models(in_order))
 
-    def _staying(self, in_order: Sequence[int]) -> set[int]:
-        """Return those of these trials, the best first, that are to have their models."""
+    def _keeping_models(self, in_order: Sequence[int]) -> set[int]:
+        """Return which of these trials, the best first, are to have their models."""
         # A later call can give a compiled model its weights only from the file of its best trial.
-        in_place = [n for n in in_order if self.plan[n].spec.is_in_place]
-        best_of_each = {id(self.plan[n].model): n for n in reversed(in_place)}
+        in_place = [n for n in in_order if self[n].planned.spec.is_in_place]
+        best_of_each = {id(self[n].planned.model): n for n in reversed(in_place)}
         return {*in_order[: self._keep_best], *best_of_each.values()}
 
     def _keep_only_the_best(self, ended: Sequence[int]) -> None:
-        """A trial's rank depends on its point's other repeats and folds, so it waits for them."""
+        """Remove the models that `keep_best` has no place for, now that these trials have ended.
+
+        A trial's rank depends on its point's other repeats and folds, so it waits for them.
+        """
         if self._keep_best is None:
             return
-        for point in (self.plan[index].point for index in ended):
-            if all(index in self.trials for index in self._points[point]):
+        for point in (self[index].planned.point for index in ended):
+            if all(self[index].has_ended for index in self._points[point]):
                 self._leaders.add(point)
         numbers = sorted(n for point in self._leaders for n in self._points[point])
-        contenders = {self.trials[n]: n for n in numbers if n in self.trials}
+        contenders = {trial: n for n, trial in self.results_among(numbers).items()}
         in_order = self._results_of(contenders)._in_order()
         with_models = [contenders[trial] for trial in in_order if trial.model_path]
-        staying = self._staying(with_models)
-        for index in set(with_models) - staying:
+        keeping = self._keeping_models(with_models)
+        for index in set(with_models) - keeping:
             self._remove_model(index)
-        self._leaders = {self.plan[index].point for index in staying}
+        self._leaders = {self[index].planned.point for index in keeping}
 
     def _remove_model(self, index: int) -> None:
-        trial = self.trials[index]
+        record = self[index]
+        trial = record.result
+        assert trial is not None
         assert trial.model_path is not None
-        self.trials[index] = dataclasses.replace(trial, model_path=None, _loader=None)
-        self._run.commit(self.trials[index])
+        record.result = dataclasses.replace(trial, model_path=None, _loader=None)
+        self._run.commit(record.result)
         files.remove(trial.model_path)
         if trial.status == "completed":  # Others may yet go on.
-            self._archive.forget(index)
+            self._store.remove_checkpoint(index)

@@ -15,7 +15,7 @@ from manyfit.training.spec.trial import OptimizerSpec
 
 
 def note_of(state: MemberState, known: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
-    """For a state that its trial has, so that the snapshot holds the rest."""
+    """Return what to store of a state that has reached its trial, whose snapshot has the rest."""
     return {
         "params": _flagged(state.params, known),
         "optimizer": state.optimizer and vars(state.optimizer),
@@ -29,7 +29,11 @@ def note_of(state: MemberState, known: Mapping[str, Sequence[Any]]) -> dict[str,
 def state_from(
     note: Mapping[str, Any], snapshot: SerializedSnapshot | None, known: Mapping[str, Sequence[Any]]
 ) -> MemberState:
-    """`known` has the values that each parameter is given, of which a note can only name some."""
+    """Return the state that a note describes.
+
+    A note can only name some values. Those are looked up among the `known` values of each
+    parameter.
+    """
     params = _recognized(note["params"], known)
     optimizer = note["optimizer"] and OptimizerSpec(**note["optimizer"])
     return MemberState(
@@ -55,7 +59,7 @@ def check_is_resumable(then: Mapping[str, Any], now: Mapping[str, Any], director
 def _flagged(
     params: Mapping[str, Any], known: Mapping[str, Sequence[Any]]
 ) -> dict[str, tuple[Any, str, bool]]:
-    """Each value, its description, and whether JSON gives it back."""
+    """Return each value with its description, and whether JSON gives it back."""
     flagged = {}
     for name, value in params.items():
         if is_large(value) and any(value is given for given in known.get(name, ())):
@@ -68,10 +72,9 @@ def _flagged(
 def _recognized(flagged: Mapping[str, Any], known: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
     params = {}
     for name, (value, text, is_whole) in flagged.items():
-        similar_waiting = () if is_whole else (v for v in known.get(name, ()) if brief(v) == text)
-        matches = {
-            text if is_large(v) else id(v): v for v in similar_waiting
-        }  # A large one has a hash.
+        namesakes = () if is_whole else (v for v in known.get(name, ()) if brief(v) == text)
+        # The text of a large value has a hash, so large namesakes are equal.
+        matches = {text if is_large(v) else id(v): v for v in namesakes}
         if not is_whole and len(matches) != 1:
             raise ValueError(
                 f"A member had {name}={text}, which the directory could keep only by that name, "

@@ -1,4 +1,4 @@
-"""The private interface that `fit` is built on."""
+"""Sessions, which `fit` is built on."""
 
 import os
 import queue
@@ -11,7 +11,7 @@ import pytest
 import manyfit
 from leaks import stretched
 from manyfit.devices import plan
-from manyfit.pool import SessionEnded
+from manyfit.pool import PoolSlots, SessionEnded, pool_on
 
 
 @pytest.fixture
@@ -30,20 +30,20 @@ def hold(port):
 
 
 def test_messages_arrive_in_order_and_then_the_end(inbox):
-    with manyfit.Pool._on(plan(1, "cpu")) as pool:
-        conversation = pool.open_session(0, echo, inbox.put)
+    with pool_on(plan(1, "cpu")) as pool:
+        session = PoolSlots(pool).open_session(0, echo, inbox.put)
         for message in (1, "two", [3], None, "crosses the end"):
-            conversation.send(message)
+            session.send(message)
         assert [inbox.get(timeout=30) for _ in range(4)] == [1, "two", [3], SessionEnded(None)]
-        conversation.send("too late")
+        session.send("too late")
         assert pool.apply(abs, [-1]) == 1
     assert inbox.empty()
 
 
 def test_large_messages_that_cross_do_not_deadlock(lone, inbox):
-    conversation = lone.open_session(0, echo, inbox.put)
+    session = PoolSlots(lone).open_session(0, echo, inbox.put)
     for n in range(4):
-        conversation.send((bytes([n]) * 2**23, np.full(2**18, n)))
+        session.send((bytes([n]) * 2**23, np.full(2**18, n)))
     for n in range(4):
         blob, array = inbox.get(timeout=30)
         assert (blob.count(n), array.sum()) == (2**23, n * 2**18)
@@ -56,15 +56,15 @@ def test_poll_tells_whether_a_message_waits(lone, inbox):
             time.sleep(0.001)
         port.send((port.receive(), port.poll()))
 
-    conversation = lone.open_session(0, serve, inbox.put)
+    session = PoolSlots(lone).open_session(0, serve, inbox.put)
     assert inbox.get(timeout=30) is False
-    conversation.send("stop")
+    session.send("stop")
     assert inbox.get(timeout=30) == ("stop", False)
 
 
-def test_a_conversation_gets_the_worker_of_its_slot(pool, inbox):
+def test_a_session_gets_the_worker_of_its_slot(pool, inbox):
     def worker_of(slot):
-        pool.open_session(slot, lambda port: port.send(os.getpid()), inbox.put)
+        PoolSlots(pool).open_session(slot, lambda port: port.send(os.getpid()), inbox.put)
         pid = inbox.get(timeout=30)
         assert inbox.get(timeout=30) == SessionEnded(None)
         return pid
@@ -73,13 +73,13 @@ def test_a_conversation_gets_the_worker_of_its_slot(pool, inbox):
 
 
 def test_an_error_ends_it(lone, inbox):
-    lone.open_session(0, lambda port: 1 / 0, inbox.put)
+    PoolSlots(lone).open_session(0, lambda port: 1 / 0, inbox.put)
     assert isinstance(inbox.get(timeout=30).error, ZeroDivisionError)
 
 
 def test_abort_drops_one_that_waits_and_kills_one_that_runs(lone, inbox):
-    running = lone.open_session(0, hold, inbox.put)
-    waiting = lone.open_session(0, hold, inbox.put)
+    running = PoolSlots(lone).open_session(0, hold, inbox.put)
+    waiting = PoolSlots(lone).open_session(0, hold, inbox.put)
     assert inbox.get(timeout=30) == "holding"
     waiting.abort()
     assert isinstance(inbox.get(timeout=stretched(2)).error, CancelledError)
@@ -93,7 +93,7 @@ def test_abort_drops_one_that_waits_and_kills_one_that_runs(lone, inbox):
 
 def test_terminate_ends_each_exactly_once(lone, inbox):
     for _ in range(2):
-        lone.open_session(0, hold, inbox.put)
+        PoolSlots(lone).open_session(0, hold, inbox.put)
     assert inbox.get(timeout=30) == "holding"
     lone.terminate()
     assert ["terminated" in str(ended.error) for ended in inbox.queue] == [True, True]

@@ -18,7 +18,7 @@ def opened(trial, group_size=4, attempt=1):
     return Opened(trial, attempt, 0, "program", group_size)
 
 
-def test_a_trial_gets_company_of_its_kind_and_they_advance_together():
+def test_a_trial_is_joined_by_others_of_its_kind_and_they_advance_together():
     scheduler = started("ab" * 20)
     assert scheduler.handle(opened(0)) == [Open(0, trial, 1) for trial in (2, 4, 6)]
     assert scheduler.handle(opened(2)) == scheduler.handle(opened(4)) == []
