@@ -16,6 +16,12 @@ import pytest
 
 import manyfit
 from leaks import eventually, is_running, shared_memory_of, stretched
+from manyfit.devices import plan
+from manyfit.pool.task import Task
+from manyfit.pool.threads import PoolThreads
+from manyfit.serialization import pack
+from manyfit.serialization.inheritance import Inheritance
+from manyfit.workers.launch import LocalWorker
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
@@ -219,13 +225,18 @@ def test_terminate_returns_at_once_from_a_stuck_initializer(tmp_path):
     assert psutil.Process().children() == before
 
 
-def test_join_does_not_wait_for_good_for_a_thread_that_a_task_left(lone, caplog, monkeypatch):
-    monkeypatch.setattr("manyfit.pool.slot._GRACE_TO_STOP", 0.3)
-    worker = lone.apply(os.getpid)
-    lone.apply(lambda: threading.Thread(target=time.sleep, args=[600]).start())
-    lone.close()
-    lone.join()
-    assert not is_running(worker)
+def test_join_does_not_wait_for_good_for_a_thread_that_a_task_left(caplog):
+    def leave_a_thread():
+        threading.Thread(target=time.sleep, args=[600]).start()
+        return os.getpid()
+
+    threads, pids = PoolThreads(LocalWorker, [], None, grace_to_stop=0.3), []
+    threads.add(plan(1, "cpu"))
+    call = pack((leave_a_thread, (), {}))
+    threads.submit([Task("apply", [call], Inheritance.capture(), "a task", pids.extend)])
+    threads.close()
+    threads.join()
+    assert not is_running(*pids)
     assert "a thread or an exit handler was still running" in caplog.text
 
 

@@ -16,7 +16,7 @@ class Notebook:
         self.kernel, self.client, self.folder = kernel, client, folder
 
     def run(self, source, interrupt_at=None):
-        """What the cell shows. `interrupt_at` presses the stop button once it shows that text."""
+        """Return the cell's output. The stop button is pressed once it shows `interrupt_at`."""
         shown = []
 
         def show(message):  # Only the messages that belong to this cell.

@@ -21,7 +21,7 @@ def distributed(dataset):
 
 
 def test_while_it_reads_ahead(lone):
-    """As in each `fit` on arrays, whose pipeline is not optimized."""
+    """TensorFlow reads ahead in each `fit` on arrays, whose pipeline is not optimized."""
 
     def first_batches():
         import tensorflow as tf

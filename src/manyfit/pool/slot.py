@@ -23,8 +23,6 @@ from manyfit.workers.messages import Message, Notice, Outcome, Setup, Undelivere
 
 # A worker whose channel has ended is normally gone already, and its own exit status is the cause.
 _GRACE_TO_DIE = 0.5
-# For a retiring worker's exit handlers, and for threads that its tasks have left.
-_GRACE_TO_STOP = 5.0
 # The system may refuse a new process for a moment, when it is short of memory or descriptors.
 _START_ATTEMPTS = 3
 _PAUSE_AFTER_REFUSAL = 0.1
@@ -59,10 +57,12 @@ class SlotSettings:
     warn: Callable[[Notice], None]
     #: The placement of each slot. The list grows when a host joins.
     placements: Sequence[Placement]
+    #: The seconds that a retiring worker has for its exit handlers, and for its tasks' threads.
+    grace_to_stop: float
 
     @property
     def may_repeat_initializer(self) -> bool:
-        """False if the initializer may take its GPU from a manager's queue, now empty."""
+        """Tell whether the initializer can run again: not if it may empty a manager's queue."""
         return not any(payload.holds_proxy for payload in self.initializer)
 
 
@@ -130,7 +130,7 @@ class Slot:
                 time.sleep(_PAUSE_AFTER_REFUSAL)
             except EOFError:
                 if self._first_start is None and len(self._taken_items) > 1:
-                    # They may be jobs, of an initializer that never returns.
+                    # The items may be jobs, taken by an initializer that never returns.
                     self._taken_items.clear()
                 death = self._reap(_GRACE_TO_DIE)
                 may_retry = death.exit.killed and time.monotonic() < began + _SECONDS_TO_RETRY_KILLS
@@ -287,13 +287,13 @@ class Slot:
             return
         with suppress(EOFError):
             self._worker.send(Message("stop"))
-        began = time.monotonic()
-        self._reap(_GRACE_TO_STOP)
-        if time.monotonic() - began > _GRACE_TO_STOP:
+        began, grace = time.monotonic(), self._settings.grace_to_stop
+        self._reap(grace)
+        if time.monotonic() - began > grace:
             _log.warning(
                 "A worker was killed %g s after its last task, since a thread or an exit handler "
                 "was still running in it. Wait for such work inside the task.",
-                _GRACE_TO_STOP,
+                grace,
             )
 
     def _reap(self, grace: float) -> Death:

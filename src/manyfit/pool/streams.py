@@ -248,7 +248,7 @@ class _Stream:
             self._unread += [due] if isinstance(due, BaseException) else [[r] for r in due]
             self._next_index += 1
         if not self._has_consumer and self._handle() is None:
-            self._unread.clear()  # It runs for its side effects.
+            self._unread.clear()  # Nobody will read them: the map runs for its side effects.
         self._after_change()
 
     def _after_change(self) -> None:

@@ -32,6 +32,8 @@ from manyfit.workers.messages import Notice
 
 # Killed workers are gone at once. A thread that takes longer is stuck in the user's code.
 _SECONDS_TO_TERMINATE = 1.5
+# Enough for a framework's exit handlers, yet a thread that never ends does not hang `join`.
+_GRACE_TO_STOP = 5.0
 
 _log = logging.getLogger("manyfit")
 _all_threads: weakref.WeakSet[PoolThreads] = weakref.WeakSet()
@@ -46,6 +48,7 @@ class PoolThreads:
         initializer: Sequence[Payload],
         tasks_per_worker: int | None,
         release: Callable[[], None] = lambda: None,
+        grace_to_stop: float = _GRACE_TO_STOP,
     ) -> None:
         """Start without slots. `release` is called when the last worker is gone."""
         self.placements: list[Placement] = []
@@ -68,6 +71,7 @@ class PoolThreads:
             itertools.count(1),
             _warning_once(),
             self.placements,
+            grace_to_stop,
         )
         self._inheritance = Inheritance.capture()
         self._slots: list[Slot] = []

@@ -64,6 +64,6 @@ class DeviceAccount:
 
     @property
     def awaits_exits(self) -> bool:
-        """True while leaving workers still hold memory that has been promised to others."""
+        """Tell whether leaving workers still hold memory that has been promised to others."""
         leaving = sum(worker.held for worker in self.workers if worker.state is WorkerState.LEAVING)
         return leaving > 0 and leaving + sum(w.claim for w in self.workers) > self.device.memory

@@ -39,7 +39,7 @@ class DeviceAdded:
 
 @dataclass(frozen=True)
 class CapacityRaised:
-    """From now on a slot holds at least so many trials at once, on a device with fixed shares."""
+    """Each slot of a device with fixed shares now holds at least so many trials at once."""
 
     capacity: int
 

@@ -109,8 +109,8 @@ class MemoryNeeds:
         if peak <= kind.peak:
             return False
         if not kind.peak:
-            # For a kind that has not run yet. Too low a guess costs it a few seconds at its first
-            # step; too high a one leaves a gap on the GPU for as long as its neighbours train.
+            # The guess for untried kinds is low. Too low a one costs a few seconds at the first
+            # step; too high a one leaves a gap on the GPU for as long as the neighbours train.
             self._latest.append(peak)
             self._guess = _MARGIN * sorted(self._latest)[len(self._latest) // 4]
         kind.peak = peak

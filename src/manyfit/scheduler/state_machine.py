@@ -167,7 +167,7 @@ class Scheduler:
                     yield self._abandon(trial, cause, report.error)
                 else:
                     yield from self._postpone(trial, do.Cause.OUT_OF_MEMORY)
-                # Its framework keeps all that it took, and may be in no state to go on.
+                # The framework keeps all that it took, and may be in no state to go on.
                 yield from self._replace_worker(slot)
             case on.StickyError():
                 yield from self._on_sticky_error(trial, report.error)

@@ -17,7 +17,7 @@ import manyfit
 
 
 def write(value, folder="."):
-    """The same number in each format, always in as many bytes."""
+    """Write the same number in each format, always in as many bytes."""
     Path(folder, "north.txt").write_text(f"{value}\n" * 8)
     with h5py.File(Path(folder, "north.h5"), "w") as file:
         file["value"] = value

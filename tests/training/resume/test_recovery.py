@@ -63,7 +63,7 @@ def test_out_of_memory_goes_on_from_the_checkpoint_in_a_new_process(fit, capsys)
 
 
 def take_gpu_memory(gib):
-    """What a framework does with a GPU, for all workers of the stand-in: a file for each."""
+    """Take memory as a framework does on a GPU. The fake GPU has a file for each worker."""
     from manyfit.training.trainer import meter
 
     def held_by(file):
@@ -136,7 +136,7 @@ def test_a_gpu_that_fails_is_taken_out_and_its_work_moves(machine):
 
 
 def use_cuda(*, breaks=False):
-    """After a device-side assert, every CUDA call of the process raises."""
+    """Act like CUDA, whose every call in a process raises after a device-side assert."""
     if hasattr(sys, "has_lost_cuda"):
         raise ValueError("The step failed.") from RuntimeError("device-side assert triggered")
     if breaks:

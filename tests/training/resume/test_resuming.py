@@ -29,7 +29,7 @@ def note(word):
 
 
 def notes():
-    """What was noted since the last look."""
+    """Return what was noted since the last look."""
     path = Path("notes")
     words = path.read_text().split() if path.exists() else []
     path.unlink(missing_ok=True)

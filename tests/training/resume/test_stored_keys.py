@@ -181,7 +181,7 @@ def test_a_call_stores_what_released_versions_store(case):
 
 
 def pin_new_cases():
-    """Each origin is kept as its difference from that of the defaults."""
+    """Add the missing cases, each with its origin's difference from that of the defaults."""
     pinned = json.loads(PINNED.read_text("utf-8")) if PINNED.exists() else {}
     for case, arguments in (PORTABLE | VERSIONED).items():
         if case not in pinned:

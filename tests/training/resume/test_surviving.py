@@ -60,7 +60,7 @@ def test_nor_when_fused_groups_train_in_workers():
 
 
 class Dying(keras.callbacks.Callback):
-    """In its second epoch, for as long as there are lives to take."""
+    """Kills its worker in the second epoch, for as long as there are lives to take."""
 
     def on_epoch_begin(self, epoch, logs=None):
         with open("epochs", "a") as epochs:

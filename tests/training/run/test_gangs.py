@@ -63,7 +63,7 @@ class Bench:
             deliver(*self.inbox.popleft())
 
     def say(self, *said):
-        """What the coordinator hears of them."""
+        """Have members say these things, and return what the coordinator hears."""
         self.inbox.extend(said)
         self.heard = []
         self.gangs.receive(lambda slot, message: self.heard.append(message), 0)

@@ -2,7 +2,7 @@
 
 evolution       `evolve`, which runs a method: `pbt` or `esgd`
 interface       `Population`, which is a list of `member`s
-generations     trains, measures and commits one generation after another
+driver          trains, measures and commits one generation after another
 stored_state    what the directory keeps of a member, beside its snapshot
 rounds          sends the changes of members' states to their trials
 state           what a member is, as a value

@@ -10,14 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from manyfit.search.population.generations import Generations
+from manyfit.search.population.driver import PopulationDriver
 from manyfit.search.population.interface import Population
 from manyfit.search.population.state import MemberState, first_difference, fitness_in
 from manyfit.search.spaces import Range, Space, log_uniform
-from manyfit.training.spec.member_commands import (
-    Evaluate,
-    GetWeights,
-)
+from manyfit.training.spec.member_commands import Evaluate, GetWeights
 from manyfit.training.spec.options import whole_number
 
 Weights = list[Any]
@@ -80,18 +77,18 @@ class ESGD:
     def _run_generation(
         self, population: Population, epochs: int, space: Space, rng: np.random.Generator
     ) -> None:
-        generations, number = population._generations, population.generation + 1
-        generations.fitnesses()  # What the first epoch has to beat.
-        first = _weights_of(generations) if number == 1 else {}
-        for member in (population[n] for n in generations.active):
+        driver, number = population._driver, population.generation + 1
+        driver.fitnesses()  # What the first epoch has to beat.
+        first = _weights_of(driver) if number == 1 else {}
+        for member in (population[n] for n in driver.active):
             drawn = self._draw(number, rng)
-            if drawn or generations.states[member._number].optimizer:
+            if drawn or driver.states[member._number].optimizer:
                 member.set_optimizer(drawn.pop("name", None), **drawn)
         for _ in range(epochs):
-            _train_or_back_off(generations, first)
-        if not generations.run.scheduler.is_out_of_time:
-            self._breed_and_select(generations, self.mutation / number, rng)
-        generations.end_generation()
+            _train_or_back_off(driver, first)
+        if not driver.run.scheduler.is_out_of_time:
+            self._breed_and_select(driver, self.mutation / number, rng)
+        driver.end_generation()
 
     def _draw(self, generation: int, rng: np.random.Generator) -> dict[str, Any]:
         choice = self.optimizers[int(rng.integers(len(self.optimizers)))] or {}
@@ -101,17 +98,13 @@ class ESGD:
         return drawn
 
     def _breed_and_select(
-        self, generations: Generations, noise: float, rng: np.random.Generator
+        self, driver: PopulationDriver, noise: float, rng: np.random.Generator
     ) -> None:
-        weights, fitnesses, size = (
-            _weights_of(generations),
-            generations.fitnesses(),
-            len(generations.states),
-        )
+        weights, fitnesses, size = _weights_of(driver), driver.fitnesses(), len(driver.states)
         fit = {n: f for n, f in enumerate(fitnesses) if f is not None and n in weights}
         if not fit:
             return
-        states, chances = list(generations.states), roulette(list(fit.values()), generations.mode)
+        states, chances = list(driver.states), roulette(list(fit.values()), driver.mode)
 
         def weights_of(child: _Candidate) -> Weights:
             layout = states[child.parents[0]].layout
@@ -128,14 +121,14 @@ class ESGD:
         ]
         candidates = [_Candidate((n,), None, fitness) for n, fitness in fit.items()]
         for start in range(0, len(offspring), size):  # Only so many are in memory at a time.
-            candidates += _measured(generations, offspring[start : start + size], weights_of)
-        chosen = select(candidates, size, self.elite, generations.mode, rng)
+            candidates += _measured(driver, offspring[start : start + size], weights_of)
+        chosen = select(candidates, size, self.elite, driver.mode, rng)
 
         kept = {survivor.parents[0] for survivor in chosen if survivor.seed is None}
         newcomers = [survivor for survivor in chosen if survivor.seed is not None]
         for place, child in zip(sorted(set(range(size)) - kept), newcomers, strict=False):
             lead = states[child.parents[0]]
-            generations.states[place] = replace(
+            driver.states[place] = replace(
                 _with_optimizer_of(states[place], lead),
                 weights=weights_of(child),
                 metrics={**(lead.metrics or {}), **child.metrics},
@@ -180,67 +173,62 @@ def select(
     candidates: list[_Candidate], places: int, elite: float, mode: str, rng: np.random.Generator
 ) -> list[_Candidate]:
     """Return the fittest for the elite's places, and for the other places a random choice."""
-    ranked = sorted(
-        candidates, key=lambda candidate: candidate.fitness * (-1 if mode == "max" else 1)
-    )
+    ranked = sorted(candidates, key=lambda each: each.fitness * (-1 if mode == "max" else 1))
     sure = max(1, math.floor(round(elite * places, 9)))
     lots = rng.permutation(len(ranked[sure:]))[: places - sure]
     return [*ranked[:sure], *(ranked[sure + lot] for lot in lots)]
 
 
-def _train_or_back_off(generations: Generations, first: dict[int, Weights]) -> None:
+def _train_or_back_off(driver: PopulationDriver, first: dict[int, Weights]) -> None:
     """Train one epoch, and undo it for each member that it leaves worse, diverged or ended."""
-    monitor = generations.run.directory.monitor
-    fitnesses, before = generations.fitnesses(), list(generations.states)
-    generations.train(1)
-    if generations.run.scheduler.is_out_of_time:
+    monitor = driver.run.directory.monitor
+    fitnesses, before = driver.fitnesses(), list(driver.states)
+    driver.train(1)
+    if driver.run.scheduler.is_out_of_time:
         return
     if not monitor.startswith("val_"):  # The epoch's own is a mean over changing weights.
-        generations.measure(generations.active)
-        _amend_histories(generations, generations.active)
-    sign = -1 if generations.mode == "max" else 1
-    pairs = enumerate(zip(fitnesses, generations.fitnesses(), strict=True))
+        driver.measure(driver.active)
+        _amend_histories(driver, driver.active)
+    sign = -1 if driver.mode == "max" else 1
+    pairs = enumerate(zip(fitnesses, driver.fitnesses(), strict=True))
     worse = [n for n, (a, b) in pairs if a is not None and (b is None or sign * b > sign * a)]
     for n in worse:
         is_new = before[n].trained is None and before[n].weights is None
-        generations.states[n] = replace(before[n], weights=first[n]) if is_new else before[n]
-    _amend_histories(generations, worse)
+        driver.states[n] = replace(before[n], weights=first[n]) if is_new else before[n]
+    _amend_histories(driver, worse)
     untrained = [n for n in worse if before[n].trained is None]
-    generations.measure(untrained, on_training_data=True)  # No epoch has given them a `loss`.
-    _amend_histories(generations, untrained)
+    driver.measure(untrained, on_training_data=True)  # No epoch has given them a `loss`.
+    _amend_histories(driver, untrained)
 
 
-def _amend_histories(generations: Generations, members: list[int]) -> None:
+def _amend_histories(driver: PopulationDriver, members: list[int]) -> None:
     for n in members:
-        generations.states[n] = replace(generations.states[n], amends_history=True)
+        driver.states[n] = replace(driver.states[n], amends_history=True)
 
 
 def _measured(
-    generations: Generations,
+    driver: PopulationDriver,
     offspring: list[_Candidate],
     weights_of: Callable[[_Candidate], Weights],
 ) -> list[_Candidate]:
     """Return the offspring that have a fitness, measured in the models of their first parents."""
-    offspring = [child for child in offspring if child.parents[0] in generations.active]
+    offspring = [child for child in offspring if child.parents[0] in driver.active]
     commands = [(c.parents[0], Evaluate(weights_of(c))) for c in offspring]
     found = []
-    for child, metrics in zip(offspring, generations.ask_many(commands), strict=True):
-        if (
-            metrics
-            and (fitness := fitness_in(metrics, generations.run.directory.monitor)) is not None
-        ):
+    for child, metrics in zip(offspring, driver.ask_many(commands), strict=True):
+        if metrics and (fitness := fitness_in(metrics, driver.run.directory.monitor)) is not None:
             found.append(replace(child, fitness=fitness, metrics=metrics))
     return found
 
 
-def _weights_of(generations: Generations) -> dict[int, Weights]:
-    weights = generations.ask(dict.fromkeys(generations.active, GetWeights()))
+def _weights_of(driver: PopulationDriver) -> dict[int, Weights]:
+    weights = driver.ask(dict.fromkeys(driver.active, GetWeights()))
     shapes = {n: [weight.shape for weight in own] for n, own in weights.items()}
     for n, own in shapes.items():
         if own != shapes[first := min(shapes)]:
             raise ValueError(
                 "Evolutionary SGD takes the mean of its members' weights, but "
-                f"{generations.name(n)} has another architecture than {generations.name(first)}: "
+                f"{driver.name(n)} has another architecture than {driver.name(first)}: "
                 f'{first_difference(own, shapes[first])}. Give all one, or pass method="pbt".'
             )
     return weights

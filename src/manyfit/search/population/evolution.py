@@ -65,12 +65,12 @@ def evolve(
             return {"method": repr(method), "epochs": str(epochs)}
 
     with Evolving(models, x, y, params=Points(points, space), **arguments) as population:
-        loop = population._generations
-        while population.generation < generations and loop.active:
+        driver = population._driver
+        while population.generation < generations and driver.active:
             # Not carried along, so that a run which is resumed draws the same.
             rng = np.random.default_rng([arguments.get("seed", 0), population.generation])
             method._run_generation(population, epochs, space, rng)
-            if not loop.has_time_for_a_generation:
+            if not driver.has_time_for_a_generation:
                 break
         return population.finish()
 

@@ -12,7 +12,7 @@ from manyfit.runs.encoding import abridged
 from manyfit.runs.names import brief, describe
 from manyfit.runs.progress import ENDLESS
 from manyfit.search.population.changes import check_in_step
-from manyfit.search.population.generations import Generations
+from manyfit.search.population.driver import PopulationDriver
 from manyfit.search.population.member import Member
 from manyfit.search.population.population_run import PopulationRun
 from manyfit.search.population.state import is_same
@@ -68,8 +68,8 @@ class Population(Sequence[Member]):
         listed = describe([abridged(point) for point in points])
         settings = {"params": listed, "repeats": str(given.repeats), **self._settings()}
         known = values_in(points, getattr(params, "space", None))
-        self._generations = Generations(PopulationRun(given, points), settings, known, per_worker)
-        self._members = [Member(self._generations, n) for n in range(len(self._generations.states))]
+        self._driver = PopulationDriver(PopulationRun(given, points), settings, known, per_worker)
+        self._members = [Member(self._driver, n) for n in range(len(self._driver.states))]
         self._results: Results | None = None
 
     @overload
@@ -87,8 +87,8 @@ class Population(Sequence[Member]):
 
     def __exit__(self, error: object, *rest: Any) -> None:
         if error is not None:
-            self._generations.close(error, *rest)
-        elif self._generations.is_open:
+            self._driver.close(error, *rest)
+        elif self._driver.is_open:
             self.finish()
 
     def __repr__(self) -> str:
@@ -97,29 +97,29 @@ class Population(Sequence[Member]):
     @property
     def generation(self) -> int:
         """The number of generations that have trained, in earlier calls on its directory too."""
-        return len(self._generations.lineage)
+        return len(self._driver.lineage)
 
     @property
     def directory(self) -> Path:
-        return self._generations.run.directory.path
+        return self._driver.run.directory.path
 
     def train(self, epochs: int = 1) -> list[float | None]:
         """Train all members for one generation of so many epochs, and return their fitnesses."""
-        self._generations.train(whole_number("epochs", epochs, 1))
-        self._generations.end_generation()
-        return self._generations.fitnesses()
+        self._driver.train(whole_number("epochs", epochs, 1))
+        self._driver.end_generation()
+        return self._driver.fitnesses()
 
     def ranked(self) -> list[Member]:
         """Return all members, the fittest first, and last those that have no fitness."""
-        fitnesses = self._generations.fitnesses()
-        sign = -1 if any(fitnesses) and self._generations.mode == "max" else 1
+        fitnesses = self._driver.fitnesses()
+        sign = -1 if any(fitnesses) and self._driver.mode == "max" else 1
         keys = [(fitness is None, sign * (fitness or 0.0)) for fitness in fitnesses]
         return sorted(self, key=lambda member: keys[member._number])
 
     def finish(self) -> Results:
         """Score and save each member as it is, and let the workers go. Leaving `with` does this."""
         if self._results is None:
-            self._results = self._generations.finish()
+            self._results = self._driver.finish()
         return self._results
 
     def _settings(self) -> dict[str, str]:

@@ -8,19 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from manyfit.search.population.generations import Generations
+from manyfit.search.population.driver import PopulationDriver
 from manyfit.search.population.state import MemberState, differing, first_difference
-from manyfit.training.spec.member_commands import (
-    GetWeights,
-)
+from manyfit.training.spec.member_commands import GetWeights
 from manyfit.training.spec.trial import OptimizerSpec
 
 
 class Member:
     """One place in a population. A change that is not possible raises at once, and does nothing."""
 
-    def __init__(self, generations: Generations, number: int) -> None:
-        self._generations, self._number = generations, number
+    def __init__(self, driver: PopulationDriver, number: int) -> None:
+        self._driver, self._number = driver, number
 
     def __repr__(self) -> str:
         return f"Member({self.name!r}, params={self.params!r})"
@@ -28,7 +26,7 @@ class Member:
     @property
     def name(self) -> str:
         """The name of the member's trial."""
-        return self._generations.name(self._number)
+        return self._driver.name(self._number)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -37,24 +35,24 @@ class Member:
     @property
     def fitness(self) -> float | None:
         """The monitored metric of its present weights. None if the member diverged or ended."""
-        return self._generations.fitnesses()[self._number]
+        return self._driver.fitnesses()[self._number]
 
     @property
     def metrics(self) -> dict[str, Any]:
         """All metrics that were measured together with the member's fitness."""
-        self._generations.fitnesses()
+        self._driver.fitnesses()
         return {} if self.has_ended else dict(self._state.metrics or {})
 
     @property
     def has_ended(self) -> bool:
-        """True if the member has failed or was stopped. Copying another over it brings it back."""
-        return self._number not in self._generations.active
+        """Tell whether the member failed or was stopped. `copy_from` brings it back."""
+        return self._number not in self._driver.active
 
     def copy_from(self, other: Member) -> None:
         """Take over another member's weights, optimizer, parameters and history."""
-        if not isinstance(other, Member) or other._generations is not self._generations:
+        if not isinstance(other, Member) or other._driver is not self._driver:
             raise TypeError(f"`copy_from` takes a member of the same population, not {other!r}.")
-        table, state = self._generations.run.trial_table, other._living_state()
+        table, state = self._driver.run.trial_table, other._living_state()
         if table[self._number].planned.model is not table[other._number].planned.model:
             raise ValueError(
                 f"{other.name} and {self.name} come from different builders, so one cannot become "
@@ -66,7 +64,7 @@ class Member:
 
     def set(self, **params: Any) -> None:
         """Go on with these parameters, which must leave the weights their shapes."""
-        state, changes = self._living_state(), self._generations.changes
+        state, changes = self._living_state(), self._driver.changes
         params = state.params | params
         if differing(state.params, params):
             changes.check_params(self._number, state, params)
@@ -91,13 +89,13 @@ class Member:
             )
         new = None if optimizer is None else OptimizerSpec(optimizer, settings)
         if new is not None:
-            self._generations.changes.check_optimizer(self._number, state, new)
+            self._driver.changes.check_optimizer(self._number, state, new)
         self._become(state, optimizer=new, restarts_optimizer=True)
 
     def get_weights(self) -> list[Any]:
         """Return the member's weights, as `Model.get_weights` does."""
         self._living_state()
-        answers = self._generations.ask({self._number: GetWeights()})
+        answers = self._driver.ask({self._number: GetWeights()})
         self._living_state()
         return list(answers[self._number])
 
@@ -119,12 +117,12 @@ class Member:
 
     @property
     def _state(self) -> MemberState:
-        return self._generations.states[self._number]
+        return self._driver.states[self._number]
 
     def _living_state(self) -> MemberState:
-        self._generations.check_is_open()
+        self._driver.check_is_open()
         if self.has_ended:
-            trial = self._generations.run.trial_table[self._number].result
+            trial = self._driver.run.trial_table[self._number].result
             assert trial is not None
             raise RuntimeError(
                 f"{self.name} has ended. Bring it back with `copy_from(another)`. "
@@ -133,4 +131,4 @@ class Member:
         return self._state
 
     def _become(self, state: MemberState, **changes: Any) -> None:
-        self._generations.states[self._number] = replace(state, **changes)
+        self._driver.states[self._number] = replace(state, **changes)

@@ -100,10 +100,10 @@ class PBT:
         self, population: Population, rng: np.random.Generator
     ) -> list[tuple[Member, Member]]:
         """Pair losers with winners by truncation selection. All that failed or diverged lose."""
-        ended = population._generations.run.trial_table.trials
+        ended = population._driver.run.trial_table.trials
         ranked = population.ranked()
         fit = [member for member in ranked if member.fitness is not None]
-        # One that a callback has stopped is a result, and may be the best.
+        # A member that a callback has stopped is a result, and may be the best.
         unfit = [m for m in ranked[len(fit) :] if not (m.has_ended and can_rank(ended[m._number]))]
         if not fit:
             return []
@@ -153,7 +153,7 @@ def _set_what_fits(member: Member, changes: dict[str, Any]) -> None:
         try:
             member.set(**part)
         except Exception:
-            if not member._generations.is_open:
+            if not member._driver.is_open:
                 raise
         else:
             if part is changes:

@@ -18,10 +18,7 @@ from manyfit.runs.text import headline
 from manyfit.search.population.changes import Changes
 from manyfit.search.population.population_run import PopulationRun
 from manyfit.search.population.state import MemberState, Trained
-from manyfit.training.spec.member_commands import (
-    DescribeVariables,
-    MemberCommand,
-)
+from manyfit.training.spec.member_commands import DescribeVariables, MemberCommand
 
 
 class Rounds:
@@ -120,7 +117,7 @@ class Rounds:
             return
         self.run.advance(dict.fromkeys(going, goal))
         if all(record.result and record.result.status == "failed" for record in table):
-            table.results()  # It raises the first error.
+            table.results()  # This raises the first error.
         for trial in table.results_among(going).values():
             if trial.error:
                 warnings.warn(

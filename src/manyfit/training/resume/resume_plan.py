@@ -40,7 +40,7 @@ class StoredTrial:
 
     @property
     def has_results(self) -> bool:
-        """False for a failed or empty trial, which must not block a builder that was mended."""
+        """Tell whether there is anything to keep. A failure must not block a mended builder."""
         trial = self.trial
         return trial is None or (trial.status != "failed" and bool(trial.history or trial.metrics))
 
@@ -170,7 +170,7 @@ class ResumePlan:
 
     def _decide(self, planned: PlannedTrial, entry: StoredTrial) -> None:
         if entry.folder and entry.trial and self._is_valid(planned, entry, entry.notes["origin"]):
-            self._is_within_epochs(planned, entry, entry.notes["epoch"])  # For its error.
+            self._is_within_epochs(planned, entry, entry.notes["epoch"])  # It may raise.
             entry.is_kept = self._is_over(planned, entry.trial, entry.notes) and _is_whole(entry)
         if entry.is_kept:
             return

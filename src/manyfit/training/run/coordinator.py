@@ -203,7 +203,7 @@ class Coordinator:
         attempts, was_ready = self._scheduler.attempts_in(slot), slot not in self._starting
         if (attempts or not was_ready) and self._remove_if_failed(slot, str(error)):
             return
-        if not was_ready:  # It could not even import Keras.
+        if not was_ready:  # The worker could not even import Keras.
             self._failed_starts[slot] += 1
             if not self._proven or self._failed_starts[slot] == _MOST_FAILED_STARTS:
                 raise error

@@ -121,7 +121,8 @@ class GangExecutor:
             gang.backlog.append(command)
             return
         match command:
-            case decisions.Advance(_, trials) if len(trials) > 1:  # So each is known when it runs.
+            case decisions.Advance(_, trials) if len(trials) > 1:
+                # One by one, so that the members know which trial is running.
                 for trial in trials:
                     self.send(slot, replace(command, trials=(trial,)))
                 return
@@ -193,7 +194,8 @@ class GangExecutor:
         gang.loss, gang.deadline = gang.loss or loss, None
         if not gang.is_disbanded:
             gang.is_disbanded = True
-            for member in reversed(gang.members):  # Those who outlive the first say so, at length.
+            # The first goes last, since a member that outlives it prints a long error.
+            for member in reversed(gang.members):
                 if member not in gang.ended:
                     self._executor.kill(member)
 

@@ -37,7 +37,7 @@ class HeldCoordinator(Coordinator):
                 self.commands[report.trial].on_checkpoint()
             case messages.CommandsDone():
                 self.commands[report.trial].on_done(report.outcomes)
-                return  # It is no news to the scheduler.
+                return  # The scheduler need not know.
             case events.Paused():
                 self._watch(progress.TrialRested(self._spec(report.trial).name))
         super()._on_report(slot, report)

@@ -41,7 +41,7 @@ from manyfit.training.trainer.shared_state import overlap_of
 
 
 class Run:
-    """Trains within its `with` block. Trials are known by number, in the order of their adding.
+    """Trains within its `with` block. Its trials are numbered in the order in which they come.
 
     Args:
         points: The points that the run begins with.
@@ -134,9 +134,7 @@ class Run:
     def _begin(self, stack: contextlib.ExitStack) -> None:
         given, count = self._arguments, self._count
         arrays, others = self._data.arrays, self._data.others
-        per_point = [options_at(point, given.options) for point in self._first_points] or [
-            given.options
-        ]
+        per_point = [options_at(point, given.options) for point in self._first_points or [{}]]
         fractions = [options["validation_split"] for options in per_point]
         if doubt := inputs.doubt_about_split(arrays, fractions):
             warnings.warn(doubt, stacklevel=4)

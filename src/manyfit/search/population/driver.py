@@ -1,4 +1,4 @@
-"""A population from generation to generation: its training, its fitnesses and its record."""
+"""Drives a population from generation to generation: its training, fitnesses and record."""
 
 from __future__ import annotations
 
@@ -12,14 +12,10 @@ from manyfit.search.population import stored_state
 from manyfit.search.population.population_run import PopulationRun
 from manyfit.search.population.rounds import Rounds
 from manyfit.search.population.state import differing, fitness_in
-from manyfit.training.spec.member_commands import (
-    EndTraining,
-    Evaluate,
-    GetMode,
-)
+from manyfit.training.spec.member_commands import EndTraining, Evaluate, GetMode
 
 
-class Generations(Rounds):
+class PopulationDriver(Rounds):
     """Trains a population, measures it and commits it. It resumes what the directory holds.
 
     Args:
@@ -57,7 +53,7 @@ class Generations(Rounds):
 
     @property
     def has_time_for_a_generation(self) -> bool:
-        """Whether a generation like the last one would end within the `time_budget`."""
+        """Tell whether a generation like the last one would end within the `time_budget`."""
         if self.run.scheduler.is_out_of_time:
             return False
         last = self.lineage[-1]
@@ -152,7 +148,7 @@ class Generations(Rounds):
             run.trial_table.replan(n, run.plan_at(n, state.params, state.optimizer))
             if not run.trial_table[n].has_ended:
                 run.trial_table[n].schedule = list(state.schedule)
-                if state.trained is None:  # It would begin anew, as if it had trained.
+                if state.trained is None:  # The member would begin anew, as if it had trained.
                     gone = RuntimeError(f"{run.directory.path} has no checkpoint of this member.")
                     run.trial_table.lost(n, None, gone)
         lineage.write(run.directory.path, self.lineage)
