@@ -1,12 +1,10 @@
 """One model on three logical devices, against stock Keras on one."""
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import time
 import types
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -49,7 +47,7 @@ def three(machine, _warm):
 
 
 @pytest.fixture
-def spread(three):
+def fit_on_three(three):
     return functools.partial(manyfit.fit, pool=three, verbose=0)
 
 
@@ -152,8 +150,10 @@ def products_by_device(model):
 
 @pytest.mark.every_backend
 @pytest.mark.old_stack
-def test_uneven_batches_train_the_model_that_one_device_does(spread, three):
-    (trial,) = spread(with_its_own_distribution, shuffle=False, after=products_by_device, **UNEVEN)
+def test_uneven_batches_train_the_model_that_one_device_does(fit_on_three, three):
+    (trial,) = fit_on_three(
+        with_its_own_distribution, shuffle=False, after=products_by_device, **UNEVEN
+    )
     assert not three.apply(has_leftovers)
     assert_matches(trial, on_one_device())
     assert (trial.engine, trial.engine_reason) == ("keras", "each batch is split over 3 GPUs")
@@ -169,7 +169,7 @@ def test_uneven_batches_train_the_model_that_one_device_does(spread, three):
 
 
 @pytest.mark.every_backend
-def test_a_batch_smaller_than_the_replicas_has_the_statistics_of_one_device(spread):
+def test_a_batch_smaller_than_the_replicas_has_the_statistics_of_one_device(fit_on_three):
     def build():
         import keras
 
@@ -178,13 +178,13 @@ def test_a_batch_smaller_than_the_replicas_has_the_statistics_of_one_device(spre
 
     only_on("tensorflow")  # JAX always synchronizes, and PyTorch cannot.
     data = {"x": X[:6], "y": Y[:6], "batch_size": 4, "class_weight": {0: 3.0, 1: 1.0, 2: 0.5}}
-    (trial,) = spread(build, shuffle=False, **data)
+    (trial,) = fit_on_three(build, shuffle=False, **data)
     assert_matches(trial, stock(trial, eagerly(build), **data))
 
 
 @pytest.mark.soak
 @pytest.mark.every_backend
-def test_masked_sequences_from_a_dataset_train_a_model_that_builds_itself(spread):
+def test_masked_sequences_from_a_dataset_train_a_model_that_builds_itself(fit_on_three):
     def build():
         import keras
 
@@ -218,13 +218,13 @@ def test_masked_sequences_from_a_dataset_train_a_model_that_builds_itself(spread
 
         return Batches()
 
-    (trial,) = spread(build, batches, shuffle=False)
+    (trial,) = fit_on_three(build, batches, shuffle=False)
     assert_matches(trial, stock(trial, eagerly(build), batches(), None))
 
 
 @pytest.mark.soak
 @pytest.mark.every_backend
-def test_a_model_given_in_place_is_spread_and_keeps_its_best_epoch(spread):
+def test_a_model_given_in_place_is_distributed_and_keeps_its_best_epoch(fit_on_three):
     import keras
 
     keras.utils.set_random_seed(0)
@@ -232,7 +232,7 @@ def test_a_model_given_in_place_is_spread_and_keeps_its_best_epoch(spread):
         model = small()
     data = {"x": X[:11], "y": X[:11, :1]}
     worst = {"monitor": "loss", "mode": "max", "restore_best_weights": True}
-    (trial,) = spread(model, epochs=2, **data, **worst)
+    (trial,) = fit_on_three(model, epochs=2, **data, **worst)
     assert trial.engine_reason == "each batch is split over 3 GPUs"
     assert trial.history["loss"][0] > trial.history["loss"][1]
     assert_same_weights(model, stock(trial, eagerly(small), **data))
@@ -258,7 +258,7 @@ def bytes_by_device(model):
 
 @pytest.mark.old_stack
 @pytest.mark.parametrize("split", ["data", "model"])
-def test_a_sequential_model_needs_no_input(spread, split):
+def test_a_sequential_model_needs_no_input(fit_on_three, split):
     def build():
         import keras
 
@@ -267,13 +267,13 @@ def test_a_sequential_model_needs_no_input(spread, split):
         model.compile("sgd", LOSS)
         return model
 
-    (trial,) = spread(build, X, Y, split=split, shuffle=False)
+    (trial,) = fit_on_three(build, X, Y, split=split, shuffle=False)
     assert_matches(trial, stock(trial, build))
 
 
 @pytest.mark.every_backend
 @pytest.mark.old_stack
-def test_a_split_model_is_never_whole_on_one_gpu_and_trains_as_on_one_device(spread):
+def test_a_split_model_is_never_whole_on_one_gpu_and_trains_as_on_one_device(fit_on_three):
     def build():
         model = with_its_own_distribution()
         assert list(bytes_by_device(model)) == ["held_3"]  # The host's.
@@ -284,7 +284,7 @@ def test_a_split_model_is_never_whole_on_one_gpu_and_trains_as_on_one_device(spr
         return bytes_by_device(model) | products
 
     only_on("jax", "tensorflow")
-    (trial,) = spread(build, split="model", shuffle=False, after=look, **UNEVEN)
+    (trial,) = fit_on_three(build, split="model", shuffle=False, after=look, **UNEVEN)
     assert_matches(trial, on_one_device())
     assert trial.engine_reason.endswith("over 3 GPUs")
     held = [trial.metrics[f"held_{device}"] for device in range(3)]
@@ -299,7 +299,7 @@ def test_a_split_model_is_never_whole_on_one_gpu_and_trains_as_on_one_device(spr
 @pytest.mark.soak
 @pytest.mark.every_backend
 @pytest.mark.parametrize("split", ["data", "model"])
-def test_a_rebuilt_trial_goes_on_from_a_snapshot(three, split):
+def test_a_rebuilt_trial_goes_on_from_a_snapshot(fit_on_three, tmp_path, split):
     """On two rows, so that one replica has none to take statistics of."""
 
     def build():
@@ -308,38 +308,31 @@ def test_a_rebuilt_trial_goes_on_from_a_snapshot(three, split):
         between = keras.layers.BatchNormalization(), keras.layers.Dropout(0.3)
         return classifier(*between, optimizer=keras.optimizers.SGD(0.1, 0.9), metrics=())
 
-    def train(snapshot):
-        from manyfit.training.trainer.live_trial import LiveTrial
+    def note(epoch, logs):
+        with open(tmp_path / "epochs", "a") as log:
+            log.write(str(epoch))
 
-        snapshots, start = [], LiveTrial.__init__
+    def callbacks():
+        import keras
 
-        def from_snapshot(trial, order, report, *more):
-            def keep(event):
-                snapshots.append(trial.snapshot())
-                report(event)
+        return [keras.callbacks.LambdaCallback(on_epoch_begin=note)]
 
-            start(trial, dataclasses.replace(order, snapshot=snapshot), keep, *more)
-
-        with mock.patch.object(LiveTrial, "__init__", from_snapshot):
-            options = {"split": split, "epochs": 3, "processes": 0, "verbose": 0}
-            return manyfit.fit(build, X[:2], Y[:2], **options)[0], snapshots
-
-    def whole_and_resumed():
-        whole, snapshots = train(None)
-        resumed, later = train(snapshots[0])
-        assert all(np.isfinite(weight).all() for weight in resumed.load_model().get_weights())
-        return whole.history, resumed.history, resumed.engine_reason, len(later)
+    def train(name, epochs):
+        options = {"split": split, "callbacks": callbacks, "directory": tmp_path / name}
+        return fit_on_three(build, X[:2], Y[:2], epochs=epochs, **options)[0]
 
     if split == "model":
         only_on("jax", "tensorflow")
-    whole, resumed, reason, epochs = three.apply(whole_and_resumed)
-    assert (resumed, epochs) == (whole, 2)
-    assert "GPUs" in reason
+    whole, _, resumed = train("whole", 3), train("resumed", 1), train("resumed", 3)
+    assert (tmp_path / "epochs").read_text() == "012" + "0" + "12"
+    assert resumed.history == whole.history
+    assert all(np.isfinite(weight).all() for weight in resumed.load_model().get_weights())
+    assert "GPUs" in resumed.engine_reason
 
 
 @pytest.mark.soak
 @pytest.mark.every_backend
-def test_a_gradient_penalty_in_a_custom_step_passes_through_the_replicas(spread):
+def test_a_gradient_penalty_in_a_custom_step_passes_through_the_replicas(fit_on_three):
     def build():
         import keras
         import tensorflow as tf
@@ -360,7 +353,7 @@ def test_a_gradient_penalty_in_a_custom_step_passes_through_the_replicas(spread)
         return model
 
     only_on("tensorflow")
-    (trial,) = spread(build, X[:4], Y[:4], shuffle=False)
+    (trial,) = fit_on_three(build, X[:4], Y[:4], shuffle=False)
     assert_matches(trial, stock(trial, eagerly(build), X[:4], Y[:4]))
 
 
@@ -398,8 +391,8 @@ def test_an_update_with_loss_scaling_stays_on_its_layers_gpu(three):
 
 @pytest.mark.every_backend
 @pytest.mark.old_stack
-def test_sums_means_attributes_and_variables_of_a_call_are_those_of_one_device(spread):
-    (trial,) = spread(with_every_effect, shuffle=False, after=weights_in, **UNEVEN)
+def test_sums_means_attributes_and_variables_of_a_call_are_those_of_one_device(fit_on_three):
+    (trial,) = fit_on_three(with_every_effect, shuffle=False, after=weights_in, **UNEVEN)
     model = stock(trial, eagerly(with_every_effect), **UNEVEN)
     assert_same_history(trial.history, model.history.history)
     for name, weight in weights_in(model).items():
@@ -411,7 +404,7 @@ def weights_in(model):
 
 
 @pytest.mark.every_backend
-def test_a_sum_is_told_from_a_mean_beside_noise_and_batch_normalization(spread):
+def test_a_sum_is_told_from_a_mean_beside_noise_and_batch_normalization(fit_on_three):
     def build():
         import keras
 
@@ -426,12 +419,12 @@ def test_a_sum_is_told_from_a_mean_beside_noise_and_batch_normalization(spread):
         return beside_a_layer(call, before=before)
 
     only_on("tensorflow", "torch")
-    (trial,) = spread(eagerly(build), X[:11], Y[:11])
+    (trial,) = fit_on_three(eagerly(build), X[:11], Y[:11])
     assert trial.history["loss"] == pytest.approx([11_100], abs=10)
 
 
 @pytest.mark.every_backend
-def test_what_depends_on_all_rows_together_is_refused_in_the_first_step(spread):
+def test_what_depends_on_all_rows_together_is_refused_in_the_first_step(fit_on_three):
     calls = {
         "nothing": lambda layer, x, ops: x,
         "'own' gives to `add_loss`": lambda layer, x, ops: layer.add_loss(ops.max(x)),
@@ -447,14 +440,14 @@ def test_what_depends_on_all_rows_together_is_refused_in_the_first_step(spread):
 
     only_on("tensorflow", "torch")
     with pytest.warns(RuntimeWarning, match="4 of 5 trials failed"):
-        _, *refused = spread(build, X[:11], Y[:11], params=manyfit.grid(subject=list(calls)))
+        _, *refused = fit_on_three(build, X[:11], Y[:11], params=manyfit.grid(subject=list(calls)))
     for trial in refused:
         assert f"{trial.params['subject']} depends on the rows of a batch together" in trial.error
         assert "Graph execution error" not in trial.error
 
 
 @pytest.mark.every_backend
-def test_what_cannot_be_split_is_refused_and_never_left_on_one_gpu(spread):
+def test_what_cannot_be_split_is_refused_and_never_left_on_one_gpu(fit_on_three):
     def stateful():
         import keras
 
@@ -469,12 +462,12 @@ def test_what_cannot_be_split_is_refused_and_never_left_on_one_gpu(spread):
 
     only_on("tensorflow", "torch")
     with pytest.raises(ValueError, match="is stateful"):
-        spread(stateful, X[:4, :, None], Y[:4])
+        fit_on_three(stateful, X[:4, :, None], Y[:4])
     with pytest.raises(ValueError, match="would train on one of its 3 GPUs"):
-        spread(calls_no_model, X[:4], X[:4, :1])
+        fit_on_three(calls_no_model, X[:4], X[:4, :1])
     if backend() == "torch":
         with pytest.raises(ValueError, match="not available on PyTorch"):
-            spread(small, X, Y, split="model")
+            fit_on_three(small, X, Y, split="model")
 
 
 def test_a_split_model_needs_several_gpus(machine):
@@ -501,18 +494,18 @@ def test_two_models_train_side_by_side_on_three_gpus_each(machine, tmp_path):
     assert [trial.metrics["replicas"] for trial in results] == [3, 3]
 
 
-def test_chunks_are_consecutive_and_as_balanced_as_they_can_be():
-    from manyfit.training.distribute.chunks import balance
+def test_stages_are_consecutive_and_as_balanced_as_they_can_be():
+    from manyfit.training.distribute.stages import balance
 
     generator = np.random.default_rng(0)
     for _ in range(100):
         sizes = (generator.integers(50, size=7) * generator.integers(2, size=7)).tolist()
         count = int(generator.integers(2, 5))
-        chunks = balance(sizes, count)
-        loads = np.bincount(chunks, sizes, count)
+        stages = balance(sizes, count)
+        loads = np.bincount(stages, sizes, count)
         cuts = itertools.combinations_with_replacement(range(8), count - 1)
         best = min(max(part.sum() for part in np.split(np.array(sizes), cut)) for cut in cuts)
-        assert (chunks, len(loads), max(loads)) == (sorted(chunks), count, best)
+        assert (stages, len(loads), max(loads)) == (sorted(stages), count, best)
         assert np.count_nonzero(loads) == min(count, np.count_nonzero(sizes))
 
 
@@ -522,6 +515,6 @@ def test_chunks_are_consecutive_and_as_balanced_as_they_can_be():
 )
 def test_a_weight_is_cut_by_the_factors_that_divide_it(shape, devices, each):
     only_on("jax")
-    from manyfit.training.distribute.jax import _load
+    from manyfit.training.distribute.jax import elements_per_device
 
-    assert _load([shape], devices) == each
+    assert elements_per_device([shape], devices) == each

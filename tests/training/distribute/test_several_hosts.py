@@ -59,7 +59,7 @@ def hosts(monkeypatch):
 def rank():
     from manyfit.training.spec import gang
 
-    return gang.seat.roster.rank
+    return gang.membership.peers.rank
 
 
 def hard_to_split():

@@ -1,21 +1,22 @@
-"""One model on all of its worker's GPUs, or on those of a gang.
+"""Distributes one model over all of its worker's GPUs, or over the hosts of a gang.
 
-The model stays an ordinary one, with one copy of each variable and one optimizer. So whatever
-saves it, snapshots it or hands it back need not know.
+The model stays an ordinary one, with one copy of each variable and one optimizer. So the code that
+saves it, snapshots it or hands it back need not know of the distribution.
 
-attributes  the tensors that a call leaves in Python objects
-base        what a trial needs of a way to spread; on one device, nothing
-chunks      consecutive chunks of balanced size
-draws       random draws that repeat
-effects     what one call produces: outputs, losses, attributes and changes to variables
-hosts       the same over the hosts of a gang
-hooks       changes to Keras's methods that last as long as a block
-probe       calls on a few rows that leave no trace
-replicas    a model's call, divided by rows; `tensorflow` and `torch` run the replicas
-rules       how the replicas' effects are joined, as a probe shows it
-jax         shardings of the batch or of the weights
-tensorflow  replicas, and consecutive chunks of layers
-torch       replicas
+base            `Distribution`: what a trial needs of each way to distribute
+jax             shardings of the batch or of the weights
+tensorflow      replicas, and consecutive stages of layers
+torch           replicas
+hosts           batches that are divided among the hosts of a gang
+replicas        a model's call, divided by rows, for `tensorflow` and `torch`
+effects         what one call produces: outputs, losses, attributes and changes to variables
+attributes      the tensors that a call leaves in Python objects
+rules           how the replicas' effects are joined, as a probe shows it
+probe           calls on a few rows that leave no trace
+draws           random draws that repeat
+stages          consecutive stages of balanced size
+keras_versions  what differs on Keras 2
+patches         the functions of the frameworks that all these replace
 """
 
 from __future__ import annotations
@@ -39,17 +40,17 @@ __all__ = ["Distribution", "distribution_for", "prepare"]
 
 @functools.cache
 def prepare() -> None:
-    """Join the gang, and make any logical devices. It is too late once the framework runs."""
-    if gang.seat is not None:
-        _join(gang.seat)
+    """Join the gang, and make any logical devices, before the framework starts."""
+    if gang.membership is not None:
+        _join(gang.membership)
     elif _gpus() > 1 and gpus_are_simulated():
         _backend().simulate(_gpus())
 
 
 def distribution_for(split: str) -> Distribution:
-    """A new one for each trial."""
-    if gang.seat is not None:
-        return _join(gang.seat)()
+    """Return a new distribution for one trial, over the devices of this process."""
+    if gang.membership is not None:
+        return _join(gang.membership)()
     count = _gpus()
     if count < 2:
         if split == "model":
@@ -74,14 +75,14 @@ def distribution_for(split: str) -> Distribution:
 
 
 def _gpus() -> int:
-    """Those that this process was given. The caller, with `processes=0`, was given none."""
+    """Count the GPUs that this process was given. The caller, with `processes=0`, has none."""
     return len(context.current().devices) if _IS_WORKER else 0
 
 
 @functools.cache
-def _join(seat: gang.GangRank) -> Callable[[], Distribution]:
+def _join(membership: gang.Membership) -> Callable[[], Distribution]:
     simulated = gpus_are_simulated() and context.current().devices != ("cpu",)
-    return hosts.join(seat, _gpus(), simulated=simulated)
+    return hosts.join(membership, _gpus(), simulated=simulated)
 
 
 def _backend() -> Any:
@@ -90,6 +91,6 @@ def _backend() -> Any:
     return importlib.import_module(f"{__name__}.{BACKEND}")
 
 
-# Outside a worker there is a context only during a trial, which is later than this import.
+# Outside a worker there is a context only during a trial, which begins after this import.
 _IS_WORKER = context._current is not None
 prepare()  # Now, since a trainer asks the framework for its devices before it has a trial.

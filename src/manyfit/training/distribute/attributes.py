@@ -1,7 +1,7 @@
-"""The tensors that a model's call leaves in Python objects.
+"""Finds the tensors that a model's call leaves in Python objects.
 
-They are looked for in the attributes of the user's layers, in the variables that those layers'
-functions name, and in the dicts, lists and plain objects that either holds.
+The search covers the attributes of the user's layers, the variables that those layers'
+functions name, and the dicts, lists and plain objects that either holds.
 """
 
 from __future__ import annotations
@@ -16,12 +16,13 @@ from typing import Any, NamedTuple, NoReturn
 from manyfit.training.compat.keras_api import is_keras_own, keras
 from manyfit.training.spec import nest
 
+#: The objects of these packages are not searched.
 _LIBRARIES = {"keras", "tf_keras", "tensorflow", "tensorflow_probability", "torch", "manyfit"}
 #: Larger or deeper containers hold data, and would be slow to search in each step.
 _MOST_ITEMS, _MOST_LEVELS = 256, 5
 
 
-class Slot(NamedTuple):
+class Location(NamedTuple):
     """An entry of a dict, an item of a list, or a closure's variable, with its present value."""
 
     #: The id of the layer that it was reached from, and the way there, as the user would write it.
@@ -46,8 +47,8 @@ class Slot(NamedTuple):
         return next((n for n, item in enumerate(self.container) if item is self.value), None)
 
 
-class Finder:
-    """Searches the Python objects around a model."""
+class TensorFinder:
+    """Knows where to look for tensors in the Python objects around a model."""
 
     def __init__(self, is_tensor: Callable[[Any], bool]) -> None:
         self.is_tensor = is_tensor
@@ -73,12 +74,12 @@ class Finder:
         return any(self.holds_tensors(each, levels - 1) for each in inside)
 
 
-class State:
-    """What the objects around a model hold at one moment."""
+class AttributeState:
+    """A record of what the objects around a model hold at one moment."""
 
-    def __init__(self, finder: Finder, layers: list[Any]) -> None:
+    def __init__(self, finder: TensorFinder, layers: list[Any]) -> None:
         self._finder = finder
-        self._slots: list[Slot] = []
+        self._locations: list[Location] = []
         #: By id: each container, a copy of its entries, and whether it belongs to a layer.
         self._copies: dict[int, tuple[Any, Any, bool]] = {}
         own = [layer for layer in layers if not is_keras_own(type(layer))]
@@ -90,19 +91,27 @@ class State:
                 for name, scope, keys in finder.scopes_of(code):
                     self._visit_entries(scope, keys, (0, name), "{}{}", 0, False)
 
-    def new_since(self, earlier: State) -> dict[tuple[Any, ...], Slot]:
-        """Find the slots with tensors that were not there before, by a key that all runs share."""
-        known = {id(leaf) for slot in earlier._slots for leaf in nest.leaves(slot.value)}
-        found: dict[tuple[Any, ...], Slot] = {}
-        slots = {(id(slot.container), slot.key, id(slot.value)): slot for slot in self._slots}
-        for slot in slots.values():  # Several functions may lead to one slot.
-            new = (leaf for leaf in nest.leaves(slot.value) if id(leaf) not in known)
+    def new_since(self, earlier: AttributeState) -> dict[tuple[Any, ...], Location]:
+        """Find the locations that have new tensors, by a key that all runs share."""
+        known = {
+            id(leaf) for location in earlier._locations for leaf in nest.leaves(location.value)
+        }
+        found: dict[tuple[Any, ...], Location] = {}
+        locations = {
+            (id(location.container), location.key, id(location.value)): location
+            for location in self._locations
+        }
+        for location in locations.values():  # Several functions may lead to one location.
+            new = (leaf for leaf in nest.leaves(location.value) if id(leaf) not in known)
             if any(map(self._finder.holds_tensors, new)):
-                found[slot.path, sum(path == slot.path for path, _ in found)] = slot
+                found[location.path, sum(path == location.path for path, _ in found)] = location
         return found
 
     def restore(self) -> None:
-        """Put back what has changed. Other threads may use globals, so there only tensors count."""
+        """Put back what has changed.
+
+        In globals only tensors are put back, since other threads may be using the rest.
+        """
         for container, before, is_of_a_layer in self._copies.values():
             if isinstance(container, list):
                 is_same = list(map(id, container)) == list(map(id, before))
@@ -114,7 +123,7 @@ class State:
                 if is_same or not (is_of_a_layer or self._has_tensors(value)):
                     continue
                 if key in before:
-                    Slot((0, ""), container, key, value).put(before[key])
+                    Location((0, ""), container, key, value).put(before[key])
                 elif not isinstance(container, types.CellType):
                     del container[key]
             if isinstance(container, dict):
@@ -126,7 +135,7 @@ class State:
 
     def _entries(self, container: Any) -> dict[Any, Any]:
         if isinstance(container, types.CellType):
-            with contextlib.suppress(ValueError):  # It is empty.
+            with contextlib.suppress(ValueError):  # The cell is empty.
                 return {"": container.cell_contents}
             return {}
         return dict(container)
@@ -141,7 +150,7 @@ class State:
                     if _is_users_object(item):
                         self._visit(item, inner, level + 1, is_of_a_layer)
                     elif not isinstance(item, int | float | str):
-                        self._slots.append(Slot(inner, value, None, item))
+                        self._locations.append(Location(inner, value, None, item))
         elif isinstance(value, dict):
             if len(value) <= _MOST_ITEMS and id(value) not in self._copies:
                 self._visit_entries(value, list(value), path, "{}[{!r}]", level, is_of_a_layer)
@@ -172,7 +181,7 @@ class State:
             if not isinstance(value, int | float | str | None):
                 inner = path[0], spelling.format(path[1], key)
                 if not self._visit(value, inner, level + 1, is_of_a_layer):
-                    self._slots.append(Slot(inner, container, key, value))
+                    self._locations.append(Location(inner, container, key, value))
 
 
 class UnusableValue(ValueError, AttributeError):

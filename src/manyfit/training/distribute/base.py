@@ -1,68 +1,66 @@
-"""What a trial needs of the way that its model is spread."""
+"""The interface between a trial and the way in which its model is distributed."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
-Block = contextlib.AbstractContextManager[Any]
+from manyfit.system.patching import Patch
+from manyfit.training.distribute.patches import around
 
 
 class Distribution:
-    """As it is, this is the way of one device."""
+    """A way to put one trial's model on devices. This base class leaves it on one device."""
 
-    #: For `Trial.engine_reason`. None on one device.
+    #: How the model is distributed, for `Trial.engine_reason`. None on one device.
     reason: str | None = None
     #: True on all of a model's hosts but the first, which alone scores and saves it.
     only_helps = False
 
     def see_data(self, train: Any, validation: Any) -> None:
-        """Raise for data that cannot be divided."""
+        """Raise for data that cannot be divided among the devices."""
 
     def own_callbacks(self, callbacks: list[Any]) -> list[Any]:
-        """What this process runs in place of each."""
+        """Return the callbacks that this process runs, one in place of each of the user's."""
         return callbacks
 
-    def entered(self) -> Block:
-        """Around all that touches the trial."""
+    def entered(self) -> AbstractContextManager[Any]:
+        """Return a context for all code that touches the trial."""
         return contextlib.nullcontext()
 
-    def building(self) -> Block:
-        """Around all that can bring a model: unpacking the user's objects, and the builder."""
+    def building(self) -> AbstractContextManager[Any]:
+        """Return a context for all code that can make a model: the builder, and unpickling."""
         return contextlib.nullcontext()
 
     def adopt(self, model: Any) -> None:
-        """Spread a compiled model, wherever its variables were made. It may be unbuilt."""
+        """Distribute a compiled model, wherever its variables were made. It may be unbuilt."""
 
-    def lifted(self) -> Block:
-        """Inside, nothing on the model refers to this process's devices, so it can be packed."""
+    def lifted(self) -> AbstractContextManager[Any]:
+        """Return a context in which the model refers to no device, so that it can be pickled."""
         return contextlib.nullcontext()
 
 
-class AroundMethods(Distribution):
-    """A way to spread that stands between Keras and some methods of the one model."""
+class WrappingDistribution(Distribution):
+    """A distribution that works by wrapping some methods of its model."""
 
     model: Any
 
     def __init__(self) -> None:
+        #: For each wrapped method, what the model itself had under that name, if anything.
         self._shadowed: dict[str, Any] = {}
 
-    def surround(self, name: str, wrapper: Callable[..., Any]) -> None:
-        """From now on, a call of the method is one of `wrapper(method, ...)`."""
-        method = getattr(self.model, name)
-
-        @functools.wraps(method)
-        def surrounded(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(method, *args, **kwargs)
-
-        vars(surrounded)["autograph_info__"] = None  # TensorFlow is to run it as it is written.
+    def wrap_method(self, patch: Patch, wrapper: Callable[..., Any]) -> None:
+        """Turn each later call of one of the model's methods into `wrapper(method, ...)`."""
+        name = patch.target.rpartition(".")[2]
         self._shadowed[name] = vars(self.model).get(name)
-        vars(self.model)[name] = surrounded
+        patch.install(around(wrapper), self.model)
+        # TensorFlow is to run the wrapper as it is written.
+        vars(getattr(self.model, name))["autograph_info__"] = None
 
-    def forget_functions(self) -> None:
-        """Those that the builder may have had Keras compile for one device."""
+    def reset_step_functions(self) -> None:
+        """Drop the step functions that the builder may have had Keras compile for one device."""
         vars(self.model).update(train_function=None, test_function=None, predict_function=None)
 
     @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Random draws that repeat, so that calls of a model on different rows can be compared."""
+"""Repeats random draws, so that calls of a model on different rows can be compared."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What one call of a model produces: outputs, losses, tensors in attributes, changed variables.
+"""Records what one call of a model produces: outputs, losses, attributes and changed variables.
 
 A replica's effects are recorded, and those on variables are undone, so that the joined effects of
 all replicas can be applied once.
@@ -12,12 +12,14 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from manyfit.training.compat.keras_api import is_keras_own, keras
-from manyfit.training.distribute.attributes import Finder, Slot, State
+from manyfit.training.distribute.attributes import AttributeState, Location, TensorFinder
 from manyfit.training.spec import nest
 
-#: Names an effect alike in every replica and in every run of one call.
+#: An effect's name, which is the same in every replica and in every run of one call.
 Key = tuple[Any, ...]
-#: A buffer is one of a PyTorch module, whose changes cannot be intercepted.
+#: An effect's key, and the position of a tensor among the effect's values.
+Leaf = tuple[Key, int]
+#: A "buffer" belongs to a PyTorch module, and its changes cannot be intercepted.
 Kind = Literal["output", "loss", "attribute", "variable", "buffer"]
 OUTPUTS: Key = ("output",)
 
@@ -32,12 +34,14 @@ _REMEDIES: dict[Kind, str] = {
 
 @dataclass
 class Effect:
+    """One thing that a call produces, with the tensors that have to be joined for it."""
+
     kind: Kind
-    #: What an error calls it.
+    #: What an error message calls the effect.
     subject: str
     #: Tensors and whatever lies between them. For a variable, its change as float64.
     values: list[Any]
-    #: The layer, the `Slot` or the variable that the values are for.
+    #: The layer, the `Location` or the variable that the values are for.
     target: Any = None
     #: For a variable: its value before the call, and the layer that owns it, if any.
     before: Any = None
@@ -59,7 +63,7 @@ class Effect:
         )
 
 
-class Variables(Protocol):
+class VariableAccess(Protocol):
     """A backend's access to the variables whose assignments it intercepts."""
 
     def identify(self, variable: Any) -> Any:
@@ -74,23 +78,28 @@ class Variables(Protocol):
         """Return a function that undoes the assignments which follow."""
 
 
-class Scene:
-    """A model, and what all its recordings within one step need to know of it."""
+class CalledModel:
+    """A model that a step calls, with what all recordings of that call need to know of it."""
 
-    def __init__(self, model: Any, layers: list[Any], finder: Finder, access: Variables) -> None:
+    def __init__(
+        self, model: Any, layers: list[Any], finder: TensorFinder, access: VariableAccess
+    ) -> None:
         self.model, self.access = model, access
-        self._layers, self._finder = layers, finder
+        self._layers, self.finder = layers, finder
         #: Whether the model runs any code that might mix rows or leave tensors behind.
         self.has_own_code = any(map(_has_own_code, layers))
 
-    def state(self) -> State:
-        return State(self._finder, self._layers if self.has_own_code else [])
+    def state(self) -> AttributeState:
+        return AttributeState(self.finder, self._layers if self.has_own_code else [])
 
     def owner_of(self, variable: Any) -> Any:
         return self._owners.get(id(variable))
 
     def records(self, variable: Any) -> bool:
-        """Tell whether a variable's changes are joined. Of Keras's own, the first GPU's count."""
+        """Tell whether the replicas' changes to a variable are joined.
+
+        Of the changes that Keras's own layers make, those of the first replica count.
+        """
         if not self.has_own_code or is_seed(variable):
             return False
         owner = self.owner_of(variable)
@@ -111,16 +120,16 @@ class Scene:
         }
 
 
-class Recording:
-    """The effects of one call, as far as it has come."""
+class CallRecording:
+    """The effects that one call has had so far."""
 
-    def __init__(self, scene: Scene) -> None:
-        self.scene = scene
+    def __init__(self, called: CalledModel) -> None:
+        self.called = called
         self.effects: dict[Key, Effect] = {}
         #: The keys of variables that were assigned where the change could not be recorded.
         self.missed: set[Key] = set()
         self.outputs: Any = None
-        self._start = scene.state()
+        self._start = called.state()
         self._undo: dict[int, tuple[Any, Callable[[], None]]] = {}
 
     def add_loss(self, layer: Any, loss: Any) -> None:
@@ -129,8 +138,9 @@ class Recording:
         self.effects["loss", id(layer), earlier] = Effect("loss", subject, [loss], layer)
 
     def before_assignment(self, variable: Any) -> None:
+        """Note a variable's value, and how to undo its changes, unless that has been done."""
         if id(variable) not in self._undo:
-            access, owner = self.scene.access, self.scene.owner_of(variable)
+            access, owner = self.called.access, self.called.owner_of(variable)
             place = f" of {owner.name!r}" if owner is not None else ""
             name = variable.name.rpartition("/")[2].partition(":")[0]
             subject = f"The change that `call` makes to the variable {name!r}{place}"
@@ -140,34 +150,35 @@ class Recording:
 
     def finish(self, outputs: Any) -> None:
         """Take the effects of a call that has returned, and undo its assignments."""
-        model = self.scene.model
+        model = self.called.model
         self.outputs = outputs
         for variable, value in self._undo_assignments():
             effect = self.effects[key_of(variable)]
             effect.values = [value - effect.before]
-        for key, slot in self.scene.state().new_since(self._start).items():
-            self.effects["attribute", key] = _of_slot(slot)
+        for key, location in self.called.state().new_since(self._start).items():
+            self.effects["attribute", key] = _of_location(location)
         subject = f"An output of {model.name!r}"
         self.effects[OUTPUTS] = Effect("output", subject, nest.leaves(outputs), model)
 
     def abandon(self) -> None:
+        """Undo the call's assignments."""
         for _, undo in self._undo.values():
             undo()
 
     def pause(self) -> Callable[[], None]:
         """Make way for another replica in the middle of a call. Return a function that resumes."""
-        values, mine = self._undo_assignments(), self.scene.state()
+        values, mine = self._undo_assignments(), self.called.state()
         self._start.restore()
 
         def resume() -> None:
             mine.restore()
             for variable, value in values:
-                self.scene.access.write(variable, value)
+                self.called.access.write(variable, value)
 
         return resume
 
     def _undo_assignments(self) -> list[tuple[Any, Any]]:
-        values = [(each, self.scene.access.read(each)) for each, _ in self._undo.values()]
+        values = [(each, self.called.access.read(each)) for each, _ in self._undo.values()]
         self.abandon()
         return values
 
@@ -184,18 +195,18 @@ def normalizes_batch(layer: Any) -> bool:
     return any("BatchNormalization" in kind.__name__ for kind in type(layer).__mro__)
 
 
-def _of_slot(slot: Slot) -> Effect:
-    subject = f"What `call` leaves in `{slot.path[1]}`"
-    return Effect("attribute", subject, nest.leaves(slot.value), slot)
+def _of_location(location: Location) -> Effect:
+    subject = f"What `call` leaves in `{location.path[1]}`"
+    return Effect("attribute", subject, nest.leaves(location.value), location)
 
 
 def _has_own_code(layer: Any) -> bool:
-    """Keras's layers compute each row by itself. Those that run other code may not."""
+    """Tell whether a layer runs code other than Keras's, which computes each row by itself."""
     kind = type(layer)
     if not is_keras_own(kind) or any(word in kind.__name__ for word in ("Lambda", "Torch", "AddL")):
         return True
     activation = getattr(layer, "activation", None)
-    operations = vars(layer).get("_operations", ())  # Those of a functional model.
+    operations = vars(layer).get("_operations", ())  # Only a functional model has these.
     return (
         layer.activity_regularizer is not None
         or (callable(activation) and not is_keras_own(activation))

@@ -1,6 +1,7 @@
-"""On JAX a step stays one program, which XLA divides by the shardings of its arguments.
+"""Distributes a model on JAX, where XLA divides a step by the shardings of its arguments.
 
-So it computes what one device would, batch statistics and dropout included.
+A step stays one program. So it computes what one device would, batch statistics and dropout
+included.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -19,14 +21,18 @@ from keras.src.distribution import distribution_lib
 
 from manyfit.training.compat.keras_api import keras, unbuilt_parts
 from manyfit.training.compat.model_state import variables_of
-from manyfit.training.distribute.base import AroundMethods, Block
-from manyfit.training.distribute.hooks import wrapping
+from manyfit.training.distribute import patches
+from manyfit.training.distribute.base import WrappingDistribution
 
+#: The name of the mesh's axis along which a batch is split.
 _ROWS = "batch"
 
 
 def simulate(count: int) -> None:
-    """Not through `jax.config`, which a worker would try to put back after the task."""
+    """Start JAX with a logical CPU for each of `count` GPUs, and one for the host.
+
+    This avoids `jax.config`, which a worker would try to put back after the task.
+    """
     flags = os.environ.get("XLA_FLAGS", "")
     os.environ["XLA_FLAGS"] = f"{flags} --xla_force_host_platform_device_count={count + 1}"
     try:
@@ -36,16 +42,16 @@ def simulate(count: int) -> None:
 
 
 def devices(count: int, *, simulated: bool) -> list[Any]:
-    """The last of the logical devices is left to stand for the host."""
+    """Return up to `count` GPUs, or the logical CPUs that stand for them."""
     return list(jax.devices("cpu")[:-1] if simulated else jax.devices())[:count]
 
 
 @contextlib.contextmanager
 def without_distributions() -> Iterator[None]:
-    """A distribution of the builder's own is ignored."""
+    """Ignore any Keras distribution that the builder sets."""
     with (
-        wrapping(distribution_lib, "set_distribution", lambda *_: None),
-        wrapping(keras.distribution, "set_distribution", lambda *_: None),
+        patches.SET_DISTRIBUTION_IN_SCOPE.applied(patches.skipped),
+        patches.SET_DISTRIBUTION.applied(patches.skipped),
     ):
         yield
     keras.distribution.set_distribution(None)
@@ -69,7 +75,7 @@ class _Layouts(distribution_lib.Distribution):
         return NamedSharding(self.device_mesh.backend_mesh, PartitionSpec(*axes))
 
     def get_data_layout(self, shape: Sequence[int]) -> Any:
-        """A batch that does not divide goes whole to each device, and is split inside the step."""
+        """Lay a batch out by rows, or whole if it does not divide, to be split inside the step."""
         axes = [None] * len(shape)
         if axes and shape[0] % self._replicas == 0:
             axes[0] = self.batch_dim_name
@@ -82,10 +88,10 @@ class _Layouts(distribution_lib.Distribution):
         return None
 
 
-class _Sharded(AroundMethods):
-    """Keras keeps the distribution in its global state, which a trial has to itself."""
+class _Sharded(WrappingDistribution):
+    """A distribution by layouts, which Keras keeps in the trial's own global state."""
 
-    def building(self) -> Block:
+    def building(self) -> AbstractContextManager[Any]:
         return without_distributions()
 
     @contextlib.contextmanager
@@ -102,7 +108,7 @@ class _Sharded(AroundMethods):
 
     def _lay_out(self, layouts: _Layouts) -> None:
         keras.distribution.set_distribution(layouts)  # For the variables that are yet to be made.
-        self.forget_functions()
+        self.reset_step_functions()
         for variable in self._variables():
             variable._layout = layouts.get_variable_layout(variable)
             variable._direct_assign(variable.value)
@@ -112,6 +118,8 @@ class _Sharded(AroundMethods):
 
 
 class SplitData(_Sharded):
+    """Gives each device the whole weights and a share of each batch."""
+
     def __init__(self, devices: Sequence[Any]) -> None:
         super().__init__()
         self._layouts = _Layouts(devices, {_ROWS: len(devices)})
@@ -120,14 +128,14 @@ class SplitData(_Sharded):
     def adopt(self, model: Any) -> None:
         self.model = model
         self._lay_out(self._layouts)
-        self.surround("train_step", self._step)
-        self.surround("test_step", self._step)
+        self.wrap_method(patches.TRAIN_STEP, self._step)
+        self.wrap_method(patches.TEST_STEP, self._step)
 
     def _step(self, method: Callable[..., Any], state: Any, data: Any) -> Any:
         return method(state, jax.tree.map(self._by_rows, data))
 
     def _by_rows(self, array: Any) -> Any:
-        """Inside a program the shares may be uneven: XLA pads them, and ignores the padding."""
+        """Split an array that does not divide evenly. Inside a program, XLA pads the shares."""
         if array.ndim == 0 or len(array) % self._layouts.num_model_replicas == 0:
             return array
         if not isinstance(array, jax.core.Tracer):
@@ -142,7 +150,7 @@ class SplitData(_Sharded):
 
 
 class SplitModel(_Sharded):
-    """The model is built on the host, and its shapes then decide how it is cut.
+    """Shards the weights. The model is built on the host, and its shapes decide the cuts.
 
     Every device gets the whole batch. With a share of it, each would need the whole weights.
     """
@@ -153,10 +161,10 @@ class SplitModel(_Sharded):
         self._is_laid_out = False
         self.reason = f"the weights are sharded over {len(devices)} GPUs"
 
-    def entered(self) -> Block:
-        """A value that belongs nowhere yet, such as a weight that is restored, is on the host."""
+    def entered(self) -> AbstractContextManager[Any]:
+        """Put on the host each value that belongs nowhere yet, such as a restored weight."""
         try:
-            host: Block = jax.default_device(jax.devices("cpu")[-1])
+            host: AbstractContextManager[Any] = jax.default_device(jax.devices("cpu")[-1])
         except RuntimeError:
             raise ValueError(
                 'split="model" builds the model on the CPU, which JAX has been told not to use. '
@@ -166,8 +174,8 @@ class SplitModel(_Sharded):
 
     def adopt(self, model: Any) -> None:
         self.model = model
-        self.surround("_symbolic_build", self._build)
-        if not unbuilt_parts(model):  # Then Keras will not call that.
+        self.wrap_method(patches.SYMBOLIC_BUILD, self._build)
+        if not unbuilt_parts(model):  # Then Keras will not call `_symbolic_build`.
             self._shard()
 
     def _build(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -177,7 +185,7 @@ class SplitModel(_Sharded):
             return
         optimizer = self.model.optimizer
         with (
-            wrapping(type(optimizer), "build", lambda *_: None)
+            patches.OPTIMIZER_BUILD.applied(patches.skipped, type(optimizer))
             if optimizer
             else contextlib.nullcontext()
         ):
@@ -186,10 +194,11 @@ class SplitModel(_Sharded):
         method(*args, **kwargs)
 
     def _shard(self) -> None:
+        """Shard the weights over the number of devices that leaves the least on each."""
         self._is_laid_out = True
         shapes = [tuple(weight.shape) for weight in self.model.weights]
         most = len(self._devices)
-        count = min(range(most, 0, -1), key=lambda count: _load(shapes, count))
+        count = min(range(most, 0, -1), key=lambda count: elements_per_device(shapes, count))
         if count < most:
             self.reason = f"the weights are sharded over {count} of {most} GPUs"
             warnings.warn(
@@ -202,7 +211,10 @@ class SplitModel(_Sharded):
 
 
 def _factors(count: int) -> dict[str, int]:
-    """An axis of the mesh for each prime factor: on six devices, a width of 64 is still halved."""
+    """Return the axes of a mesh, one for each prime factor of its `count` of devices.
+
+    Thus on six devices a width of 64 is still halved.
+    """
     primes, prime = [], 2
     while count > 1:
         if count % prime:
@@ -214,7 +226,7 @@ def _factors(count: int) -> dict[str, int]:
 
 
 def _cuts(shape: Sequence[int], factors: dict[str, int]) -> list[tuple[str, ...] | None]:
-    """The mesh's axes that cut each of an array's: each the longest one that it divides."""
+    """Return the mesh's axes that cut each axis of an array. Each cuts the longest that it can."""
     left = list(shape)
     cuts: list[tuple[str, ...]] = [()] * len(left)
     for name, factor in factors.items():
@@ -227,8 +239,8 @@ def _cuts(shape: Sequence[int], factors: dict[str, int]) -> list[tuple[str, ...]
     return [cut or None for cut in cuts]
 
 
-def _load(shapes: Sequence[Sequence[int]], count: int) -> int:
-    """The elements on each of so many devices."""
+def elements_per_device(shapes: Sequence[Sequence[int]], count: int) -> int:
+    """Count the elements that each of `count` devices holds of arrays with these shapes."""
     factors = _factors(count)
 
     def pieces(shape: Sequence[int]) -> int:

@@ -1,4 +1,4 @@
-"""Calls of a model on some rows of a batch, on one device, which leave no trace."""
+"""Calls a model on some rows of a batch, on one device, and leaves no trace of that."""
 
 from __future__ import annotations
 
@@ -6,55 +6,93 @@ import contextlib
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from manyfit.training.compat.keras_api import keras
+from manyfit.training.distribute import patches
 from manyfit.training.distribute.draws import Draws
-from manyfit.training.distribute.effects import Effect, Recording, Scene, is_seed, normalizes_batch
-from manyfit.training.distribute.hooks import wrapping
-from manyfit.training.distribute.rules import Frozen, Leaf, Sample
+from manyfit.training.distribute.effects import (
+    CalledModel,
+    CallRecording,
+    Effect,
+    Leaf,
+    is_seed,
+    normalizes_batch,
+)
+from manyfit.training.distribute.patches import around
 from manyfit.training.spec import nest
 
-if TYPE_CHECKING:
-    from manyfit.training.distribute.replicas import Replicas
+#: Tells whether a layer is to run as for inference.
+LayerFilter = Callable[[Any], bool]
 
+#: How far rounding may move a sum between calls of one shape, relative to the sum.
+_SAME_SHAPE_ROUNDING, _SAME_SHAPE_ROUNDING_IN_HALF = 1e-4, 2e-2
+#: The same between shapes. It is coarse in half precision, and on a GPU, whose kernels differ.
+_ANY_SHAPE_ROUNDING, _ANY_SHAPE_ROUNDING_IF_COARSE = 1e-3, 5e-2
+#: The relative error of a float32 variable, which limits how well its change is known.
+_VARIABLE_ROUNDING = 2e-7
+#: A smaller signal is not rescaled, since that would only blow up its rounding.
 _TINY = 1e-6
 
 
+class Sample(NamedTuple):
+    """One tensor of one of a probe's calls."""
+
+    effect: Effect
+    array: NDArray[Any]
+    #: How far rounding may have moved the array, where that is a difference of larger numbers.
+    error: float = 0.0
+
+
 class Probe:
-    """What both backends share of `rules.Probe`. The arguments are concrete tensors."""
+    """Calls a model on some rows of one batch of concrete tensors. Each backend has a subclass.
+
+    Args:
+        arguments: The `(args, kwargs)` of `function`, with all `rows` of the batch.
+        replicas: The number of replicas among which a step divides the rows.
+        record: Runs a function, and notes its effects in a `CallRecording`.
+    """
 
     def __init__(
-        self, distribution: Replicas, scene: Scene, call: Callable[..., Any], arguments: Any
+        self,
+        called: CalledModel,
+        function: Callable[..., Any],
+        arguments: Any,
+        *,
+        rows: int,
+        replicas: int,
+        device: Any,
+        record: Callable[[CallRecording, Callable[[], Any]], None],
     ) -> None:
-        self._spread, self._scene, self._call, self._arguments = (
-            distribution,
-            scene,
-            call,
-            arguments,
+        self._called, self._function, self._arguments = called, function, arguments
+        self._device, self._record = device, record
+        self.rows = rows
+        #: The number of rows that each replica has.
+        self.share = max(1, rows // replicas)
+        is_half = any("16" in str(each.compute_dtype) for each in called.model._flatten_layers())
+        is_coarse = is_half or "cpu" not in str(device).lower()
+        #: How far rounding may move a sum, relative to it, at one shape and between shapes.
+        self.tolerances = (
+            _SAME_SHAPE_ROUNDING_IN_HALF if is_half else _SAME_SHAPE_ROUNDING,
+            _ANY_SHAPE_ROUNDING_IF_COARSE if is_coarse else _ANY_SHAPE_ROUNDING,
         )
-        self.rows = int(distribution.batch_in(arguments).shape[0])
-        self.share = max(1, self.rows // distribution.count)
-        is_half = any("16" in str(each.compute_dtype) for each in scene.model._flatten_layers())
-        is_cpu = "cpu" in str(distribution.devices[0]).lower()  # A GPU's kernels differ by shape.
-        self.tolerances = 2e-2 if is_half else 1e-4, 1e-3 if is_cpu and not is_half else 5e-2
         self._thread = threading.current_thread()
         self._seeds: dict[int, Callable[[], None]] = {}
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        """Around all calls. Generators go on from call to call, and are put back at the end."""
-        self._state = self._scene.state()
-        self._spread.thread.probe = self
+        """Enclose all calls. Generators go on from call to call, and are put back at the end."""
+        self._state = self._called.state()
         try:
             with self.isolated():
                 yield
         finally:
-            self._spread.thread.probe = None
             self._state.restore()
-            self._scene.model._clear_losses()
+            self._called.model._clear_losses()
             for undo in self._seeds.values():
                 undo()
 
@@ -62,8 +100,18 @@ class Probe:
         return Draws(self.concatenate)
 
     def call(
-        self, parts: Sequence[slice], draws: Draws, frozen: Frozen, *, is_followed: bool = False
+        self,
+        parts: Sequence[slice],
+        draws: Draws,
+        frozen: LayerFilter,
+        *,
+        is_followed: bool = False,
     ) -> dict[Leaf, Sample]:
+        """Call the model on these parts of the batch, and return each tensor of its effects.
+
+        With `is_followed`, the next call finds the attributes as this one leaves them.
+        """
+
         def call_layer(original: Callable[..., Any], layer: Any, /, *args: Any, **kw: Any) -> Any:
             if not (self.is_own_thread() and frozen(layer)):
                 return original(layer, *args, **kw)
@@ -72,14 +120,14 @@ class Probe:
             return self.rescaled(outputs, draws) if normalizes_batch(layer) else outputs
 
         args, kwargs = nest.map_leaves(lambda value: self._select(value, parts), self._arguments)
-        recording = Recording(self._scene)
+        recording = CallRecording(self._called)
         draws.begin_call()
         try:
             with (
-                wrapping(keras.layers.Layer, "__call__", call_layer),
+                patches.LAYER_CALL.applied(around(call_layer), keras.layers.Layer),
                 self.calling(recording, draws),
             ):
-                self._spread.record(recording, lambda: self._call(*args, **kwargs))
+                self._record(recording, lambda: self._function(*args, **kwargs))
             return {
                 (key, index): self._sample(effect, array)
                 for key, effect in recording.effects.items()
@@ -91,9 +139,9 @@ class Probe:
                 self._state.restore()
 
     def allows_assignment(self, variable: Any) -> bool:
-        """Of the variables whose changes are not recorded, only generators may change."""
+        """Tell whether a variable whose changes are not recorded may change. Only a seed may."""
         if is_seed(variable) and id(variable) not in self._seeds:
-            self._seeds[id(variable)] = self._scene.access.shield(variable)
+            self._seeds[id(variable)] = self._called.access.shield(variable)
         return is_seed(variable)
 
     def rescaled(self, tensor: Any, draws: Draws) -> Any:
@@ -112,14 +160,14 @@ class Probe:
     def is_own_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
-    # For each backend:
+    # Each backend defines these.
 
-    def isolated(self) -> contextlib.AbstractContextManager[Any]:
-        """Around all calls."""
+    def isolated(self) -> AbstractContextManager[Any]:
+        """Return a context for all calls, which keeps them from disturbing the running step."""
         raise NotImplementedError
 
-    def calling(self, recording: Recording, draws: Draws) -> contextlib.AbstractContextManager[Any]:
-        """Around one call. Inside, random operations get their results from `draws`."""
+    def calling(self, recording: CallRecording, draws: Draws) -> AbstractContextManager[Any]:
+        """Return a context for one call, in which random operations take from `draws`."""
         raise NotImplementedError
 
     def take(self, tensor: Any, parts: Sequence[slice]) -> Any:
@@ -130,11 +178,12 @@ class Probe:
         raise NotImplementedError
 
     def to_numpy(self, value: Any) -> Any:
-        """Return None for a value that is no dense tensor."""
+        """Return a dense tensor as an array, and None for any other value."""
         raise NotImplementedError
 
     def _select(self, value: Any, parts: Sequence[slice]) -> Any:
-        if not (self._spread.is_tensor(value) and len(value.shape)) or value.shape[0] != self.rows:
+        has_rows = self._called.finder.is_tensor(value) and len(value.shape)
+        if not has_rows or value.shape[0] != self.rows:
             return value
         taken = self.take(value, parts)
         if (mask := getattr(value, "_keras_mask", None)) is not None:
@@ -146,7 +195,8 @@ class Probe:
         if effect.before is None:
             return Sample(effect, array)
         after = self.to_numpy(effect.before) + array
-        return Sample(effect, array, 2e-7 * float(np.linalg.norm(np.nan_to_num(after).ravel())))
+        size = float(np.linalg.norm(np.nan_to_num(after).ravel()))
+        return Sample(effect, array, _VARIABLE_ROUNDING * size)
 
 
 def _for_inference(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:

@@ -1,4 +1,4 @@
-"""Data parallelism for TensorFlow and PyTorch, at the level of a model's call.
+"""Divides a model's call by rows among replicas, for TensorFlow and PyTorch.
 
 Within a step, a call of a model becomes one call on each device, on a share of the rows, and their
 effects are joined on the first. All else happens once, on the whole batch: the loss, the metrics,
@@ -12,19 +12,28 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from manyfit.training.compat.keras_api import IS_KERAS_2, keras
-from manyfit.training.distribute.attributes import Finder, Unusable
-from manyfit.training.distribute.base import AroundMethods, Block
-from manyfit.training.distribute.effects import OUTPUTS, Effect, Key, Recording, Scene, Variables
-from manyfit.training.distribute.hooks import wrapping
-from manyfit.training.distribute.rules import CHECKED_CALLS, Leaf, Rule, Rules
+from manyfit.training.compat.keras_api import keras
+from manyfit.training.distribute import patches
+from manyfit.training.distribute.attributes import TensorFinder, Unusable
+from manyfit.training.distribute.base import WrappingDistribution
+from manyfit.training.distribute.effects import (
+    OUTPUTS,
+    CalledModel,
+    CallRecording,
+    Effect,
+    Key,
+    Leaf,
+    VariableAccess,
+)
+from manyfit.training.distribute.keras_versions import added_losses
+from manyfit.training.distribute.patches import around
+from manyfit.training.distribute.probe import Probe
+from manyfit.training.distribute.rules import CHECKED_CALLS, Rule, Rules
 from manyfit.training.spec import hardware_errors, nest
-
-if TYPE_CHECKING:
-    from manyfit.training.distribute.probe import Probe
 
 
 @dataclass
@@ -36,18 +45,18 @@ class Replica:
     start: Any
     stop: Any
     counted: Any
-    #: `(args, kwargs)`
+    #: The call's `(args, kwargs)`, with only those rows.
     arguments: Any = None
-    recording: Recording = field(init=False)
+    recording: CallRecording = field(init=False)
 
 
 @dataclass
-class Call:
-    """One call of a model within a step."""
+class SplitCall:
+    """One call of a model within a step, which replicas compute together."""
 
-    scene: Scene
+    called: CalledModel
     function: Callable[..., Any]
-    #: `(args, kwargs)`, with all rows.
+    #: The call's `(args, kwargs)`, with all rows.
     arguments: Any
     replicas: list[Replica]
     #: The effects that all replicas have, as the last one has them.
@@ -65,22 +74,27 @@ class Call:
                 raise ValueError(effect.refusal(rules.obstacle))
         missed = set().union(*(replica.recording.missed for replica in self.replicas))
         for leaf, effect in rules.effects.items():
-            is_the_firsts = effect.kind == "buffer" or leaf[0] in missed
-            if is_the_firsts and rules[leaf] not in (Rule.UNKNOWN, Rule.SAME):
+            is_first_only = effect.kind == "buffer" or leaf[0] in missed
+            if is_first_only and rules[leaf] not in (Rule.UNKNOWN, Rule.SAME):
                 cause = "depends on the rows, and is made in a branch, a loop or a PyTorch module"
                 raise ValueError(effect.refusal(cause))
 
 
 class _Thread(threading.local):
+    """What the patched functions need to know of the thread that calls them."""
+
     #: Whether a step is running, outside of any layer. Other threads may be loading data.
     is_in_step = False
     replica: Replica | None = None
-    recording: Recording | None = None
+    recording: CallRecording | None = None
     probe: Probe | None = None
 
 
-class Replicas(AroundMethods):
-    variables: Variables
+class Replicas(WrappingDistribution):
+    """Splits each call of a model that a step makes, and joins the effects of its replicas."""
+
+    variables: VariableAccess
+    probe_class: type[Probe]
 
     def __init__(self, devices: Sequence[Any]) -> None:
         super().__init__()
@@ -90,20 +104,21 @@ class Replicas(AroundMethods):
         self.reason = f"each batch is split over {len(devices)} GPUs"
         self.thread = _Thread()
         self._has_split = False
-        #: For each place where an eager step calls a model: its rules, and how often it has run.
-        self._places: dict[Any, tuple[Rules, int]] = {}
+        #: For each call of a model in an eager step: its rules, and how often it has run.
+        self._call_sites: dict[Any, tuple[Rules, int]] = {}
 
     def adopt(self, model: Any) -> None:
         self.model = model
-        self._finder = Finder(self.is_tensor)
+        self._finder = TensorFinder(self.is_tensor)
         vars(model)["_jit_compile"] = False  # A compiled program has one device.
-        self.forget_functions()
-        self.surround("train_step", self._train_step)
-        self.surround("test_step", self.step)
+        self.reset_step_functions()
+        self.wrap_method(patches.TRAIN_STEP, self._train_step)
+        self.wrap_method(patches.TEST_STEP, self.step)
 
     def step(self, method: Callable[..., Any], data: Any) -> Any:
+        """Run a training or test step, in which each call of a model is split."""
         with (
-            wrapping(keras.layers.Layer, "__call__", self._call),
+            patches.LAYER_CALL.applied(around(self._call), keras.layers.Layer),
             self.intercepting(),
             self._in_step(True),
         ):
@@ -111,23 +126,24 @@ class Replicas(AroundMethods):
 
     @contextlib.contextmanager
     def intercepting(self) -> Iterator[None]:
-        """Inside, `record` learns of a call's losses and assignments."""
+        """Pass the losses and the assignments of a call to the thread's recording."""
         with (
-            wrapping(keras.layers.Layer, "add_loss", self._add_loss),
-            wrapping(keras.layers.Layer, "_maybe_build", self._build),
+            patches.ADD_LOSS.applied(around(self._add_loss), keras.layers.Layer),
+            patches.MAYBE_BUILD.applied(around(self._build), keras.layers.Layer),
             self.intercepting_assignments(),
         ):
             yield
 
-    def run_one(self, replica: Replica, call: Call) -> None:
+    def run_one(self, replica: Replica, call: SplitCall) -> None:
+        """Call the model on one replica's rows, and record the effects."""
         args, kwargs = replica.arguments
-        self.thread.replica, replica.recording = replica, Recording(call.scene)
+        self.thread.replica, replica.recording = replica, CallRecording(call.called)
         try:
             self.record(replica.recording, lambda: call.function(*args, **kwargs))
         finally:
             self.thread.replica = None
 
-    def record(self, recording: Recording, function: Callable[[], Any]) -> None:
+    def record(self, recording: CallRecording, function: Callable[[], Any]) -> None:
         self.thread.recording = recording
         try:
             outputs = function()
@@ -151,17 +167,17 @@ class Replicas(AroundMethods):
             elif probe is not None:
                 if not probe.allows_assignment(variable):
                     return variable
-            elif replica is not None and replica.index and self.is_the_firsts(variable):
+            elif replica is not None and replica.index and self.is_first_replica_only(variable):
                 return variable
         return original(variable, *args, **kwargs)
 
-    def rules_for(self, call: Call) -> Mapping[Leaf, Any]:
+    def rules_for(self, call: SplitCall) -> Mapping[Leaf, Any]:
         """Return the rule of each leaf, after a check on this batch if one is due."""
         options = [v for v in nest.leaves(call.arguments) if isinstance(v, bool | str)]
-        place = id(call.scene.model), *options, *call.parts
-        rules, calls = self._places.get(place) or (Rules(), 0)
+        site = id(call.called.model), *options, *call.parts
+        rules, calls = self._call_sites.get(site) or (Rules(), 0)
         if self.batch_in(call.arguments).shape[0] > 1:
-            self._places[place] = rules, calls + 1
+            self._call_sites[site] = rules, calls + 1
             is_due = calls in CHECKED_CALLS
             needed = [
                 leaf
@@ -170,13 +186,30 @@ class Replicas(AroundMethods):
                 if self.matters(parts)
             ]
             if is_due or needed:
-                probe = self.probe(call.scene, call.function, call.arguments)
-                with probe.entered():
-                    rules.update(probe, needed)
+                self.update_rules(rules, call, call.arguments, needed)
         call.require_rules(rules, is_used=lambda _: False)  # An `Unusable` tells if it is used.
         return {leaf: rules[leaf] for leaf in call.parts}
 
-    # For each backend:
+    def update_rules(
+        self, rules: Rules, call: SplitCall, arguments: Any, needed: list[Leaf]
+    ) -> None:
+        """Probe a call on these concrete arguments, and add what that shows to its rules."""
+        probe = self.thread.probe = self.probe_class(
+            call.called,
+            call.function,
+            arguments,
+            rows=int(self.batch_in(arguments).shape[0]),
+            replicas=self.count,
+            device=self.devices[0],
+            record=self.record,
+        )
+        try:
+            with probe.entered():
+                rules.update(probe, needed)
+        finally:
+            self.thread.probe = None
+
+    # Each backend defines these.
 
     def is_tensor(self, value: Any) -> bool:
         raise NotImplementedError
@@ -184,30 +217,27 @@ class Replicas(AroundMethods):
     def layers_of(self, model: Any) -> list[Any]:
         return list(model._flatten_layers())
 
-    def intercepting_assignments(self) -> Block:
-        """Inside, every change to a variable passes through `assign`."""
+    def intercepting_assignments(self) -> AbstractContextManager[Any]:
+        """Return a context in which every change to a variable passes through `assign`."""
         raise NotImplementedError
 
-    def can_record(self, variable: Any, recording: Recording) -> bool:
-        return recording.scene.records(variable)
+    def can_record(self, variable: Any, recording: CallRecording) -> bool:
+        return recording.called.records(variable)
 
-    def is_the_firsts(self, variable: Any) -> bool:
+    def is_first_replica_only(self, variable: Any) -> bool:
         """Tell whether a later replica's change to this variable has to be left out."""
         raise NotImplementedError
 
     def divide(self, model: Any, call: Callable[..., Any], arguments: Any) -> list[Replica]:
-        """The replicas for a call, without their arguments."""
+        """Return the replicas for a call, without their arguments."""
         raise NotImplementedError
 
     def take(self, tensor: Any, replica: Replica) -> Any:
-        """The replica's rows, or all of a tensor that is no batch."""
+        """Return the replica's rows of a tensor, or all of a tensor that is no batch."""
         raise NotImplementedError
 
-    def run(self, call: Call) -> None:
-        """Have `run_one` called for each replica, on its device."""
-        raise NotImplementedError
-
-    def probe(self, scene: Scene, function: Callable[..., Any], arguments: Any) -> Probe:
+    def run(self, call: SplitCall) -> None:
+        """Call `run_one` for each replica, on its device."""
         raise NotImplementedError
 
     def matters(self, parts: Sequence[Any]) -> Any:
@@ -221,14 +251,14 @@ class Replicas(AroundMethods):
         """Return the parts' sum, or else their mean, weighted by the rows that count."""
         raise NotImplementedError
 
-    # The same on both:
+    # The backends share these.
 
     def batch_in(self, arguments: Any) -> Any:
-        """The first tensor that has rows, or None. Others are split if they have as many."""
+        """Return the first tensor that has rows, or None. Others with as many are split too."""
         tensors = filter(self.is_tensor, nest.leaves(arguments))
         return next((tensor for tensor in tensors if len(tensor.shape)), None)
 
-    def join(self, call: Call, leaf: Leaf, rule: Any) -> Any:
+    def join(self, call: SplitCall, leaf: Leaf, rule: Any) -> Any:
         """Join the parts of one tensor. In a graph the rule is a tensor, and shapes decide."""
         parts, replicas = call.parts[leaf], call.replicas
         is_known = isinstance(rule, Rule) and rule is not Rule.UNKNOWN
@@ -241,7 +271,7 @@ class Replicas(AroundMethods):
         return joined
 
     def _has_rows(self, part: Any, replica: Replica) -> bool:
-        """In TensorFlow's graphs, the number of rows is usually unknown."""
+        """Tell whether a part has its replica's number of rows, or an unknown one, as in graphs."""
         rows = self.batch_in(replica.arguments).shape[0]
         return part.shape != () and part.shape[0] in (None, rows)
 
@@ -272,30 +302,29 @@ class Replicas(AroundMethods):
             return original(layer, *args, **kwargs)
 
     def _split(self, model: Any, function: Callable[..., Any], arguments: Any) -> Any:
+        """Run one call of a model on the replicas, apply its effects, and return its outputs."""
         replicas = self.divide(model, function, arguments)
         for replica in replicas:
             replica.arguments = nest.map_leaves(functools.partial(self._share, replica), arguments)
-        scene = Scene(model, self.layers_of(model), self._finder, self.variables)
-        call = Call(scene, function, arguments, replicas)
+        called = CalledModel(model, self.layers_of(model), self._finder, self.variables)
+        call = SplitCall(called, function, arguments, replicas)
         self.run(call)
         self._has_split = True
 
         self._match(call)
-        rules = self.rules_for(call) if scene.has_own_code else {}
+        rules = self.rules_for(call) if called.has_own_code else {}
         model._clear_losses()
         for key, effect in call.effects.items():
             if effect.kind == "attribute":
                 self._leave_attribute(call, key, rules)
             elif effect.kind == "loss":
-                layer = effect.target
-                losses = layer._eager_losses if IS_KERAS_2 else layer._losses
-                losses.extend(self._joined(call, key, rules))
+                added_losses(effect.target).extend(self._joined(call, key, rules))
             elif effect.kind == "variable":
                 (change,) = self._joined(call, key, rules)
                 self.variables.write(effect.target, self.variables.read(effect.target) + change)
         return nest.with_leaves(replicas[-1].recording.outputs, self._joined(call, OUTPUTS, rules))
 
-    def _match(self, call: Call) -> None:
+    def _match(self, call: SplitCall) -> None:
         """Fill in the effects that the replicas have in common, and their parts."""
         recorded = [replica.recording.effects for replica in call.replicas]
         for key, effect in {key: e for effects in recorded for key, e in effects.items()}.items():
@@ -306,7 +335,7 @@ class Replicas(AroundMethods):
             call.effects[key] = effect
             for index, parts in enumerate(zip(*(e[key].values for e in recorded), strict=True)):
                 are_tensors = all(map(self.is_tensor, parts))
-                if not are_tensors and all(part is parts[0] for part in parts):  # As a weight.
+                if not are_tensors and all(part is parts[0] for part in parts):  # Such as a weight.
                     continue
                 if are_tensors:
                     call.parts[key, index] = parts
@@ -321,7 +350,7 @@ class Replicas(AroundMethods):
                         "Compute it in the loss, or leave out `gpus_per_task`."
                     )
 
-    def _joined(self, call: Call, key: Key, rules: Mapping[Leaf, Any]) -> list[Any]:
+    def _joined(self, call: SplitCall, key: Key, rules: Mapping[Leaf, Any]) -> list[Any]:
         return [
             self.join(call, (key, index), rules.get((key, index), Rule.UNKNOWN))
             if (key, index) in call.parts
@@ -329,8 +358,8 @@ class Replicas(AroundMethods):
             for index, value in enumerate(call.effects[key].values)
         ]
 
-    def _leave_attribute(self, call: Call, key: Key, rules: Mapping[Leaf, Any]) -> None:
-        """Put the joined tensors in their slot. What cannot be joined is refused only if used."""
+    def _leave_attribute(self, call: SplitCall, key: Key, rules: Mapping[Leaf, Any]) -> None:
+        """Put the joined tensors in their location, or an `Unusable` if they cannot be joined."""
         effect = call.effects[key]
         others = [value for value in effect.values if not self.is_tensor(value)]
         if any(map(self._finder.holds_tensors, others)):
@@ -357,7 +386,7 @@ class Replicas(AroundMethods):
         return share
 
     def _add_loss(self, original: Callable[..., Any], layer: Any, loss: Any, **options: Any) -> Any:
-        """The loss also goes to the layer for now, since the rest of the call may read it there."""
+        """Record a loss. The layer gets it too, since the rest of the call may read it there."""
         recording, losses = self.thread.recording, nest.leaves(loss)
         if recording is not None and all(map(self.is_tensor, losses)):
             for each in losses:
@@ -374,7 +403,10 @@ class Replicas(AroundMethods):
 
 
 def bounds(index: int, count: int, rows: Any) -> tuple[Any, Any]:
-    """Shares differ by a row at most, and the first is never empty."""
+    """Return where a share of the rows starts and stops.
+
+    Shares differ by a row at most, and the first is never empty.
+    """
     return (index * rows + count - 1) // count, ((index + 1) * rows + count - 1) // count
 
 

@@ -1,4 +1,4 @@
-"""How the replicas' parts of a tensor make the tensor that one device would have.
+"""Finds how the replicas' parts of a tensor make the tensor that one device would have.
 
 The model is called on one device with two small sets of rows, A and B, and with AA, BB, AB and BA.
 From A to AA, a mean stays, a sum doubles, and a tensor with rows gets each twice. The other calls
@@ -10,32 +10,42 @@ from __future__ import annotations
 
 import enum
 import random
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from manyfit.training.distribute.draws import Draws
-from manyfit.training.distribute.effects import Effect, Key, normalizes_batch
+from manyfit.training.distribute.effects import Effect, Leaf, normalizes_batch
+from manyfit.training.distribute.probe import LayerFilter, Probe, Sample
 from manyfit.training.spec import hardware_errors
-
-#: An effect's key, and the position of a tensor among the effect's values.
-Leaf = tuple[Key, int]
-#: Says which layers are to run as for inference.
-Frozen = Callable[[Any], bool]
 
 #: The calls that are checked. Weights and variables that start at zero can hide a fault at first.
 CHECKED_CALLS = (0, 1, 10)
 #: A tensor without a rule is checked again in each step in which it is larger than this.
 NEGLIGIBLE = 1e-5
+#: A smaller norm is taken for the rounding of float32.
 _ZERO = 1e-6
+#: A and B have at most so many rows each, so that a check is cheap.
 _MOST_ROWS = 8
+#: After so many checks that leave a needed rule unknown, the tensor is refused.
 _MOST_FRUITLESS_CHECKS = 20
+#: An estimate adds up so many pairs of calls, to average their noise out.
 _NOISY_CALLS = 8
+#: A tensor is called again so often to see whether it is noisy, since two draws may be equal.
+_REPEATED_CALLS = 3
+#: An estimate takes a tensor for a sum if it grows by more, halfway from a mean's 1 to a sum's 2.
+_SUM_GROWTH = 1.5
+#: How far rounding may move a tensor with rows between two calls of one shape, relative to it.
+_ROW_ROUNDING = 1e-4
+#: Between shapes only a gross difference counts, as from a division by the number of rows.
+_GROSS_DIFFERENCE = 0.1
 
 
 class Rule(enum.IntEnum):
+    """How the replicas' parts of one tensor are joined."""
+
     #: The tensor has been zero so far, which fits any rule.
     UNKNOWN = 0
     #: The tensor does not depend on the rows.
@@ -45,32 +55,6 @@ class Rule(enum.IntEnum):
     ROWS = 4
     #: No rule gives what one device would.
     NONE = 5
-
-
-class Sample(NamedTuple):
-    """One tensor of one call."""
-
-    effect: Effect
-    array: NDArray[Any]
-    #: How far rounding may have moved it, where it is a difference of larger numbers.
-    error: float = 0.0
-
-
-class Probe(Protocol):
-    """Calls a model on some rows of one batch, and leaves no trace."""
-
-    rows: int
-    #: The rows that each replica has.
-    share: int
-    #: How far rounding may move a sum, relative to it, at one shape and between shapes.
-    tolerances: tuple[float, float]
-
-    def new_draws(self) -> Draws: ...
-
-    def call(
-        self, parts: Sequence[slice], draws: Draws, frozen: Frozen, *, is_followed: bool = False
-    ) -> dict[Leaf, Sample]:
-        """With `is_followed`, the next call finds the attributes as this one leaves them."""
 
 
 class Rules:
@@ -108,12 +92,13 @@ class Rules:
                 self._give_up(needed, "it is zero or absent in calls on a few rows")
 
     def _check(self, probe: Probe, needed: Collection[Leaf], size: int) -> None:
+        """Compare calls on pairs of `size` rows, until each needed leaf has a rule."""
         size = min(size, probe.rows // 2)
         last = probe.rows - 2 * size
         for start in [*range(0, last, 2 * size), last]:
             first, second = slice(start, start + size), slice(start + size, start + 2 * size)
             self._adopt(_find(probe, first, second, self.effects))
-            for rows in (first, second):  # It may be zero only since some layers were frozen.
+            for rows in (first, second):  # A leaf may be zero only since layers were frozen.
                 if unknown := self._unknown(needed):
                     self._adopt(_estimate(probe, rows, unknown, _mixes_rows_at_random))
             if not self._unknown(needed):
@@ -134,7 +119,10 @@ class Rules:
 
 
 def _find(probe: Probe, a: slice, b: slice, effects: dict[Leaf, Effect]) -> dict[Leaf, Rule]:
-    """Compare calls. A layer that mixes rows only to keep statistics is batch normalization."""
+    """Return the rule of each leaf, as the rows `a` and `b` show it.
+
+    A layer that mixes rows only to keep statistics is treated as batch normalization.
+    """
     rules = _compare(probe, a, b, _differs_by_gpu, effects)
     keeps_state = [leaf for leaf in rules if effects[leaf].owner is not None]
     broken = [leaf for leaf in rules if rules[leaf] is Rule.NONE and leaf not in keeps_state]
@@ -148,8 +136,9 @@ def _find(probe: Probe, a: slice, b: slice, effects: dict[Leaf, Effect]) -> dict
 
 
 def _compare(
-    probe: Probe, a: slice, b: slice, frozen: Frozen, effects: dict[Leaf, Effect]
+    probe: Probe, a: slice, b: slice, frozen: LayerFilter, effects: dict[Leaf, Effect]
 ) -> dict[Leaf, Rule]:
+    """Return the rules that six calls show: on A, B, AA, BB, AB and BA."""
     draws = probe.new_draws()
     calls = [probe.call([a], draws, frozen, is_followed=True)]  # As one replica follows another.
     calls += [probe.call(parts, draws, frozen) for parts in ([b], [a, a], [b, b], [a, b], [b, a])]
@@ -163,6 +152,7 @@ def _compare(
 
 
 def _rule(samples: Sequence[Sample], tight: float, loose: float) -> Rule:
+    """Return the rule that fits one leaf's tensors of those six calls."""
     a, b, aa, bb, ab, ba = arrays = [sample.array for sample in samples]
     if len({array.shape for array in arrays}) > 1:
         return Rule.ROWS if _are_rows(a, b, aa, bb, ab) else Rule.NONE
@@ -184,11 +174,10 @@ def _are_rows(*arrays: NDArray[Any]) -> bool:
     if not (_is_doubled(a, aa) and _is_doubled(b, bb) and a.shape[1:] == b.shape[1:]):
         return False
     apart = np.concatenate([aa[: len(a)], bb[len(b) :]])
-    if ab.shape != apart.shape or _norm(ab - apart) > 1e-4 * _norm(apart) + _ZERO:
+    if ab.shape != apart.shape or _norm(ab - apart) > _ROW_ROUNDING * _norm(apart) + _ZERO:
         return False
-    # Between shapes only a gross difference counts, as from a division by the number of rows.
     pairs = zip(aa, [*a, *a], strict=True)
-    off = sum(_norm(row - alone) > 0.1 * _norm(alone) + _ZERO for row, alone in pairs)
+    off = sum(_norm(row - alone) > _GROSS_DIFFERENCE * _norm(alone) + _ZERO for row, alone in pairs)
     return off < max(1, len(a))
 
 
@@ -196,13 +185,13 @@ def _noisy(
     probe: Probe,
     rows: slice,
     draws: Draws,
-    frozen: Frozen,
+    frozen: LayerFilter,
     first: Mapping[Leaf, Sample],
     leaves: list[Leaf],
 ) -> list[Leaf]:
     """List the leaves that depend on draws which are not repeated, such as those of NumPy."""
     noisy, always_draws = set(), True
-    for _ in range(3):
+    for _ in range(_REPEATED_CALLS):
         before = _global_generators()
         again = probe.call([rows], draws, frozen)
         always_draws &= _global_generators() != before
@@ -214,7 +203,7 @@ def _noisy(
 
 
 def _estimate(
-    probe: Probe, rows: slice, leaves: Sequence[Leaf], frozen: Frozen
+    probe: Probe, rows: slice, leaves: Sequence[Leaf], frozen: LayerFilter
 ) -> dict[Leaf, Rule]:
     """Choose the nearest rule, where noise or rounding allows no exact comparison."""
     rules, sizes = {}, {leaf: np.zeros(2) for leaf in leaves}
@@ -231,7 +220,8 @@ def _estimate(
             break
     for leaf, (single_size, double_size) in sizes.items():
         if single_size > _NOISY_CALLS * _ZERO:
-            rules.setdefault(leaf, Rule.SUM if double_size > 1.5 * single_size else Rule.MEAN)
+            is_sum = double_size > _SUM_GROWTH * single_size
+            rules.setdefault(leaf, Rule.SUM if is_sum else Rule.MEAN)
     return dict.fromkeys(leaves, Rule.UNKNOWN) | rules
 
 
@@ -240,7 +230,7 @@ def _differs_by_gpu(layer: Any) -> bool:
 
 
 def _mixes_rows_at_random(layer: Any) -> bool:
-    """Keras's augmentation layers, such as `MixUp`, may draw a partner for each row."""
+    """Tell whether a layer is one of Keras's augmentations, which may pair rows, as `MixUp`."""
     return type(layer).__module__.startswith("keras") and "preprocessing" in type(layer).__module__
 
 

@@ -1,4 +1,4 @@
-"""Replicas on PyTorch, within one process.
+"""Runs replicas on PyTorch, within one process.
 
 One thread starts the replicas' kernels, device after device, without waiting for any. Autograd has
 a thread for each device, and sums the gradients where the weights are.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -15,12 +16,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from manyfit.training.compat.keras_api import keras
-from manyfit.training.distribute import probe
-from manyfit.training.distribute.base import Block, Distribution
+from manyfit.training.distribute import patches
+from manyfit.training.distribute.base import Distribution
 from manyfit.training.distribute.draws import Draws
-from manyfit.training.distribute.effects import Effect, Recording, Scene, is_seed
-from manyfit.training.distribute.hooks import wrapping
-from manyfit.training.distribute.replicas import Call, Replica, Replicas, bounds, refuse_stateful
+from manyfit.training.distribute.effects import CallRecording, Effect, is_seed
+from manyfit.training.distribute.patches import around
+from manyfit.training.distribute.probe import Probe
+from manyfit.training.distribute.replicas import (
+    Replica,
+    Replicas,
+    SplitCall,
+    bounds,
+    refuse_stateful,
+)
 from manyfit.training.distribute.rules import NEGLIGIBLE
 from manyfit.training.spec.errors import SetupError
 
@@ -29,7 +37,7 @@ _FUSED = ("attention", "rnn", "lstm", "gru")
 
 
 def simulate(count: int) -> None:
-    """PyTorch takes any number after "cpu:"."""
+    """Do nothing, since PyTorch takes any number after "cpu:" for a device."""
 
 
 def devices(count: int, *, simulated: bool) -> list[str]:
@@ -46,7 +54,7 @@ class SplitModel(Distribution):
         )
 
 
-class _Variables:
+class _TorchVariables:
     def identify(self, variable: Any) -> Any:
         return variable
 
@@ -57,84 +65,23 @@ class _Variables:
         variable._direct_assign(_narrowed(value, variable._value.dtype))
 
     def shield(self, variable: Any) -> Callable[[], None]:
-        """Assignments go to a copy, since autograd refuses a tensor that has changed in place."""
+        """Send assignments to a copy, since autograd refuses a tensor that has changed in place."""
         value = variable._value
         vars(variable)["_value"] = value.clone()
         return lambda: vars(variable).update(_value=value)
 
 
-class SplitData(Replicas):
-    variables = _Variables()
-
-    def is_tensor(self, value: Any) -> bool:
-        return isinstance(value, torch.Tensor)
-
-    def layers_of(self, model: Any) -> list[Any]:
-        own = [module for _, module in _modules(model) if not _is_torchs(module)]
-        return [*super().layers_of(model), *own]
-
-    def intercepting_assignments(self) -> Block:
-        return wrapping(keras.src.backend.Variable, "_direct_assign", self.assign)
-
-    def is_the_firsts(self, variable: Any) -> bool:
-        return False  # The later replicas change copies.
-
-    def divide(self, model: Any, call: Callable[..., Any], arguments: Any) -> list[Replica]:
-        refuse_stateful(model)
-        self._rows = len(self.batch_in(arguments))
-        count = max(1, min(len(self.devices), self._rows))
-        shares = (bounds(index, count, self._rows) for index in range(count))
-        return [Replica(i, start, stop, stop - start) for i, (start, stop) in enumerate(shares)]
-
-    def take(self, tensor: Any, replica: Replica) -> Any:
-        if tensor.ndim and len(tensor) == self._rows:
-            tensor = tensor[replica.start : replica.stop]
-        return tensor.to(self.devices[replica.index])
-
-    def run(self, call: Call) -> None:
-        places, replicas = list(_places_of_tensors(call.scene.model)), call.replicas
-        tensors = {id(table[key]): table[key] for table, key in places}
-        # All copies first: one that leaves a device waits for the kernels started there before.
-        copies = [
-            {key: t.to(self.devices[replica.index], copy=True) for key, t in tensors.items()}
-            for replica in replicas[1:]
-        ]
-        with _on(self.devices[0]):
-            self.run_one(replicas[0], call)
-        for replica, own in zip(replicas[1:], copies, strict=True):
-            with _on(self.devices[replica.index]), _replaced(places, own):
-                self.run_one(replica, call)
-
-    def probe(self, scene: Scene, function: Callable[..., Any], arguments: Any) -> _Probe:
-        return _Probe(self, scene, function, arguments)
-
-    def matters(self, parts: Sequence[Any]) -> bool:
-        numbers = (part for part in parts if part.dtype != torch.bool)
-        return any(bool((part.detach().abs() > NEGLIGIBLE).any()) for part in numbers)
-
-    def concatenate(self, parts: Sequence[Any], replicas: list[Replica]) -> Any:
-        return torch.cat([part.to(self.devices[0]) for part in parts])
-
-    def reduce(self, parts: Sequence[Any], replicas: list[Replica], is_sum: Any) -> Any:
-        wide = torch.promote_types(parts[0].dtype, torch.float64)
-        terms = (
-            part.to(self.devices[0], wide) * (1 if is_sum else replica.counted / (self._rows or 1))
-            for part, replica in zip(parts, replicas, strict=True)
-        )
-        return _narrowed(sum(terms), parts[0].dtype)
-
-
-class _Probe(probe.Probe):
+class _TorchProbe(Probe):
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
-        """Activations go to the host, since the GPU already holds those of its replica."""
-        device = torch.device(self._spread.devices[0])
+        """Fork the generators, and keep activations on the host: the GPU has those of a replica."""
+        device = torch.device(self._device)
         gpus = [device] if device.type == "cuda" else []
         with _on(str(device)), torch.random.fork_rng(gpus), torch.autograd.graph.save_on_cpu():
             yield
 
     @contextlib.contextmanager
-    def calling(self, recording: Recording, draws: Draws) -> Iterator[None]:
+    def calling(self, recording: CallRecording, draws: Draws) -> Iterator[None]:
         def normalize(original: Callable[..., Any], input: Any, *args: Any, **kwargs: Any) -> Any:
             if self.is_own_thread():
                 return self.rescaled(input, draws)
@@ -142,17 +89,17 @@ class _Probe(probe.Probe):
 
         buffers = [
             (layer, module, name, buffer)
-            for layer, module in _modules(self._scene.model)
+            for layer, module in _modules(self._called.model)
             for name, buffer in module._buffers.items()
             if buffer is not None
         ]
-        places = [(module._buffers, name) for _, module, name, _ in buffers]
-        with _replaced(places, {id(buffer): buffer.clone() for *_, buffer in buffers}):
-            with _RepeatedDraws(draws), wrapping(torch.nn.functional, "batch_norm", normalize):
+        entries = [(module._buffers, name) for _, module, name, _ in buffers]
+        with _replaced(entries, {id(buffer): buffer.clone() for *_, buffer in buffers}):
+            with _RepeatedDraws(draws), patches.TORCH_BATCH_NORM.applied(around(normalize)):
                 yield
             for layer, module, name, before in buffers:
                 after = module._buffers[name].detach()
-                if not _is_torchs(module) and not torch.equal(before, after):
+                if not _is_torch_own(module) and not torch.equal(before, after):
                     subject = f"The change to the buffer {name!r} of {layer.name!r}"
                     is_alike = after.shape == before.shape
                     change = after.double() - before.double() if is_alike else after
@@ -160,7 +107,7 @@ class _Probe(probe.Probe):
                     recording.effects["buffer", id(module), name] = effect
 
     def take(self, tensor: Any, parts: Sequence[slice]) -> Any:
-        return torch.cat([tensor[part] for part in parts]).to(self._spread.devices[0])
+        return torch.cat([tensor[part] for part in parts]).to(self._device)
 
     def concatenate(self, tensors: list[Any], axis: int) -> Any:
         return torch.cat(tensors, axis)
@@ -172,6 +119,8 @@ class _Probe(probe.Probe):
 
 
 class _RepeatedDraws(TorchDispatchMode):
+    """Gives each random operation its result from a `Draws`."""
+
     def __init__(self, draws: Draws) -> None:
         super().__init__()
         self._draws = draws
@@ -191,6 +140,65 @@ class _RepeatedDraws(TorchDispatchMode):
         return tree_map_only(torch.Tensor, repeat, result)
 
 
+class SplitData(Replicas):
+    variables = _TorchVariables()
+    probe_class = _TorchProbe
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def layers_of(self, model: Any) -> list[Any]:
+        own = [module for _, module in _modules(model) if not _is_torch_own(module)]
+        return [*super().layers_of(model), *own]
+
+    def intercepting_assignments(self) -> AbstractContextManager[Any]:
+        return patches.TORCH_ASSIGN.applied(around(self.assign))
+
+    def is_first_replica_only(self, variable: Any) -> bool:
+        return False  # The later replicas change copies.
+
+    def divide(self, model: Any, call: Callable[..., Any], arguments: Any) -> list[Replica]:
+        refuse_stateful(model)
+        self._rows = len(self.batch_in(arguments))
+        count = max(1, min(len(self.devices), self._rows))
+        shares = (bounds(index, count, self._rows) for index in range(count))
+        return [Replica(i, start, stop, stop - start) for i, (start, stop) in enumerate(shares)]
+
+    def take(self, tensor: Any, replica: Replica) -> Any:
+        if tensor.ndim and len(tensor) == self._rows:
+            tensor = tensor[replica.start : replica.stop]
+        return tensor.to(self.devices[replica.index])
+
+    def run(self, call: SplitCall) -> None:
+        entries, replicas = list(_entries_of_tensors(call.called.model)), call.replicas
+        tensors = {id(table[key]): table[key] for table, key in entries}
+        # Copy first, since a copy that leaves a device waits for the kernels started there before.
+        copies = [
+            {key: t.to(self.devices[replica.index], copy=True) for key, t in tensors.items()}
+            for replica in replicas[1:]
+        ]
+        with _on(self.devices[0]):
+            self.run_one(replicas[0], call)
+        for replica, own in zip(replicas[1:], copies, strict=True):
+            with _on(self.devices[replica.index]), _replaced(entries, own):
+                self.run_one(replica, call)
+
+    def matters(self, parts: Sequence[Any]) -> bool:
+        numbers = (part for part in parts if part.dtype != torch.bool)
+        return any(bool((part.detach().abs() > NEGLIGIBLE).any()) for part in numbers)
+
+    def concatenate(self, parts: Sequence[Any], replicas: list[Replica]) -> Any:
+        return torch.cat([part.to(self.devices[0]) for part in parts])
+
+    def reduce(self, parts: Sequence[Any], replicas: list[Replica], is_sum: Any) -> Any:
+        wide = torch.promote_types(parts[0].dtype, torch.float64)
+        terms = (
+            part.to(self.devices[0], wide) * (1 if is_sum else replica.counted / (self._rows or 1))
+            for part, replica in zip(parts, replicas, strict=True)
+        )
+        return _narrowed(sum(terms), parts[0].dtype)
+
+
 def _narrowed(tensor: Any, dtype: Any) -> Any:
     return (tensor if dtype.is_floating_point or dtype.is_complex else tensor.round()).to(dtype)
 
@@ -202,19 +210,21 @@ def _modules(model: Any) -> Iterator[tuple[Any, Any]]:
             yield from ((layer, module) for module in layer.module.modules())
 
 
-def _is_torchs(module: Any) -> bool:
+def _is_torch_own(module: Any) -> bool:
     return type(module).__module__.startswith("torch.") or isinstance(
         module, torch.nn.modules.batchnorm._BatchNorm
     )
 
 
-Place = tuple[dict[str, Any], str]
+#: A dict that holds a tensor, and the tensor's key.
+_Entry = tuple[dict[str, Any], str]
 
 
-def _places_of_tensors(model: Any) -> Iterator[Place]:
-    """Where Keras's variables keep their values, and where wrapped modules keep theirs."""
+def _entries_of_tensors(model: Any) -> Iterator[_Entry]:
+    """Yield where Keras's variables and the wrapped modules keep their tensors."""
     for variable in model.variables:
-        if variable.aggregation != "sum" and not is_seed(variable):  # Those change in turn.
+        # The replicas change a sum or a generator one after the other, so they share it.
+        if variable.aggregation != "sum" and not is_seed(variable):
             yield vars(variable), "_value"
     for _, module in _modules(model):
         for table in (module._parameters, module._buffers):
@@ -222,20 +232,20 @@ def _places_of_tensors(model: Any) -> Iterator[Place]:
 
 
 @contextlib.contextmanager
-def _replaced(places: list[Place], copies: dict[int, Any]) -> Iterator[None]:
-    originals = [table[key] for table, key in places]
-    for (table, key), original in zip(places, originals, strict=True):
+def _replaced(entries: list[_Entry], copies: dict[int, Any]) -> Iterator[None]:
+    originals = [table[key] for table, key in entries]
+    for (table, key), original in zip(entries, originals, strict=True):
         table[key] = copies[id(original)]
     try:
         yield
     finally:
-        for (table, key), original in zip(places, originals, strict=True):
+        for (table, key), original in zip(entries, originals, strict=True):
             table[key] = original
 
 
 @contextlib.contextmanager
 def _on(device: str) -> Iterator[None]:
-    """For Keras's operations, and for PyTorch's own that name "cuda" without a number."""
+    """Make a device the default of Keras, and of PyTorch where "cuda" has no number."""
     is_gpu = device.startswith("cuda")
     with keras.device(device), torch.cuda.device(device) if is_gpu else contextlib.nullcontext():
         yield

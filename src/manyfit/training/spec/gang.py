@@ -1,4 +1,4 @@
-"""A worker that is one of a gang, from before it imports a framework. See `run.gangs`."""
+"""What a member of a gang knows before it imports a framework. See `run.gangs`."""
 
 from __future__ import annotations
 
@@ -9,23 +9,23 @@ from manyfit.training.spec import messages
 from manyfit.training.spec.errors import SetupError
 
 BACKENDS = ("jax", "tensorflow")
-#: After one of these, the others may wait in a collective that this member will never enter.
+#: After one of these messages, the others may wait in a collective that its sender never enters.
 FAILURES = (messages.Failed, messages.Skipped, messages.GpuUnusable)
 
 
 @dataclass(frozen=True)
 class GangAddress:
-    """A member's first word."""
+    """A member's first message, which tells where the others can reach it."""
 
-    #: One that is free on its host.
+    #: A port that is free on the member's host.
     port: int
-    #: Whether it has imported a framework, which may be too far on to join others.
+    #: True if the member has imported a framework, which may be too far on to join others.
     is_used: bool
 
 
 @dataclass(frozen=True)
 class GangMembers:
-    """The answer, when all have enlisted."""
+    """The coordinator's answer to each member, once all have sent their `GangAddress`."""
 
     rank: int
     #: Each member's host and port, by rank.
@@ -37,18 +37,21 @@ class GangMembers:
 
 
 @dataclass(frozen=True)
-class GangRank:
-    roster: GangMembers
+class Membership:
+    """This process's place in its gang."""
+
+    peers: GangMembers
     #: Keeps the port from other processes. Close it just before the framework binds it.
     reservation: socket.socket
 
 
-#: This process's, if it is a member. It never trains anything else.
-seat: GangRank | None = None
+#: Set in a member of a gang, which never trains anything else.
+membership: Membership | None = None
 
 
 def wrong_framework(which: str) -> SetupError:
+    """Return the error for a Keras or a backend that cannot train on several hosts."""
     return SetupError(
         f"`hosts_per_task` needs Keras 3 on JAX or TensorFlow, and this is {which}. Leave it out: "
-        "`gpus_per_task` spreads a model over the GPUs of one host."
+        "`gpus_per_task` distributes a model over the GPUs of one host."
     )

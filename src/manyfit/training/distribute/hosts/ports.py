@@ -1,4 +1,4 @@
-"""Narrowing a port that a framework has opened on every address of its host.
+"""Narrows a port that a framework has opened on every address of its host.
 
 A socket cannot be bound a second time. But on Linux any user may give their own socket a packet
 filter, and one that drops all that is sent to another address comes to the same.
@@ -24,7 +24,7 @@ _DESTINATION = {4: 16, 6: 24}
 
 
 def narrow(host: str, port: int) -> None:
-    """From now on this process's port can be reached only at the address `host`."""
+    """Make a listening port of this process reachable only at the address `host`."""
     if sys.platform != "linux":
         return
     try:
@@ -47,6 +47,7 @@ def _filter(host: str, port: int) -> None:
 
 
 def _only_to(address: bytes) -> list[bytes]:
+    """Return the instructions of a filter that keeps only the packets to this address."""
     version = 4 if len(address) == 4 else 6
     steps = [(_LOAD_BYTE, _IP_HEADER), (_SHIFT_RIGHT, 4), (_JUMP_IF_EQUAL, version)]
     for index, (word,) in enumerate(struct.iter_unpack("!I", address)):

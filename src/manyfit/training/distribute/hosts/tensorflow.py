@@ -1,4 +1,4 @@
-"""On TensorFlow the replicas of `tensorflow.data` go on over the hosts.
+"""Extends the replicas of `tensorflow.data` over the hosts.
 
 Each member calls the model on its rows, the outputs are joined on all, and each computes the loss
 of the whole batch. What is minimized is the mean of those equal losses. So the gradient of a sum
@@ -16,41 +16,43 @@ from typing import Any
 
 import tensorflow as tf
 
-from manyfit.training.compat.keras_api import keras
+from manyfit.training.distribute import patches
 from manyfit.training.distribute import tensorflow as one_host
-from manyfit.training.distribute.hooks import wrapping
 from manyfit.training.distribute.hosts import ports
-from manyfit.training.distribute.hosts.together import Together
-from manyfit.training.distribute.replicas import Call, Replica
+from manyfit.training.distribute.hosts.base import MultiHostDistribution
+from manyfit.training.distribute.patches import around
+from manyfit.training.distribute.replicas import Replica, SplitCall
 from manyfit.training.distribute.tensorflow import graph
 from manyfit.training.spec import nest
-from manyfit.training.spec.gang import GangRank
+from manyfit.training.spec.gang import Membership
 
-#: Far from the keys that TensorFlow gives its own groups.
+#: The key of the members' group, which is far from those that TensorFlow gives its own.
 _GROUP_KEY = 2**20
-#: Multiples of this lie far apart, modulo 2**31.
+#: Scatters the keys of collectives: its multiples lie far apart, modulo 2**31.
 _SCATTER = 1_327_217_885
 
 
-def join(seat: GangRank, count: int, *, simulated: bool) -> Group:
-    roster = seat.roster
+def join(membership: Membership, count: int, *, simulated: bool) -> TensorFlowCommunicator:
+    peers = membership.peers
     if simulated:
         one_host.simulate(count)
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
-        tf.train.ClusterSpec({"worker": roster.addresses}),
+        tf.train.ClusterSpec({"worker": peers.addresses}),
         task_type="worker",
-        task_id=roster.rank,
+        task_id=peers.rank,
         num_accelerators={"GPU": len(tf.config.get_visible_devices("GPU"))},
         rpc_layer="grpc",
     )
-    seat.reservation.close()
+    membership.reservation.close()
     strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
-    ports.narrow(*roster.members[roster.rank])  # Its server takes no address.
+    ports.narrow(*peers.members[peers.rank])  # TensorFlow's server takes no address.
     gpus = one_host.devices(count, simulated=simulated)
-    return Group(strategy, roster.rank, len(roster.members), gpus)
+    return TensorFlowCommunicator(strategy, peers.rank, len(peers.members), gpus)
 
 
-class Group:
+class TensorFlowCommunicator:
+    """TensorFlow's collective operations among the members."""
+
     def __init__(self, strategy: Any, rank: int, size: int, gpus: Sequence[str]) -> None:
         self._strategy, self.rank, self.size = strategy, rank, size
         self._cpu = tf.config.list_logical_devices("CPU")[0].name
@@ -61,7 +63,7 @@ class Group:
         return self._reduce(tf.constant(values)).numpy()
 
     def add_up(self, tensor: Any) -> Any:
-        """The sum of a tensor over the members, as often differentiable as is asked."""
+        """Return the sum of a tensor over the members, which has gradients of any order."""
 
         def summed(own: Any) -> Any:
             return self._reduce(own), self.add_up
@@ -69,7 +71,7 @@ class Group:
         return tf.custom_gradient(summed)(tf.convert_to_tensor(tensor))
 
     def gather(self, tensor: Any) -> Any:
-        """The rows of all members, by rank. Each may have another number of them."""
+        """Return the rows of all members, by rank. Each may have another number of them."""
         rows = self.add_up(tf.one_hot(self.rank, self.size, dtype=tf.int32) * tf.shape(tensor)[0])
         around = [tf.reduce_sum(rows[: self.rank]), tf.reduce_sum(rows[self.rank + 1 :])]
         paddings = tf.concat([[around], tf.zeros([tf.rank(tensor) - 1, 2], tf.int32)], 0)
@@ -77,9 +79,10 @@ class Group:
         return tf.ensure_shape(self.add_up(tf.pad(tensor, paddings)), shape)
 
     def _reduce(self, tensor: Any) -> Any:
-        """Operations with one key are one collective, and must have one size each time they run.
+        """Return the sum of a tensor over the members, without a gradient.
 
-        So each in a graph has a number. Eager ones come in order, and need only differ by type.
+        Operations with one key are one collective, and must have one size each time they run. So
+        each in a graph has a number. Eager ones come in order, and need only differ by type.
         """
         number = -tensor.dtype.as_datatype_enum if tf.executing_eagerly() else next(self._numbers)
         is_small = tensor.dtype.size < 4
@@ -100,13 +103,14 @@ class Group:
         return tf.ensure_shape(total, tensor.shape)
 
 
-class SplitData(Together, one_host.SplitData):
-    group: Group
+class SplitData(MultiHostDistribution, one_host.SplitData):
+    communicator: TensorFlowCommunicator
 
-    def __init__(self, group: Group) -> None:
-        super().__init__(group.devices)
-        self.sit_in(group)
-        self.first, self.count = group.rank * len(group.devices), group.size * len(group.devices)
+    def __init__(self, communicator: TensorFlowCommunicator) -> None:
+        super().__init__(communicator.devices)
+        self.attach(communicator)
+        self.first_replica = communicator.rank * len(communicator.devices)
+        self.count = communicator.size * len(communicator.devices)
         self._is_differentiating = False
 
     def adopt(self, model: Any) -> None:
@@ -114,31 +118,31 @@ class SplitData(Together, one_host.SplitData):
         self.keep_in_step()
 
     def make_function(self, phase: str, make: Callable[[], Any]) -> Any:
-        functions = {together: make() for together in (False, True)}
-        return lambda iterator: functions[self.is_together](iterator)
+        functions = {is_collective: make() for is_collective in (False, True)}
+        return lambda iterator: functions[self.is_collective](iterator)
 
     def step(self, method: Callable[..., Any], data: Any) -> Any:
-        if not self.is_together:
+        if not self.is_collective:
             return method(data)
         with (
-            wrapping(tf.GradientTape, "gradient", self._gradient),
-            wrapping(keras.random.SeedGenerator, "next", self._seed),
+            patches.GRADIENT.applied(around(self._gradient)),
+            patches.NEXT_SEED.applied(around(self._seed)),
         ):
             return super().step(method, data)
 
     def _train_step(self, method: Callable[..., Any], data: Any) -> Any:
-        return super()._train_step(method, data) if self.is_together else method(data)
+        return super()._train_step(method, data) if self.is_collective else method(data)
 
-    def run(self, call: Call) -> None:
-        """Synchronized batch normalization pools its statistics over the hosts too."""
+    def run(self, call: SplitCall) -> None:
+        """Run the replicas, whose synchronized batch normalization pools over the hosts too."""
 
         def over_hosts(all_reduce: Callable[..., Any], context: Any, how: Any, value: Any) -> Any:
-            total = tf.nest.map_structure(self.group.add_up, all_reduce(context, how, value))
+            total = tf.nest.map_structure(self.communicator.add_up, all_reduce(context, how, value))
             if str(getattr(how, "value", how)).upper() == "SUM":
                 return total
-            return tf.nest.map_structure(lambda each: each / self.group.size, total)
+            return tf.nest.map_structure(lambda each: each / self.communicator.size, total)
 
-        with wrapping(tf.distribute.ReplicaContext, "all_reduce", over_hosts):
+        with patches.ALL_REDUCE.applied(around(over_hosts)):
             super().run(call)
 
     def concatenate(self, parts: Sequence[Any], replicas: list[Replica]) -> Any:
@@ -149,13 +153,14 @@ class SplitData(Together, one_host.SplitData):
                 f"one is {own!r}."
             )
         with graph.on_device(self.devices, 0):
-            return self.group.gather(own)
+            return self.communicator.gather(own)
 
     def sum_over_hosts(self, tensor: Any) -> Any:
-        return self.group.add_up(tensor)
+        return self.communicator.add_up(tensor)
 
     def _gradient(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self.thread.recording is not None or self._is_differentiating:  # It is one call's own.
+        # A gradient inside a replica's call, or inside another gradient, stays on its host.
+        if self.thread.recording is not None or self._is_differentiating:
             return original(*args, **kwargs)
         self._is_differentiating = True
         try:
@@ -165,12 +170,15 @@ class SplitData(Together, one_host.SplitData):
         return nest.with_leaves(gradients, self._means(nest.leaves(gradients)))
 
     def _means(self, gradients: list[Any]) -> list[Any]:
-        """In one collective for each type. Slices stay slices, which optimizers treat otherwise."""
+        """Average gradients over the hosts, in one collective for each type.
+
+        Slices stay slices, since optimizers treat them otherwise than dense tensors.
+        """
         means, dense = {}, {}
         for n, gradient in enumerate(gradients):
             if isinstance(gradient, tf.IndexedSlices):
-                values = self.group.gather(gradient.values / self.group.size)
-                indices = self.group.gather(gradient.indices)
+                values = self.communicator.gather(gradient.values / self.communicator.size)
+                indices = self.communicator.gather(gradient.indices)
                 means[n] = tf.IndexedSlices(values, indices, gradient.dense_shape)
             else:
                 dense[n] = gradient
@@ -178,14 +186,16 @@ class SplitData(Together, one_host.SplitData):
             chosen = {n: gradient for n, gradient in dense.items() if gradient.dtype == dtype}
             flat = tf.concat([tf.reshape(gradient, [-1]) for gradient in chosen.values()], 0)
             sizes = tf.stack([tf.size(gradient) for gradient in chosen.values()])
-            pieces = tf.split(self.group.add_up(flat / self.group.size), sizes, num=len(chosen))
+            pieces = tf.split(
+                self.communicator.add_up(flat / self.communicator.size), sizes, num=len(chosen)
+            )
             for (n, gradient), piece in zip(chosen.items(), pieces, strict=True):
                 means[n] = tf.ensure_shape(tf.reshape(piece, tf.shape(gradient)), gradient.shape)
         return [means[n] for n in range(len(gradients))]
 
     def _seed(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """The members' generators are equal, and would drop the same units in each one's rows."""
+        """Offset a replica's seed by the rank, since the members' generators are equal."""
         seed = original(*args, **kwargs)
         if self.thread.replica is None:
             return seed
-        return seed + tf.constant([self.group.rank, 0], seed.dtype)
+        return seed + tf.constant([self.communicator.rank, 0], seed.dtype)

@@ -1,28 +1,29 @@
-"""What both ways of spreading a model need of TensorFlow."""
+"""Helpers that both ways of distributing a model on TensorFlow need."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
 
-from manyfit.training.compat.keras_api import IS_KERAS_2
 from manyfit.training.compat.structure import optimizers_of
-from manyfit.training.distribute.base import Block
-from manyfit.training.distribute.hooks import wrapping
+from manyfit.training.distribute import patches
+from manyfit.training.distribute.keras_versions import USES_AUTOGRAPH
+from manyfit.training.distribute.patches import around
 from manyfit.training.spec import nest
 from manyfit.training.spec.plan import weights_so_far
 
 
-def without_strategies() -> Block:
-    """A strategy's scope does nothing, be it the builder's own or that of a model which is sent."""
-    return wrapping(tf.distribute.Strategy, "scope", lambda *_: contextlib.nullcontext())
+def without_strategies() -> AbstractContextManager[Any]:
+    """Ignore the scope of any strategy: the builder's own, or that of a model which is sent."""
+    return patches.STRATEGY_SCOPE.applied(around(lambda *_: contextlib.nullcontext()))
 
 
 def leave_strategy(model: Any) -> None:
-    """A model that was made in the caller's scope arrives with plain variables, but knows of it."""
+    """Have a model forget the strategy that it was made under. Its variables arrive plain."""
     for layer in model._flatten_layers():
         for name in vars(layer).keys() & {"_distribute_strategy", "_distribution_strategy"}:
             vars(layer)[name] = None
@@ -33,26 +34,26 @@ def leave_strategy(model: Any) -> None:
         if isinstance(plain(weight), tf.distribute.DistributedValues):
             raise ValueError(
                 f"The weight {weight.name!r} was made under a `tf.distribute` strategy before this "
-                "trial began. Make it in the builder, where `gpus_per_task` spreads the model."
+                "trial began. Make it in the builder, where `gpus_per_task` distributes the model."
             )
 
 
 def all_optimizers(model: Any) -> list[Any]:
-    """With those inside a `LossScaleOptimizer`."""
+    """List a model's optimizers, with those inside a `LossScaleOptimizer`."""
     outer = optimizers_of(model)
     inner = (vars(each).get(name) for each in outer for name in ("inner_optimizer", "_optimizer"))
     return [*outer, *filter(None, inner)]
 
 
 def plain(variable: Any) -> Any:
-    """The `tf.Variable` inside Keras 3's variable, or inside Keras 2's for mixed precision."""
+    """Return the `tf.Variable` inside a variable of Keras 3, or one of mixed precision."""
     return vars(variable).get("_value", vars(variable).get("_variable", variable))
 
 
 def with_autograph(step: Callable[..., Any]) -> Any:
-    """Keras 2 would have converted the step's `if` and `for`, had it been handed the step."""
+    """Convert a step's `if` and `for` where Keras would have, had it been handed the step."""
     autograph = tf.__internal__.autograph
-    return autograph.tf_convert(step, autograph.control_status_ctx()) if IS_KERAS_2 else step
+    return autograph.tf_convert(step, autograph.control_status_ctx()) if USES_AUTOGRAPH else step
 
 
 def is_built(layer: Any) -> bool:
@@ -73,7 +74,7 @@ def build_by_tracing(call: Callable[..., Any], arguments: Any, device: str) -> N
 
     vars(trace)["autograph_info__"] = None
     with tf.init_scope():
-        tf.function(trace, autograph=IS_KERAS_2).get_concrete_function(*specs)
+        tf.function(trace, autograph=USES_AUTOGRAPH).get_concrete_function(*specs)
 
 
 def rows_of(tensor: Any) -> Any:

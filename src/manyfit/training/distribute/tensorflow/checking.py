@@ -1,4 +1,4 @@
-"""The check of a call's rules on TensorFlow.
+"""Checks the rules of a call on TensorFlow.
 
 A graph has its batch only while it runs. So when a check is due, it hands the batch to Python,
 which calls the model eagerly and answers with the rules, before the graph joins the parts.
@@ -15,50 +15,36 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.ops import (
-    gen_logging_ops,
-    gen_random_ops,
-    gen_stateless_random_ops,
-    gen_stateless_random_ops_v2,
-)
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from manyfit.training.distribute import probe
+from manyfit.training.distribute import patches
 from manyfit.training.distribute.draws import Draws
-from manyfit.training.distribute.effects import Recording
-from manyfit.training.distribute.hooks import wrapping
-from manyfit.training.distribute.replicas import Call, Replicas
-from manyfit.training.distribute.rules import CHECKED_CALLS, Leaf, Rule, Rules
+from manyfit.training.distribute.effects import CallRecording, Leaf
+from manyfit.training.distribute.patches import around
+from manyfit.training.distribute.probe import Probe
+from manyfit.training.distribute.replicas import Replicas, SplitCall
+from manyfit.training.distribute.rules import CHECKED_CALLS, Rule, Rules
 from manyfit.training.distribute.tensorflow.base import plain, rows_of, slice_of
 from manyfit.training.spec import nest
 
-#: The functions through which all of TensorFlow's random numbers come.
-_SAMPLERS = [
-    (module, name)
-    for module in (gen_random_ops, gen_stateless_random_ops, gen_stateless_random_ops_v2)
-    for name in vars(module)
-    if name.islower() and callable(getattr(module, name))
-    if any(word in name for word in ("random_", "truncated", "multinomial", "shuffle"))
-    if not any(word in name for word in ("fallback", "dispatcher", "_get_"))
-]
-#: A step's checks may come on several threads at once, and their hooks hold for all threads.
+#: A step's checks may come on several threads at once, and their patches hold for all threads.
 _ONE_AT_A_TIME = threading.Lock()
 
 
-class Probe(probe.Probe):
+class TensorFlowProbe(Probe):
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
-        """A function of the model's own would wait for the thread that this check occupies."""
+        """Run functions eagerly, since a graph would wait for the thread of this check."""
         before = tf.config.functions_run_eagerly()
         tf.config.run_functions_eagerly(True)
         try:
-            with tf.device(self._spread.devices[0]):
+            with tf.device(self._device):
                 yield
         finally:
             tf.config.run_functions_eagerly(before)
 
     @contextlib.contextmanager
-    def calling(self, recording: Recording, draws: Draws) -> Iterator[None]:
+    def calling(self, recording: CallRecording, draws: Draws) -> Iterator[None]:
         def draw(name: str, sampler: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             fresh = sampler(*args, **kwargs)
             if not self.is_own_thread() or not tf.executing_eagerly():
@@ -74,10 +60,10 @@ class Probe(probe.Probe):
         def write(print_line: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             return None if self.is_own_thread() else print_line(*args, **kwargs)
 
-        with contextlib.ExitStack() as hooks:
-            hooks.enter_context(wrapping(gen_logging_ops, "print_v2", write))
-            for module, name in _SAMPLERS:
-                hooks.enter_context(wrapping(module, name, functools.partial(draw, name)))
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(patches.PRINT.applied(around(write)))
+            for name, patch in patches.tf_samplers():
+                stack.enter_context(patch.applied(around(functools.partial(draw, name))))
             yield
 
     def take(self, tensor: Any, parts: Sequence[slice]) -> Any:
@@ -98,11 +84,11 @@ class GraphCheck:
     """Adds to a graph the operations that check one call, and keeps what they need."""
 
     def __init__(
-        self, distribution: Replicas, call: Call, fail: Callable[[Exception], None]
+        self, distribution: Replicas, call: SplitCall, fail: Callable[[Exception], None]
     ) -> None:
-        self._spread, self._call, self._fail = distribution, call, fail
+        self._distribution, self._call, self._fail = distribution, call, fail
         self._rules = Rules()
-        #: The joined tensor of each leaf. Those without a consumer need no rule.
+        #: The joined tensor of each leaf. A tensor without a consumer needs no rule.
         self.joined: dict[Leaf, Any] = {}
         tensors = list(filter(distribution.is_tensor, nest.leaves(call.arguments)))
         self._tensors = [[tensor, *_mask_of(tensor)] for tensor in tensors]
@@ -115,10 +101,11 @@ class GraphCheck:
             self._state = ResourceVariable(tf.zeros(1 + len(leaves), tf.int64), trainable=False)
         state = self._state.read_value()
         matter = [
-            leaf not in call.with_rows and self._spread.matters(call.parts[leaf]) for leaf in leaves
+            leaf not in call.with_rows and self._distribution.matters(call.parts[leaf])
+            for leaf in leaves
         ]
         needed = tf.logical_and(tf.stack([False, *matter])[1:], state[1:] == int(Rule.UNKNOWN))
-        can_check = rows_of(self._spread.batch_in(call.arguments)) > 1
+        can_check = rows_of(self._distribution.batch_in(call.arguments)) > 1
         is_due = tf.reduce_any(state[0] == tf.constant(CHECKED_CALLS, tf.int64))
 
         weak = weakref.proxy(self)  # TensorFlow keeps a graph's Python functions for ever.
@@ -126,7 +113,7 @@ class GraphCheck:
         def check() -> Any:
             flat = tf.nest.flatten(self._tensors, expand_composites=True)
             # With these reads, the step's later changes to the weights wait for the check.
-            reads = [plain(each).read_value() for each in call.scene.model.variables]
+            reads = [plain(each).read_value() for each in call.called.model.variables]
             with tf.control_dependencies(reads), tf.device("CPU"):
                 found = tf.numpy_function(lambda *a: weak._check(*a), [needed, *flat], tf.int64)
             return tf.reshape(found, [len(leaves)])
@@ -136,13 +123,13 @@ class GraphCheck:
         return {leaf: rules[index] for index, leaf in enumerate(leaves)}
 
     def _check(self, needed: Any, *flat: Any) -> Any:
-        distribution, call, rules = self._spread, self._call, self._rules
+        """Probe the batch that the running graph has handed over, and return each leaf's rule."""
+        distribution, call, rules = self._distribution, self._call, self._rules
         try:
             with _ONE_AT_A_TIME, distribution.intercepting():
                 wanted = [leaf for leaf, n in zip(call.parts, needed, strict=True) if n]
-                each = Probe(distribution, call.scene, call.function, self._arguments(flat))
-                with each.entered():
-                    rules.update(each, list(filter(self._is_used, wanted)))
+                used = list(filter(self._is_used, wanted))
+                distribution.update_rules(rules, call, self._arguments(flat), used)
             for leaf in call.parts:  # The graph has been built on the guess from the shapes.
                 if rules[leaf] is not Rule.UNKNOWN:
                     if (rules[leaf] is Rule.ROWS) != (leaf in call.with_rows):
@@ -168,7 +155,7 @@ class GraphCheck:
         remaining = iter(tf.nest.pack_sequence_as(self._tensors, eager, expand_composites=True))
 
         def fill(value: Any) -> Any:
-            if not self._spread.is_tensor(value):
+            if not self._distribution.is_tensor(value):
                 return value
             tensor, *mask = next(remaining)
             if mask:

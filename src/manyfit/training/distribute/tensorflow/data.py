@@ -1,44 +1,47 @@
-"""Replicas on TensorFlow. A step is one graph, whose branches run on the devices at once."""
+"""Runs replicas on TensorFlow. A step is one graph, whose branches run on the devices at once."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from manyfit.training.distribute.base import Block
-from manyfit.training.distribute.effects import Recording, Scene, is_seed, key_of
-from manyfit.training.distribute.hooks import wrapping
-from manyfit.training.distribute.replicas import Call, Replica, Replicas, bounds, refuse_stateful
-from manyfit.training.distribute.rules import NEGLIGIBLE, Leaf
+from manyfit.training.distribute import patches
+from manyfit.training.distribute.effects import CallRecording, Leaf, is_seed, key_of
+from manyfit.training.distribute.patches import around
+from manyfit.training.distribute.replicas import (
+    Replica,
+    Replicas,
+    SplitCall,
+    bounds,
+    refuse_stateful,
+)
+from manyfit.training.distribute.rules import NEGLIGIBLE
 from manyfit.training.distribute.tensorflow import base, checking, graph, lockstep
 from manyfit.training.distribute.tensorflow.base import rows_of, slice_of
 
-_ASSIGNMENTS = [
-    (owner, name)
-    for owner in (ResourceVariable, BaseResourceVariable)
-    for name in vars(owner)
-    if name.startswith(("assign", "scatter"))
-]
-
 
 class SplitData(Replicas):
+    probe_class = checking.TensorFlowProbe
+
     def __init__(self, devices: Sequence[str]) -> None:
         super().__init__(devices)
         self._traced: set[int] = set()
-        #: The place of this host's first replica among those of all hosts.
-        self.first = 0
-        self.variables = _Variables(self.thread)
+        #: The index of this host's first replica among those of all hosts.
+        self.first_replica = 0
+        self.variables = _TensorFlowVariables(self.thread)
         self._checks: list[checking.GraphCheck] = []
         #: What checks have raised inside a graph, from which TensorFlow passes on only the text.
         self._errors: list[Exception] = []
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
+        """Raise a check's own error in place of the one in which TensorFlow reports it."""
         try:
             yield
         except tf.errors.OpError:
@@ -46,7 +49,7 @@ class SplitData(Replicas):
                 raise
             raise self._errors[0] from None
 
-    def building(self) -> Block:
+    def building(self) -> AbstractContextManager[Any]:
         return base.without_strategies()
 
     def adopt(self, model: Any) -> None:
@@ -63,13 +66,17 @@ class SplitData(Replicas):
 
     @contextlib.contextmanager
     def intercepting_assignments(self) -> Iterator[None]:
-        with contextlib.ExitStack() as hooks:
-            for owner, name in _ASSIGNMENTS:
-                hooks.enter_context(wrapping(owner, name, self.assign))
+        with contextlib.ExitStack() as stack:
+            for patch in patches.tf_assignments():
+                stack.enter_context(patch.applied(around(self.assign)))
             yield
 
-    def can_record(self, variable: Any, recording: Recording) -> bool:
-        """A tensor of a branch or a loop, each a graph of its own, cannot be used outside it."""
+    def can_record(self, variable: Any, recording: CallRecording) -> bool:
+        """Tell whether a change to a variable can be recorded.
+
+        Inside a branch or a loop it cannot: each is a graph whose tensors cannot be used outside
+        it.
+        """
         dtype = variable.dtype
         if not (dtype.is_floating or dtype.is_integer or dtype.is_bool):
             return False
@@ -77,29 +84,32 @@ class SplitData(Replicas):
             return False
         if self.thread.probe or tf.compat.v1.get_default_graph() is self._graph:
             return True
-        if self.is_the_firsts(variable) or self.count > len(self.devices):
+        if self.is_first_replica_only(variable) or self.count > len(self.devices):
             recording.missed.add(key_of(variable))
         return False
 
-    def is_the_firsts(self, variable: Any) -> bool:
+    def is_first_replica_only(self, variable: Any) -> bool:
         return variable.aggregation != tf.VariableAggregation.SUM and not is_seed(variable)
 
     def divide(self, model: Any, call: Callable[..., Any], arguments: Any) -> list[Replica]:
-        """The graph cannot know whether a share will be empty, and over no rows a mean is NaN.
+        """Return a replica for each device, and never one without rows.
 
-        So a spare replica computes the first row, which does not count. Where replicas pool their
+        The graph cannot know whether a share will be empty, and over no rows a mean is NaN. So a
+        spare replica computes the first row, which does not count. Where replicas pool their
         statistics, it would count there. Then each computes the whole of such a small batch.
         """
-        if id(model) not in self._traced and (not base.is_built(model) or lockstep.needs(model)):
+        if id(model) not in self._traced and (
+            not base.is_built(model) or lockstep.is_needed(model)
+        ):
             self._traced.add(id(model))
             base.build_by_tracing(call, arguments, self.devices[0])
         refuse_stateful(model)
         rows = self._rows = rows_of(self.batch_in(arguments))
-        is_whole = tf.logical_and(rows < self.count, lockstep.needs(model))
+        is_whole = tf.logical_and(rows < self.count, lockstep.is_needed(model))
         replicas = []
         for index in range(len(self.devices)):
-            start, stop = bounds(self.first + index, self.count, rows)
-            counted = tf.where(is_whole, rows * (self.first + index == 0), stop - start)
+            start, stop = bounds(self.first_replica + index, self.count, rows)
+            counted = tf.where(is_whole, rows * (self.first_replica + index == 0), stop - start)
             start = tf.where(is_whole | (counted == 0), 0, start)
             stop = tf.where(is_whole, rows, start + tf.maximum(counted, 1))
             replicas.append(Replica(index, start, stop, counted))
@@ -113,23 +123,20 @@ class SplitData(Replicas):
         start, stop = tf.where(is_batch, replica.start, 0), tf.where(is_batch, replica.stop, rows)
         return slice_of(tensor, start, stop)
 
-    def run(self, call: Call) -> None:
+    def run(self, call: SplitCall) -> None:
         self._graph = tf.compat.v1.get_default_graph()
-        if lockstep.needs(call.scene.model):
+        if lockstep.is_needed(call.called.model):
             lockstep.run(self, call)
             return
         for replica in call.replicas:
             with graph.on_device(self.devices, replica.index):
                 self.run_one(replica, call)
 
-    def rules_for(self, call: Call) -> Mapping[Leaf, Any]:
+    def rules_for(self, call: SplitCall) -> Mapping[Leaf, Any]:
         if tf.executing_eagerly():
             return super().rules_for(call)
         self._checks.append(checking.GraphCheck(self, call, self._errors.append))
         return self._checks[-1].rules()
-
-    def probe(self, scene: Scene, function: Callable[..., Any], arguments: Any) -> checking.Probe:
-        return checking.Probe(self, scene, function, arguments)
 
     def matters(self, parts: Sequence[Any]) -> Any:
         if not (isinstance(parts[0], tf.Tensor) and _is_number(parts[0])):
@@ -137,7 +144,7 @@ class SplitData(Replicas):
         sizes = [tf.reduce_max(tf.cast(tf.abs(part), tf.float32)) for part in parts]
         return tf.reduce_max(sizes) > NEGLIGIBLE
 
-    def join(self, call: Call, leaf: Leaf, rule: Any) -> Any:
+    def join(self, call: SplitCall, leaf: Leaf, rule: Any) -> Any:
         joined = super().join(call, leaf, rule)
         if tf.is_tensor(rule):
             self._checks[-1].joined[leaf] = joined
@@ -170,7 +177,7 @@ class SplitData(Replicas):
         return tensor
 
 
-class _Variables:
+class _TensorFlowVariables:
     def __init__(self, thread: Any) -> None:
         self._thread = thread
 

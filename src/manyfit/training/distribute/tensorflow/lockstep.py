@@ -1,4 +1,4 @@
-"""Replicas that wait for each other at `BatchNormalization(synchronized=True)`.
+"""Runs replicas that wait for each other at `BatchNormalization(synchronized=True)`.
 
 A strategy traces them so, each on a thread of its own, and gives the layer its `all_reduce`. The
 step's tape cannot see into those threads. So each has a tape of its own, and the step's is shown
@@ -7,29 +7,31 @@ all of them as one operation.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from manyfit.training.compat.keras_api import IS_KERAS_2
-from manyfit.training.distribute.hooks import wrapping
-from manyfit.training.distribute.replicas import Call, Replica, Replicas
+from manyfit.training.distribute import patches
+from manyfit.training.distribute.keras_versions import applied_on_keras_3
+from manyfit.training.distribute.patches import around
+from manyfit.training.distribute.replicas import Replica, Replicas, SplitCall
 from manyfit.training.distribute.tensorflow.base import plain
 from manyfit.training.spec import nest
 
 
-def needs(model: Any) -> bool:
+def is_needed(model: Any) -> bool:
+    """Tell whether a model has a layer that pools statistics over the replicas."""
     return any(
         getattr(layer, "synchronized", False) or type(layer).__name__ == "SyncBatchNormalization"
         for layer in model._flatten_layers()
     )
 
 
-def run(distribution: Replicas, call: Call) -> None:
-    devices, model, replicas = distribution.devices, call.scene.model, call.replicas
+def run(distribution: Replicas, call: SplitCall) -> None:
+    """Run a call's replicas in lockstep, and link their results to the step's tape."""
+    devices, model, replicas = distribution.devices, call.called.model, call.replicas
     strategy = _strategy(tuple(devices))
     weights = [plain(weight) for weight in model.trainable_weights]
     inputs = [_floats(replica.arguments) for replica in replicas]
@@ -40,7 +42,7 @@ def run(distribution: Replicas, call: Call) -> None:
             tape.watch(inputs[index])
             distribution.run_one(replicas[index], call)
 
-    def meet(all_reduce: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def wait_for_others(all_reduce: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Let the other replicas run, without their seeing what this one has done so far."""
         recording, distribution.thread.recording = distribution.thread.recording, None
         resume = recording.pause() if recording is not None else lambda: None
@@ -49,7 +51,10 @@ def run(distribution: Replicas, call: Call) -> None:
         distribution.thread.recording = recording
         return total
 
-    with _whole_losses(), wrapping(tf.distribute.ReplicaContext, "all_reduce", meet):
+    with (
+        applied_on_keras_3(patches.SCALE_LOSS, around(lambda _, loss: loss)),
+        patches.ALL_REDUCE.applied(around(wait_for_others)),
+    ):
         _on_each(strategy, forward)
     results = [_floats(_results(replica)) for replica in replicas]
 
@@ -66,7 +71,7 @@ def run(distribution: Replicas, call: Call) -> None:
             sources = weights, inputs[index]
             found[index] = tapes[index].gradient(results[index], sources, upstream[index])
 
-        with wrapping(tf.distribute.ReplicaContext, "all_reduce", _in_this_run):
+        with patches.ALL_REDUCE.applied(around(_in_this_run)):
             _on_each(strategy, differentiate)
         of_weights, of_inputs = zip(*found, strict=True)
         with tf.device(devices[0]):
@@ -78,15 +83,15 @@ def run(distribution: Replicas, call: Call) -> None:
 
     sources = [*map(tf.convert_to_tensor, weights), *nest.leaves(inputs)]
     linked = tf.custom_gradient(as_one)(*sources)
-    twins = dict(zip(map(id, nest.leaves(results)), linked, strict=True))
+    linked_by_id = dict(zip(map(id, nest.leaves(results)), linked, strict=True))
     for replica in replicas:
         for effect in replica.recording.effects.values():
-            effect.values = [_twin(twins, value) for value in effect.values]
+            effect.values = [_linked(linked_by_id, value) for value in effect.values]
 
 
 @functools.cache
 def _strategy(devices: tuple[str, ...]) -> Any:
-    """Only statistics pass through it, and they need no NCCL."""
+    """Return a strategy over these devices. It only passes statistics, which need no NCCL."""
     return tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
 
 
@@ -99,17 +104,8 @@ def _on_each(strategy: Any, function: Callable[[int], None]) -> None:
 
 
 def _in_this_run(all_reduce: Callable[..., Any], _: Any, *args: Any, **kwargs: Any) -> Any:
-    """The gradient of an `all_reduce` is another, which it asks of the run that is over."""
+    """Reduce in the present run. A gradient would ask the forward run, which is over."""
     return all_reduce(tf.distribute.get_replica_context(), *args, **kwargs)
-
-
-def _whole_losses() -> contextlib.AbstractContextManager[None]:
-    """A `Loss` that a layer calls would divide itself by the replicas, which are averaged later."""
-    if IS_KERAS_2:
-        return contextlib.nullcontext()
-    from keras.src.losses import loss
-
-    return wrapping(loss, "scale_loss_for_distribution", lambda _, value: value)
 
 
 def _results(replica: Replica) -> Any:
@@ -122,11 +118,11 @@ def _floats(structure: Any) -> list[Any]:
     return list({id(tensor): tensor for tensor in tensors if tensor.dtype.is_floating}.values())
 
 
-def _twin(twins: dict[int, Any], tensor: Any) -> Any:
-    twin = twins.get(id(tensor), tensor)
+def _linked(linked_by_id: dict[int, Any], tensor: Any) -> Any:
+    linked = linked_by_id.get(id(tensor), tensor)
     if (mask := getattr(tensor, "_keras_mask", None)) is not None:
-        twin._keras_mask = mask
-    return twin
+        linked._keras_mask = mask
+    return linked
 
 
 def _sum(gradients: Sequence[Any]) -> Any:
@@ -139,7 +135,7 @@ def _sum(gradients: Sequence[Any]) -> Any:
 
 
 def _is_recorded(weights: list[Any]) -> bool:
-    """Whether a tape that watches them is running."""
+    """Tell whether a tape that watches these weights is running."""
     from tensorflow.python import pywrap_tfe
 
     return bool(pywrap_tfe.TFE_Py_TapeSetShouldRecordBackprop([w.handle for w in weights]))

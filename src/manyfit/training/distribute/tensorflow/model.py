@@ -1,6 +1,7 @@
-"""A model in consecutive chunks of layers, one on each device.
+"""Splits a model into consecutive stages of layers, one on each device.
 
-It is built on the host. When its sizes are known, each variable moves to its chunk's device.
+The model is built on the host. When its sizes are known, each variable moves to the device of its
+stage.
 """
 
 from __future__ import annotations
@@ -15,35 +16,38 @@ from typing import Any
 
 import tensorflow as tf
 
-from manyfit.training.compat.keras_api import IS_KERAS_2, is_keras_own, keras
+from manyfit.training.compat.keras_api import is_keras_own, keras
 from manyfit.training.compat.model_state import slots_of
 from manyfit.training.compat.structure import optimizers_of
-from manyfit.training.distribute.base import AroundMethods
-from manyfit.training.distribute.chunks import balance
-from manyfit.training.distribute.hooks import wrapping
+from manyfit.training.distribute import keras_versions, patches
+from manyfit.training.distribute.base import WrappingDistribution
+from manyfit.training.distribute.patches import around
+from manyfit.training.distribute.stages import balance
 from manyfit.training.distribute.tensorflow import base, graph
 from manyfit.training.spec import nest
 
 
-class SplitModel(AroundMethods):
+class SplitModel(WrappingDistribution):
     def __init__(self, devices: Sequence[str]) -> None:
         super().__init__()
         self._devices = devices
         self._host = tf.config.list_logical_devices("CPU")[-1].name
-        #: The index of the device of each layer and each weight that has one, by id.
-        self._homes: dict[int, int] = {}
+        #: By id, the stage of each layer and weight that has one. It is the index of a device.
+        self._stages: dict[int, int] = {}
         #: The thread that is in a step, outside of any layer.
         self._stepping: threading.Thread | None = None
         self.reason = f"the layers are split over {len(devices)} GPUs"
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        """Also for callbacks and `after`, whose `predict` would draw the weights to one device."""
-        with contextlib.ExitStack() as hooks:
-            hooks.enter_context(wrapping(keras.layers.Layer, "__call__", self._call))
-            if not IS_KERAS_2:
-                optimizer = keras.optimizers.Optimizer
-                hooks.enter_context(wrapping(optimizer, "add_variable_from_reference", _beside))
+        """Run each layer on its device, also in a callback's or `after`'s own calls.
+
+        Their `predict` would otherwise draw all weights to one device.
+        """
+        with (
+            patches.LAYER_CALL.applied(around(self._call), keras.layers.Layer),
+            keras_versions.applied_on_keras_3(patches.ADD_SLOT, around(_outside_graph)),
+        ):
             yield
 
     @contextlib.contextmanager
@@ -58,10 +62,10 @@ class SplitModel(AroundMethods):
         for optimizer in base.all_optimizers(model):
             if vars(optimizer).get("jit_compile"):  # Keras 2's default, but only with a GPU.
                 vars(optimizer)["jit_compile"] = False
-        self.forget_functions()
-        self.surround("train_step", self._step)
-        self.surround("test_step", self._step)
-        self.surround("predict_step", self._step)
+        self.reset_step_functions()
+        self.wrap_method(patches.TRAIN_STEP, self._step)
+        self.wrap_method(patches.TEST_STEP, self._step)
+        self.wrap_method(patches.PREDICT_STEP, self._step)
         if base.is_built(model):
             self._place(model)
 
@@ -69,9 +73,9 @@ class SplitModel(AroundMethods):
         before, self._stepping = self._stepping, threading.current_thread()
         try:
             with (
-                wrapping(tf.distribute.ReplicaContext, "all_reduce", _unreduced),
-                wrapping(tf, "cond", self._cond),
-                wrapping(tf.__internal__.smart_cond, "smart_cond", self._cond),
+                patches.ALL_REDUCE.applied(around(_unreduced)),
+                patches.COND.applied(around(self._cond)),
+                patches.SMART_COND.applied(around(self._cond)),
             ):
                 result = base.with_autograph(method)(data)
         finally:
@@ -88,39 +92,40 @@ class SplitModel(AroundMethods):
         if self._stepping is threading.current_thread():
             self._stepping = None
             try:
-                if any(id(part) not in self._homes for part in _parts(layer)):
+                if any(id(part) not in self._stages for part in _parts(layer)):
                     self._build(original, layer, ((layer, *args), kwargs))
                 return self._call(original, layer, *args, **kwargs)
             finally:
                 self._stepping = threading.current_thread()
-        home = self._homes.get(id(layer))
-        if home is None:
+        stage = self._stages.get(id(layer))
+        if stage is None:
             return original(layer, *args, **kwargs)
-        with graph.on_device(self._devices, home):
+        with graph.on_device(self._devices, stage):
             return original(layer, *args, **kwargs)
 
     def _build(self, original: Callable[..., Any], layer: Any, arguments: Any) -> None:
-        """For a model that makes its weights only when it is first called."""
+        """Build and place a model that makes its weights only when it is first called."""
         if not base.is_built(layer):
             base.build_by_tracing(original, arguments, self._host)
         with tf.init_scope():
             self._place(layer)
 
     def _place(self, model: Any) -> None:
-        parts = [part for part in _parts(model) if id(part) not in self._homes]
-        seen = set(self._homes)  # A weight that layers share goes with the first.
+        """Give a stage to each layer that has none yet, and move its weights and slots there."""
+        parts = [part for part in _parts(model) if id(part) not in self._stages]
+        seen = set(self._stages)  # A weight that layers share goes with the first.
         owned: list[list[Any]] = []
         for part in parts:
             owned.append([weight for weight in _weights_of(part) if id(weight) not in seen])
             seen.update(map(id, owned[-1]))
-        homes = balance([sum(map(_bytes, weights)) for weights in owned], len(self._devices))
-        for part, weights, home in zip(parts, owned, homes, strict=True):
-            self._homes.update(dict.fromkeys(map(id, (part, *weights)), home))
+        stages = balance([sum(map(_bytes, weights)) for weights in owned], len(self._devices))
+        for part, weights, stage in zip(parts, owned, stages, strict=True):
+            self._stages.update(dict.fromkeys(map(id, (part, *weights)), stage))
             for weight in weights:
-                _move(weight, self._devices[home])
+                _move(weight, self._devices[stage])
         for slot, weight in _slots_with_weights(self.model, [*itertools.chain(*owned)]):
             _move(slot, base.plain(weight).device)
-        used = len({home for home, weights in zip(homes, owned, strict=True) if weights})
+        used = len({stage for stage, weights in zip(stages, owned, strict=True) if weights})
         if model is self.model and used < len(self._devices):
             self.reason = f"the layers are split over {used} of {len(self._devices)} GPUs"
             warnings.warn(
@@ -131,19 +136,19 @@ class SplitModel(AroundMethods):
 
 
 def _unreduced(_: Any, context: Any, reduce_op: Any, value: Any, options: Any = None) -> Any:
-    """Even with one replica, this would pass all gradients through one operation, on one GPU."""
+    """Skip `all_reduce`, which would pass all gradients through one GPU even with one replica."""
     return value
 
 
 def _parts(layer: Any) -> list[Any]:
-    """The layers inside, in the order of the model's graph or else of their making."""
+    """List a layer and the layers inside, in the order of its graph or else of their making."""
     inner = [] if _is_indivisible(layer) else _children(layer)
     parts = [layer, *(part for child in inner for part in _parts(child))]
     return list({id(part): part for part in parts}.values())
 
 
 def _is_indivisible(layer: Any) -> bool:
-    """Keras's own layers may use the weights of those inside, as an LSTM does its cell's."""
+    """Tell whether a layer may use the weights of those inside it, as Keras's LSTM does."""
     return is_keras_own(type(layer)) and not isinstance(layer, keras.Model)
 
 
@@ -152,8 +157,8 @@ def _children(layer: Any) -> list[Any]:
 
 
 def _weights_of(part: Any) -> list[Any]:
-    if IS_KERAS_2 and isinstance(part, keras.Model) and not part.built:
-        return []  # It refuses to tell, and has none.
+    if keras_versions.refuses_to_list_weights(part):
+        return []
     inner = [] if _is_indivisible(part) else _children(part)
     others = {id(weight) for child in inner for weight in _all_weights(child)}
     return [weight for weight in _all_weights(part) if id(weight) not in others]
@@ -169,7 +174,7 @@ def _bytes(weight: Any) -> int:
 
 
 def _move(variable: Any, device: str) -> None:
-    """In place, since layers, optimizers and the user's callbacks refer to the variable."""
+    """Move a variable to a device in place, since layers, optimizers and callbacks refer to it."""
     variable = base.plain(variable)
     if variable.dtype.is_floating:  # On a GPU, TensorFlow keeps few other types.
         with tf.device(variable.device):
@@ -179,10 +184,10 @@ def _move(variable: Any, device: str) -> None:
 
 
 def _slots_with_weights(model: Any, weights: list[Any]) -> Iterator[tuple[Any, Any]]:
-    """The slots of an optimizer that has trained before. Only their names tell whose they are."""
+    """Pair the slots of a trained optimizer with their weights. Only their names link them."""
 
     def name(variable: Any) -> str:
-        return str(variable._shared_name if IS_KERAS_2 else variable.path).replace("/", "_")
+        return keras_versions.full_name(variable).replace("/", "_")
 
     for slot in nest.leaves([slots_of(optimizer) for optimizer in optimizers_of(model)]):
         owners = [w for w in weights if w.shape == slot.shape and name(w) in name(slot)]
@@ -190,7 +195,7 @@ def _slots_with_weights(model: Any, weights: list[Any]) -> Iterator[tuple[Any, A
             yield slot, max(owners, key=lambda weight: len(name(weight)))
 
 
-def _beside(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Keras puts a slot beside its weight, but only if that happens outside of a graph."""
+def _outside_graph(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Make an optimizer's slot outside of the graph that is being traced."""
     with tf.init_scope():
         return original(optimizer, *args, **kwargs)

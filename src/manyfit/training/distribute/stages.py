@@ -1,4 +1,4 @@
-"""Cutting a sequence into consecutive chunks of balanced size."""
+"""Cuts a sequence into consecutive stages of balanced size."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 
 def balance(sizes: Sequence[int], count: int) -> list[int]:
-    """The chunk of each item, such that the largest chunk is as small as it can be.
+    """Return the stage of each item, such that the largest stage is as small as it can be.
 
-    No chunk stays empty while there are items with a size for it. An item without a size goes with
+    No stage stays empty while there are items with a size for it. An item without a size goes with
     the one before.
     """
 
@@ -21,13 +21,14 @@ def balance(sizes: Sequence[int], count: int) -> list[int]:
 
 
 def _fill(sizes: Sequence[int], capacity: int, count: int) -> list[int]:
-    chunks: list[int] = []
-    chunk = load = 0
+    """Return the stage of each item, if each stage in turn takes what fits its capacity."""
+    stages: list[int] = []
+    stage = load = 0
     waiting = sum(size > 0 for size in sizes)
     for size in sizes:
-        if size and load and (load + size > capacity or waiting < count - chunk):
-            chunk, load = chunk + 1, 0
+        if size and load and (load + size > capacity or waiting < count - stage):
+            stage, load = stage + 1, 0
         load += size
         waiting -= size > 0
-        chunks.append(chunk)
-    return chunks
+        stages.append(stage)
+    return stages
