@@ -72,9 +72,9 @@ build = Job().build
 def fingerprint(source, file="/project/script.py"):
     namespace = {"__name__": "__main__", "__file__": file}
     exec(compile(source, file, "exec", dont_inherit=True), namespace)
-    walk = Fingerprinter()
-    found = walk.of(namespace["build"])
-    assert not walk.is_blind
+    fingerprinter = Fingerprinter()
+    found = fingerprinter.of(namespace["build"])
+    assert not fingerprinter.is_blind
     return found
 
 
@@ -196,9 +196,12 @@ def function(body, **variables):
     ],
 )
 def test_a_variable_counts_by_how_it_is_used(body, outcome):
-    walks = {value: Fingerprinter() for value in "ab"}
-    one, other = (walk.of(function(body, IT=value)) for value, walk in walks.items())
-    is_doubted = walks["a"].tripwires != walks["b"].tripwires
+    fingerprinters = {value: Fingerprinter() for value in "ab"}
+    one, other = (
+        fingerprinter.of(function(body, IT=value))
+        for value, fingerprinter in fingerprinters.items()
+    )
+    is_doubted = fingerprinters["a"].tripwires != fingerprinters["b"].tripwires
     assert ("change" if one != other else "doubt" if is_doubted else "nothing") == outcome
 
 

@@ -1,4 +1,4 @@
-"""The paths that a data set holds. TensorFlow and image decoders open those unseen by Python."""
+"""Finds the paths in a data set, which TensorFlow and image decoders open unseen by Python."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from manyfit.training.inspection.fingerprints import Fingerprinter
+from manyfit.training.inspection.file_use import LONGEST_PATH
+from manyfit.training.inspection.fingerprints.values import texts_held_by
 from manyfit.training.spec import nest
 from manyfit.training.spec.kinds import is_a
 
@@ -17,16 +18,14 @@ _MOST_AFFIXES = 16
 
 
 def paths_in(dataset: Any) -> list[str]:
-    """Return texts among which are the paths of its files."""
+    """Return texts among which are the paths of a data set's files."""
     if is_a(dataset, "tensorflow", "DatasetV2"):
         return _in_graph(dataset)
-    walk = Fingerprinter(known=())
-    walk.held_texts = []
-    walk.of(dataset)
-    return walk.held_texts
+    return texts_held_by(dataset)
 
 
 def _in_graph(dataset: Any) -> list[str]:
+    """Return the paths that the string tensors of a `tf.data.Dataset` form, alone or joined."""
     columns = [[*map(os.fsdecode, texts)] for texts in _texts_of(dataset, set()) if len(texts)]
     affixes = ["", *dict.fromkeys(texts[0] for texts in columns if len(texts) == 1)]
     affixes = affixes[:_MOST_AFFIXES]
@@ -65,4 +64,4 @@ def _texts_of(dataset: Any, seen: set[int]) -> Iterator[Any]:
 
 
 def _is_file(path: str) -> bool:
-    return len(path) < 4096 and os.path.isfile(path)
+    return len(path) < LONGEST_PATH and os.path.isfile(path)

@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 from manyfit.serialization.inheritance import when_imported
 from manyfit.serialization.module_origin import is_installed
+from manyfit.training.inspection.patches import HDF5_FILE, TENSORFLOW_FILE
 from manyfit.training.spec.messages import FileUse, Stamp
 
 Mode = Literal["r", "r+", "w"]
@@ -22,27 +23,28 @@ Mode = Literal["r", "r+", "w"]
 _CODE = (*all_suffixes(), ".pyc")
 _SYSTEM = ("/proc/", "/sys/", "/dev/pts/", "/etc/")
 #: What these modules open is code, a log, or their own settings.
-_BYSTANDERS = (
+_IGNORED_MODULES = (
     *("importlib._bootstrap", "importlib.metadata", "linecache", "logging"),
     *("manyfit.devices", "manyfit.system", "manyfit.runs"),
     *("mlflow", "wandb", "optuna", "comet_ml", "neptune", "clearml", "tensorboard"),
 )
-_LONGEST_PATH = 4096
+#: A longer text is no path on any system.
+LONGEST_PATH = 4096
 
 _listening: list[FileLog] = []
 
 
 class FileLog:
-    """The files that are opened inside `listening`, on the threads that it does not ignore."""
+    """A log of the files that are opened inside `listening`, except on the ignored threads."""
 
     def __init__(self, ignored_threads: Collection[int | None] = ()) -> None:
         self._ignored_threads, self._folder = ignored_threads, os.getcwd()
         #: The beginnings of the names of modules whose reading does not count, with all they call.
-        self.bystanders: tuple[str, ...] = _BYSTANDERS
+        self.ignored_modules: tuple[str, ...] = _IGNORED_MODULES
         self._lock = threading.RLock()
         self._seen: set[tuple[str, Mode]] = set()
-        self._news = FileUse({}, set())
-        #: Those that count as read only for as long as they stay as they were.
+        self._untaken = FileUse({}, set())
+        #: The files that were opened for update. They count as read only until they change.
         self._writable: dict[str, Stamp | None] = {}
 
     @contextlib.contextmanager
@@ -57,30 +59,31 @@ class FileLog:
     def add_named(self, texts: Iterable[Any], *, may_be_written: bool = False) -> None:
         """Count as read those of these values that are the paths of files."""
         for text in texts:
-            if isinstance(text, str | bytes | PurePath) and len(os.fspath(text)) < _LONGEST_PATH:
+            if isinstance(text, str | bytes | PurePath) and len(os.fspath(text)) < LONGEST_PATH:
                 self._add(os.fsdecode(text), "r+" if may_be_written else "r")
 
     def take(self) -> FileUse:
-        """Return what is new since the last call."""
+        """Return the files that have been read or written since the last call."""
         with self._lock:
             for path in [path for path, was in self._writable.items() if stamp_of(path) != was]:
-                self._news.written.add(path)
+                self._untaken.written.add(path)
                 del self._writable[path]
-            news, self._news = self._news, FileUse({}, set())
-        return FileUse(news.read, set(filter(os.path.exists, news.written)))
+            untaken, self._untaken = self._untaken, FileUse({}, set())
+        return FileUse(untaken.read, set(filter(os.path.exists, untaken.written)))
 
     def on_open(self, path: str, mode: Mode) -> None:
+        """Log a file, unless an ignored thread opens it or an ignored module reads it."""
         if threading.get_ident() in self._ignored_threads or (path, mode) in self._seen:
             return
         frame: Any = sys._getframe()
-        while frame and not str(frame.f_globals.get("__name__")).startswith(self.bystanders):
+        while frame and not str(frame.f_globals.get("__name__")).startswith(self.ignored_modules):
             frame = frame.f_back
         if frame is None or mode == "w":
             self._add(path, mode)
 
     def _add(self, path: str, mode: Mode) -> None:
-        whole = os.path.abspath(path)
-        if whole.endswith(_CODE) or whole.startswith(_SYSTEM) or is_installed(whole):
+        absolute = os.path.abspath(path)
+        if absolute.endswith(_CODE) or absolute.startswith(_SYSTEM) or is_installed(absolute):
             return
         with self._lock:
             if (path, mode) in self._seen:
@@ -88,15 +91,17 @@ class FileLog:
             self._seen.add((path, mode))
             stamp = None if mode == "w" else stamp_of(path)
             if stamp:
-                self._news.read.setdefault(path if os.getcwd() == self._folder else whole, stamp)
+                self._untaken.read.setdefault(
+                    path if os.getcwd() == self._folder else absolute, stamp
+                )
             if mode == "w":
-                self._news.written.add(whole)
+                self._untaken.written.add(absolute)
             elif mode == "r+":
-                self._writable[whole] = stamp
+                self._writable[absolute] = stamp
 
 
 def stamp_of(path: str) -> Stamp | None:
-    """None for what is no regular file."""
+    """Return the size and the times of a regular file, and None for any other path."""
     try:
         found = os.stat(path)
     except (OSError, ValueError):
@@ -107,34 +112,35 @@ def stamp_of(path: str) -> Stamp | None:
 
 @functools.cache
 def _install() -> None:
-    """Python tells of the files that it opens. HDF5 and TensorFlow open theirs by themselves."""
+    """Have Python, HDF5 and TensorFlow report each file that they open, from now on."""
     sys.addaudithook(_audit)
-    when_imported("h5py", lambda h5py: _report_opening(h5py.File))
-    when_imported("tensorflow", lambda tf: _report_opening(tf.io.gfile.GFile))
+    when_imported("h5py", lambda h5py: HDF5_FILE.install(_reporting, h5py.File))
+    when_imported("tensorflow", lambda tf: TENSORFLOW_FILE.install(_reporting, tf.io.gfile.GFile))
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open":
         path, _, flags = arguments
-        _tell(
-            path, "w" if flags & (os.O_WRONLY | os.O_TRUNC) else "r+" if flags & os.O_RDWR else "r"
-        )
+        if flags & (os.O_WRONLY | os.O_TRUNC):
+            _report(path, "w")
+        else:
+            _report(path, "r+" if flags & os.O_RDWR else "r")
     elif event == "os.rename":
-        _tell(arguments[1], "w")
+        _report(arguments[1], "w")
 
 
-def _report_opening(kind: Any) -> None:
-    stock: Callable[..., None] = kind.__init__
+def _reporting(stock: Callable[..., None]) -> Callable[..., None]:
+    """Return a file class's `__init__` that first reports the file."""
 
     @functools.wraps(stock)
     def __init__(self: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
-        _tell(name, "r" if mode in ("r", "rb") else "w" if str(mode)[:1] in "wx" else "r+")
+        _report(name, "r" if mode in ("r", "rb") else "w" if str(mode)[:1] in "wx" else "r+")
         stock(self, name, mode, *args, **kwargs)
 
-    kind.__init__ = __init__
+    return __init__
 
 
-def _tell(path: Any, mode: Mode) -> None:
+def _report(path: Any, mode: Mode) -> None:
     if _listening and isinstance(path, str | bytes | os.PathLike):
         with contextlib.suppress(OSError, ValueError):  # The working directory may be gone.
             for log in _listening:

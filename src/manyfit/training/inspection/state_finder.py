@@ -1,7 +1,7 @@
 """Finds the places where the user's code can keep state, so that it can be read and written.
 
-Those are the globals, closure variables and attributes that the code can reach, and the
-containers, arrays and variables in them. No framework is imported.
+The places are the globals, closure variables and attributes that the code can reach, and the
+containers, arrays and variables in them. Snapshots store the paths that lead to them.
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ import numpy as np
 
 from manyfit.serialization.definitions import is_filled, names_in
 from manyfit.serialization.module_origin import ModuleOrigin, origin_of, package_of
-from manyfit.training.inspection.fingerprints import Fingerprinter, keras_objects
-from manyfit.training.inspection.fingerprints.code import texts_in
+from manyfit.training.inspection.fingerprints import keras_objects, state_digest
+from manyfit.training.inspection.fingerprints.bytecode import texts_in
 from manyfit.training.inspection.fingerprints.libraries import is_outside
 from manyfit.training.inspection.fingerprints.uses import is_incidental
 from manyfit.training.spec.kinds import as_array, is_a
@@ -33,7 +33,7 @@ Path = tuple[str, ...]
 #: A place's values by key. One that holds a single value has it under None.
 Values = dict[Any, Any]
 
-#: In `Values`, for a key that a place lacks.
+#: The value, in `Values`, of a key that a place lacks.
 ABSENT: Any = type("Absent", (), {})()
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 
@@ -42,8 +42,9 @@ _MOST_ITEMS, _MOST_BYTES = 256, 1 << 16
 _SCALARS = (Number, str, bytes, PurePath, np.generic, type(None))
 #: Code that names one of these may reach any attribute of a module.
 _DYNAMIC = frozenset({"getattr", "setattr", "vars", "globals", "__dict__"})
-#: Keras changes these as it trains or builds.
+#: Keras changes these attributes as it trains or builds.
 _OF_KERAS = {*keras_objects.KERAS_ATTRIBUTES, "model", "params"}
+#: The private attributes in which Keras keeps what a user may set.
 _SETTINGS_OF_KERAS = ("_trainable", "_fn", "_fn_kwargs", "_function", "_learning_rate")
 #: The objects of libraries that only hold the user's.
 _HOLDERS = {
@@ -57,7 +58,7 @@ class Place:
 
     def __init__(self, owner: Any, keys: Iterable[Any] | None = None) -> None:
         self.owner = owner
-        #: Those that belong to this place, if not all do.
+        #: The owner's keys that belong to this place, or None if all do.
         self.keys = None if keys is None else set(keys)
 
     def read(self) -> Values:
@@ -116,7 +117,7 @@ class Settings(Place):
         super().write("trainable" if is_property else key, value)
 
 
-class Contents(Place):
+class MutableValue(Place):
     """A list, a set, an array, a variable or a random generator, which is changed in place."""
 
     def read(self) -> Values:
@@ -152,10 +153,10 @@ class Contents(Place):
 
 
 class Opaque(Place):
-    """Data, or an object of a library. A change to it shows, but cannot be made again."""
+    """Data, or an object of a library, in which a change can be seen but not repeated."""
 
     def read(self) -> Values:
-        return {None: Fingerprinter(is_exact=True, known=()).of(self.owner)}
+        return {None: state_digest(self.owner)}
 
 
 def is_scalar(value: Any) -> bool:
@@ -178,11 +179,12 @@ class StateFinder:
         self._tracked, self._enters_keras = set(map(id, tracked)), enters_keras
         #: By id, all that the searches have met.
         self.met: dict[int, Any] = {}
-        #: The names and the texts in the code that they have met.
+        #: The names and the texts in the code that the searches have met.
         self.names: set[str] = set()
         self._claimed: set[tuple[int, str]] = set()
 
     def find(self, label: str, root: Any) -> dict[Path, Place]:
+        """Return the places that `root` reaches and no earlier search has, by their paths."""
         self._found: dict[Path, Place] = {}
         self._waiting: deque[tuple[Path, Any]] = deque([((label,), root)])
         self._label, self._modules = label, dict[str, ModuleType]()
@@ -203,11 +205,11 @@ class StateFinder:
             self._follow(path, self._inside(path, value))
 
     def _follow(self, path: Path, parts: Mapping[Any, Any]) -> None:
-        self._waiting += (((*path, _step(n, key)), parts[key]) for n, key in enumerate(parts))
+        self._waiting += (((*path, _path_part(n, key)), parts[key]) for n, key in enumerate(parts))
 
     def _add(self, path: Path, place: Place) -> Values:
         self._found[path] = place
-        return {} if isinstance(place, Contents | Opaque) else place.read()
+        return {} if isinstance(place, MutableValue | Opaque) else place.read()
 
     def _inside(self, path: Path, value: Any) -> Mapping[Any, Any]:
         """Note the place that `value` is, if it is one, and return its parts."""
@@ -234,24 +236,24 @@ class StateFinder:
         if isinstance(container, MutableMapping):
             return self._add(path, Entries(container))
         if not isinstance(container, tuple | frozenset):
-            self._add(path, Contents(container))
+            self._add(path, MutableValue(container))
         return {} if isinstance(container, set | frozenset) else dict(enumerate(container))
 
     def _in_object(self, path: Path, value: Any) -> Mapping[Any, Any]:
         kind, package = type(value), package_of(type(value))
         if is_variable(value):
             if id(value) not in self._tracked and self._enters_keras:
-                self._add((*path, "value"), Contents(value))
+                self._add((*path, "value"), MutableValue(value))
             return self._add(path, Settings(value, self.names)) if self._enters_keras else {}
         if isinstance(value, np.ndarray) or is_a(value, "torch", "Tensor"):
             is_writable = not isinstance(value, np.ndarray) or value.flags.writeable
             if is_writable and id(value) not in self._tracked:
                 is_small = value.nbytes <= _MOST_BYTES and value.dtype != object
                 is_real = not getattr(value, "is_meta", False)
-                self._add(path, (Contents if is_small and is_real else Opaque)(value))
+                self._add(path, (MutableValue if is_small and is_real else Opaque)(value))
             return {}
         if isinstance(value, GENERATORS):
-            return self._add(path, Contents(value))
+            return self._add(path, MutableValue(value))
         if keras_objects.is_configured(value) or is_a(value, "keras", "Callback"):
             return {"class": kind, **self._in_keras_object(path, value)}
         if _is_users(kind.__module__) or package in ("types", "argparse"):
@@ -275,7 +277,7 @@ class StateFinder:
         if hasattr(value, "_flatten_layers"):
             layers = list(value._flatten_layers(include_self=False, recursive=False))
         compiled = getattr(getattr(value, "_compile_config", None), "config", {})
-        parts = {f"layer {n}": each for n, each in enumerate(filter(_is_no_input, layers))}
+        parts = {f"layer {n}": each for n, each in enumerate(filter(_is_not_input, layers))}
         return {
             **parts,
             **self._add(path, place),
@@ -286,21 +288,16 @@ class StateFinder:
         code, is_users = function.__code__, _is_users(function.__globals__.get("__name__"))
         parts = {"": vars(function).get("__wrapped__")}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            if (
-                not is_filled(cell)
-                or id(cell) in self.met
-                or _is_a_log(code, name, cell.cell_contents)
-            ):
+            if not is_filled(cell) or id(cell) in self.met:
+                continue
+            value = cell.cell_contents
+            if _is_a_log(code, name, value):
                 continue
             self.met[id(cell)] = cell
             if is_users:
                 self._add((*path, name, "cell"), Place(cell, ["cell_contents"]))
-            if (
-                is_users
-                or callable(cell.cell_contents)
-                or package_of(type(cell.cell_contents)) in _HOLDERS
-            ):
-                parts[name] = cell.cell_contents
+            if is_users or callable(value) or package_of(type(value)) in _HOLDERS:
+                parts[name] = value
         if not is_users:
             return parts
         self._in_code(code, function.__globals__)
@@ -309,6 +306,7 @@ class StateFinder:
         return {**attributes, **defaults, **parts}
 
     def _in_code(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        """Note the names in code, and add the globals and the modules that it uses."""
         used, named = names_in(code)
         self.names |= {*named, *texts_in(code)}
         self._claim(namespace, (n for n in used if not _is_a_log(code, n, namespace.get(n))))
@@ -321,10 +319,9 @@ class StateFinder:
     def _claim(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
         """Add these globals to the place that this search has for their module."""
         path: Path = self._label, str(namespace.get("__name__"))
-        while (
-            place := self._found.setdefault(path, Entries(namespace, ()))
-        ).owner is not namespace:
+        while path in self._found and self._found[path].owner is not namespace:
             path = *path, "again"
+        place = self._found.setdefault(path, Entries(namespace, ()))
         assert place.keys is not None
         for name in sorted(names):
             if not name.startswith("__") and (id(namespace), name) not in self._claimed:
@@ -350,14 +347,14 @@ def _is_users(module: str | None) -> bool:
 
 
 def _is_a_log(code: CodeType, name: str, value: Any) -> bool:
-    """Whether this is a list that the code only adds to, which is no state of the code's."""
+    """Tell whether a variable is a list that the code only adds to, and so is no state."""
     return isinstance(value, list | set | deque) and is_incidental(code, name, value)
 
 
-def _is_no_input(layer: Any) -> bool:
-    """A `Sequential` adds its input as it is built, which would shift the other layers."""
+def _is_not_input(layer: Any) -> bool:
+    """Tell whether a layer counts. A `Sequential` adds its input late, which shifts the others."""
     return not is_a(layer, "keras", "InputLayer")
 
 
-def _step(position: int, key: Any) -> str:
+def _path_part(position: int, key: Any) -> str:
     return str(key) if is_scalar(key) else f"item {position}"

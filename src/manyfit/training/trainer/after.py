@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 
 from manyfit.training.compat import keras_api
 from manyfit.training.spec import nest
+from manyfit.training.trainer import patches
 from manyfit.training.trainer.scorer import digest_of_weights
-
-_MEASURING = ("evaluate", "predict", "fit")
 
 
 class AfterResult(NamedTuple):
     metrics: dict[str, Any]
-    #: Whether `after` has changed the weights, and its `monitor` describes the new ones.
+    #: True if `after` has changed the weights, and its `monitor` describes the new ones.
     scores_new_weights: bool
 
 
@@ -27,7 +26,10 @@ class _Measurement(NamedTuple):
 
 
 def call_after(after: Callable[[Any], Any], model: Any, monitor: str) -> AfterResult:
-    """A function that changes the weights may score them before that, or afterwards."""
+    """Call `after` on the model, and return its metrics and which weights they describe.
+
+    A function that changes the weights may score them before that, or afterwards.
+    """
     old = digest_of_weights(model)
     with _noting_measurements(model) as measurements:
         metrics = _as_metrics(after(model))
@@ -41,6 +43,7 @@ def call_after(after: Callable[[Any], Any], model: Any, monitor: str) -> AfterRe
 
 @contextlib.contextmanager
 def _noting_measurements(model: Any) -> Iterator[list[_Measurement]]:
+    """Yield a list that gets each call of the model's `evaluate`, `predict` and `fit`."""
     measurements: list[_Measurement] = []
 
     def measure(name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -50,16 +53,15 @@ def _noting_measurements(model: Any) -> Iterator[list[_Measurement]]:
         measurements.append(_Measurement(name, digest_of_weights(model), numbers))
         return result
 
-    own = {name: vars(model)[name] for name in _MEASURING if name in vars(model)}
-    for name in _MEASURING:
-        method = getattr(model, name)
-        vars(model)[name] = functools.wraps(method)(functools.partial(measure, name, method))
-    try:
+    def noting(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.wraps(method)(functools.partial(measure, name, method))
+
+    with (
+        patches.EVALUATE.applied(functools.partial(noting, "evaluate"), model),
+        patches.PREDICT.applied(functools.partial(noting, "predict"), model),
+        patches.FIT.applied(functools.partial(noting, "fit"), model),
+    ):
         yield measurements
-    finally:
-        for name in _MEASURING:
-            vars(model).pop(name, None)
-        vars(model).update(own)
 
 
 def _as_metrics(returned: Any) -> dict[str, Any]:

@@ -1,7 +1,7 @@
-"""The state of a trial's callbacks: the attributes that a rebuilt one would not have by itself.
+"""Takes and restores the attributes of callbacks that rebuilt ones would not have by themselves.
 
-The others stay out of a snapshot. They may be functions, layers or data, or paths into a run
-directory that has been moved since.
+The other attributes stay out of a snapshot. They may be functions, layers or data, or paths into a
+run directory that has been moved since.
 """
 
 from __future__ import annotations
@@ -25,24 +25,26 @@ _FILES = {
     "CSVLogger": ("csv_file", "writer"),
     "TensorBoard": ("_writers", "_prev_summary_state"),
 }
-#: Not a name that an attribute has.
+#: The key of a `CSVLogger`'s file in its state. No attribute can have this name.
 _ROWS = "rows of its file"
 
 
 class CallbackStates:
-    """Make it before `on_train_begin`, and tell it when that is over."""
+    """The state of one trial's callbacks. Make it before `on_train_begin`."""
 
     def __init__(self, callbacks: list[Any], model: Any) -> None:
         self._model = model
         self._callbacks = callbacks_by_name(callbacks)
         #: By id, the objects that `SideState` takes care of.
-        self._elsewhere: Mapping[int, Any] = {}
+        self._side_objects: Mapping[int, Any] = {}
+        #: The digests of the attributes before and after `on_train_begin`.
         self._made = self._begun = self._digests()
         #: The numbers that each callback begins with.
         self._counters: dict[str, dict[str, Any]] = {}
 
-    def on_begun(self, elsewhere: Mapping[int, Any]) -> None:
-        self._elsewhere = elsewhere
+    def on_begun(self, side_objects: Mapping[int, Any]) -> None:
+        """Note the state after `on_train_begin`, and the objects that `SideState` takes care of."""
+        self._side_objects = side_objects
         self._begun = self._digests()
         self._counters = {
             name: {k: v for k, v in vars(callback).items() if _is_counter(k, v)}
@@ -56,7 +58,11 @@ class CallbackStates:
         for (name, attribute), now in self._digests().items():
             value = vars(self._callbacks[name])[attribute]
             made, begun = self._made.get((name, attribute)), self._begun.get((name, attribute))
-            if now is not None and now == begun and (now == made or id(value) in self._elsewhere):
+            if (
+                now is not None
+                and now == begun
+                and (now == made or id(value) in self._side_objects)
+            ):
                 continue
             value = to_numpy(value) if is_variable(value) else value
             # What `on_train_begin` makes, it makes again. A plain value may be a time or chance.
@@ -67,17 +73,15 @@ class CallbackStates:
             elif now != begun:
                 states[name][attribute] = value
         for name, callback in self._callbacks.items():
-            if (
-                isinstance(callback, keras.callbacks.CSVLogger)
-                and Path(callback.filename).is_file()
-            ):
+            is_logger = isinstance(callback, keras.callbacks.CSVLogger)
+            if is_logger and Path(callback.filename).is_file():
                 states[name][_ROWS] = Path(callback.filename).read_bytes()
         return states, left_out
 
     def restore(self, states: dict[str, dict[str, Any]]) -> None:
-        """Call this after `on_train_begin`, in which callbacks reset themselves."""
+        """Give the callbacks these states. Call this after `on_train_begin`, which resets them."""
         for name, callback in self._callbacks.items():
-            # It may have trained already, and now takes over another trial's state.
+            # The callback may have run already, and now takes over another trial's state.
             vars(callback).update(self._counters[name])
             for attribute, value in states.get(name, {}).items():
                 if attribute == _ROWS:
@@ -87,26 +91,26 @@ class CallbackStates:
                 else:
                     vars(callback)[attribute] = value
             if rows := states.get(name, {}).get(_ROWS):
-                _go_on_logging(callback, rows)
+                _resume_logging(callback, rows)
 
     def _digests(self) -> dict[tuple[str, str], str | None]:
-        """None for an attribute whose state cannot be seen."""
+        """Digest each attribute of each callback. One whose state cannot be seen gets None."""
         model, digests = self._model, {}
         optimizers = [optimizer for optimizer in optimizers_of(model) if optimizer is not None]
         layers = list(model._flatten_layers())
-        known = [*layers, *optimizers, *self._callbacks.values(), *self._elsewhere.values()]
+        known = [*layers, *optimizers, *self._callbacks.values(), *self._side_objects.values()]
         known += [weight for layer in layers for weight in _own_weights(layer)]
         known += [slot for optimizer in optimizers for slot in slots_of(optimizer)]
-        walk = Fingerprinter(is_exact=True, known=known)
+        fingerprinter = Fingerprinter(is_exact=True, known=known)
         for name, callback in self._callbacks.items():
             own = (base.__name__ for base in type(callback).__mro__ if is_keras_own(base))
             left_out = {*_ATTACHMENTS, *(a for base in own for a in _FILES.get(base, ()))}
             for attribute, value in vars(callback).items():
                 if attribute not in left_out:
-                    digest = walk.of(value)
-                    digests[name, attribute] = None if walk.is_blind else digest
-                    if walk.is_blind:
-                        walk = Fingerprinter(is_exact=True, known=known)
+                    digest = fingerprinter.of(value)
+                    digests[name, attribute] = None if fingerprinter.is_blind else digest
+                    if fingerprinter.is_blind:
+                        fingerprinter = Fingerprinter(is_exact=True, known=known)
         return digests
 
 
@@ -121,8 +125,8 @@ def _is_counter(attribute: str, value: Any) -> bool:
     return is_number and not is_file and attribute not in _ATTACHMENTS
 
 
-def _go_on_logging(logger: Any, rows: bytes) -> None:
-    """It has just emptied its file, unless it appends."""
+def _resume_logging(logger: Any, rows: bytes) -> None:
+    """Give a `CSVLogger` its earlier rows back. Unless it appends, it has just emptied its file."""
     if not logger.append:
         logger.csv_file.close()
         Path(logger.filename).write_bytes(rows)

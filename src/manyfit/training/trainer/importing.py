@@ -1,6 +1,6 @@
-"""Importing Keras in a worker, without what Keras imports only in case it is needed.
+"""Imports Keras in a worker, without what Keras imports only in case it is needed.
 
-Where they are installed, it imports Matplotlib for its galleries, SciPy for audio files, and
+Where they are installed, Keras imports Matplotlib for its galleries, SciPy for audio files, and
 scikit-learn with pandas for its wrappers. That is up to half of the time, in every worker.
 """
 
@@ -16,9 +16,11 @@ from types import ModuleType
 from typing import Any
 
 from manyfit.runs.framework import import_keras
+from manyfit.training.trainer import patches
 
 _SPLASH = "jax.experimental.pallas.ops.tpu.splash_attention"
-_CAN_WAIT = {
+#: The modules that Keras gets only when it first uses them.
+_DEFERRED = {
     "IPython",
     "keras.wrappers",
     "matplotlib.patches",
@@ -32,10 +34,13 @@ _CAN_WAIT = {
 
 
 def import_keras_quickly() -> None:
-    """A framework is a million objects that stay. Scanning them for garbage costs seconds."""
+    """Import Keras with its optional libraries deferred, and hide it from garbage collection.
+
+    A framework is a million objects that stay, and scanning them for garbage costs seconds.
+    """
     gc.disable()
     try:
-        with _putting_off():
+        with _deferring_imports():
             import_keras()
         gc.freeze()
     finally:
@@ -43,9 +48,8 @@ def import_keras_quickly() -> None:
 
 
 @contextlib.contextmanager
-def _putting_off() -> Iterator[None]:
-    """Only Keras's own import statements get a stand-in, and `sys.modules` never holds one."""
-    stock: Any = builtins.__import__
+def _deferring_imports() -> Iterator[None]:
+    """Give Keras's own import statements a `_LazyModule`, which `sys.modules` never holds."""
 
     def import_(
         name: str,
@@ -57,25 +61,25 @@ def _putting_off() -> Iterator[None]:
         package = name.partition(".")[0]
         if (
             not level
-            and _CAN_WAIT.issuperset([f"{name}.{each}" for each in fromlist or ()] or [name])
+            and _DEFERRED.issuperset([f"{name}.{each}" for each in fromlist or ()] or [name])
             and str((globals or {}).get("__name__")).partition(".")[0] == "keras"
             and importlib.util.find_spec(package)
         ):
-            return _StandIn(name if fromlist else package)
+            return _LazyModule(name if fromlist else package)
         return stock(name, globals, locals, fromlist, level)
 
-    builtins.__import__ = import_
+    stock = patches.IMPORT.install(lambda _: import_)
     try:
         yield
     finally:
         if builtins.__import__ is import_:  # Else a library has wrapped it, and still calls it.
-            builtins.__import__ = stock
+            patches.IMPORT.install(lambda _: stock)
 
 
-class _StandIn(ModuleType):
-    """Imports the module of its name when something of that is used."""
+class _LazyModule(ModuleType):
+    """A stand-in that imports the module of its name when one of its attributes is used."""
 
     def __getattr__(self, attribute: str) -> Any:
-        if (inner := f"{self.__name__}.{attribute}") in _CAN_WAIT:
-            return _StandIn(inner)
+        if (inner := f"{self.__name__}.{attribute}") in _DEFERRED:
+            return _LazyModule(inner)
         return getattr(importlib.import_module(self.__name__), attribute)

@@ -1,4 +1,4 @@
-"""What a trial takes of its GPUs, and how fast it goes. The scheduler packs by it."""
+"""Measures a trial's GPU memory and its speed, by which the scheduler packs trials."""
 
 from __future__ import annotations
 
@@ -14,22 +14,22 @@ from manyfit.system.memory import available_memory
 from manyfit.system.process.usage import private_memory
 from manyfit.training.compat.keras_api import BACKEND
 
-# The first measurement comes early, since the GPU waits for it; the later ones are steadier.
+#: The first measurement comes early, since the GPU waits for it; the later ones are steadier.
 _FIRST_SECONDS = 0.5
 _LATER_SECONDS = 3.0
 
 
 class Reading(NamedTuple):
-    """Bytes on the fullest of this process's GPUs."""
+    """The bytes that the framework holds on the fullest of this process's GPUs."""
 
-    #: The most that was in use since the last reset. JAX has none, and tells what is in use now.
+    #: The most that was in use since the last reset. JAX cannot reset, and tells the present use.
     used: int
     #: What the framework has taken from the driver.
     pool: int
 
 
 class Meter:
-    """One trial's. Speed counts the calls of `tick`, which come between steps."""
+    """Measures one trial. Its speed is the rate of `tick`, which is called between steps."""
 
     def __init__(self, trial: int, attempt: int, send: Callable[[Measured], None]) -> None:
         self._trial, self._attempt, self._send = trial, attempt, send
@@ -50,6 +50,7 @@ class Meter:
             self._ticks, self._since = 0, time.monotonic()
 
     def report(self) -> None:
+        """Send the trial's memory and its last speed to the coordinator."""
         used, pool = read_memory()
         self._used = max(self._used, used)
         # In a warm worker the pool may be an earlier trial's, and then says nothing of this one.
@@ -93,7 +94,7 @@ _tensorflow_pools: dict[str, int] = {}
 
 
 def _read_tensorflow(tf: Any, reset: bool) -> list[Reading]:
-    """It does not tell the size of its pool, which grows by doubling."""
+    """Read each GPU, and estimate TensorFlow's pool, which is not told but grows by doubling."""
     readings = []
     for gpu in (f"GPU:{n}" for n in range(len(tf.config.list_logical_devices("GPU")))):
         peak = tf.config.experimental.get_memory_info(gpu)["peak"]

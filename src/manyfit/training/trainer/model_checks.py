@@ -1,4 +1,4 @@
-"""Checks of what a trial's builder returns."""
+"""Checks the model that a trial's builder returns."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ _trained: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def check_model(model: Any) -> None:
+    """Raise unless this is a compiled Keras model whose weights no earlier trial has trained."""
     if not isinstance(model, keras.Model):
         got = "None. Is its `return` missing?" if model is None else f"a {type(model).__name__}."
         raise SetupError(f"The builder must return a compiled Keras model, but returned {got}")
@@ -30,5 +31,6 @@ def check_model(model: Any) -> None:
 
 
 def note_trained(model: Any) -> None:
+    """Remember a model's trainable weights, so that no later trial trains them again."""
     weights = weights_so_far(model, trainable=True)
     _trained.update({id(weight): weight for weight in weights})

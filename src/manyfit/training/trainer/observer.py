@@ -11,7 +11,7 @@ from manyfit.training.compat.global_state import RandomState
 from manyfit.training.compat.keras_api import keras
 from manyfit.training.inspection.dataset_files import paths_in
 from manyfit.training.inspection.file_use import FileLog
-from manyfit.training.inspection.fingerprints import Fingerprinter
+from manyfit.training.inspection.fingerprints import Fingerprinter, state_digest
 from manyfit.training.inspection.fingerprints.arrays import digest
 from manyfit.training.spec import nest
 from manyfit.training.spec.kinds import kind_of
@@ -23,7 +23,10 @@ _HOOK_CALLERS = ("keras.src.callbacks", "keras.callbacks", "tf_keras.src.callbac
 
 
 class Observer:
-    """`earlier` has the digests of the data that functions gave the directory's earlier trials."""
+    """Collects the files, the data and the callbacks' effects that one trial depends on.
+
+    `earlier` has the digests of the data that functions gave the directory's earlier trials.
+    """
 
     def __init__(self, trial: int, attempt: int, earlier: Mapping[str, str]) -> None:
         self.files = FileLog()
@@ -31,32 +34,33 @@ class Observer:
         self._received: dict[str, str] = {}
         self._changed: list[str] = []
         self._outputs: list[str] = []
-        self._callbacks_act = self._has_told_that_they_act = False
+        self._callbacks_act = self._has_reported_acting = False
 
     def receive(self, name: str, function: Callable[[], Any], arguments: Any) -> Any:
         """Return what a data function gives, and note its digest under these `arguments`."""
-        asked, luck = context.times_asked, RandomState.capture()
+        asked, random_state = context.times_asked, RandomState.capture()
         value = function()
         if kind_of(value):
             self.files.add_named(paths_in(value))
-        if context.times_asked != asked:  # It may give each trial data of its own.
+        if context.times_asked != asked:  # The function may give each trial data of its own.
             return value
         software = sys.version_info[:2], getattr(keras, "__version__", None)
-        given = Fingerprinter(is_exact=True, known=()).of(arguments)
-        key = digest(name, given, luck.digest(), software)
+        key = digest(name, state_digest(arguments), random_state.digest(), software)
         self._received[key] = found = _digest_of(value)
         if self._earlier.get(key, found) != found:
-            luck.install()
+            random_state.install()
             if _digest_of(function()) == found:  # Else its data is random, and has not changed.
                 self._changed.append(name)
         return value
 
     def see_callbacks(self, callbacks: list[Any], *, steer: bool) -> None:
+        """Note the files that the callbacks write. Unless they `steer`, ignore those they read."""
         if not steer:
-            self.files.bystanders += _HOOK_CALLERS
+            self.files.ignored_modules += _HOOK_CALLERS
         self._outputs = [os.path.abspath(path) for path in map(_output_of, callbacks) if path]
 
     def see_parameters(self, params: Mapping[str, Any]) -> None:
+        """Count as read the files that the trial's parameters name."""
         self.files.add_named(nest.leaves(dict(params)), may_be_written=True)
 
     def note_that_callbacks_act(self) -> None:
@@ -64,10 +68,10 @@ class Observer:
 
     def news(self) -> Observed | None:
         """Return what has been observed since the last call, if anything has."""
-        acts = self._callbacks_act and not self._has_told_that_they_act
+        acts = self._callbacks_act and not self._has_reported_acting
         facts = self.files.take(), self._received, self._changed, self._outputs, acts
         self._received, self._changed, self._outputs = {}, [], []
-        self._has_told_that_they_act = self._callbacks_act
+        self._has_reported_acting = self._callbacks_act
         return Observed(self._trial, self._attempt, *facts) if any(facts[0] + facts[1:]) else None
 
 

@@ -20,7 +20,7 @@ from manyfit.training.inspection.state_finder import (
 class OwnGlobals:
     """One trial's values of the globals that its code can reach. They hold only inside `entered`.
 
-    What its builder and its data functions put in an empty place stays for all, as a cache does.
+    What its builder or data functions put in an empty place stays for all trials, as in a cache.
 
     Args:
         code: The user's functions and objects.
@@ -30,12 +30,12 @@ class OwnGlobals:
     def __init__(self, code: Any, *, is_inline: bool) -> None:
         self._code, self._is_inline = code, is_inline
         self._own: dict[Place, Values] = {}
-        #: The values that the trial found as it entered. None while it is outside.
+        #: The values that the trial found as it entered, or None while it is outside.
         self._outside: dict[Place, Values] | None = None
         self._find_places()
 
     def on_built(self) -> None:
-        """Call this inside `entered`, once the builder may have imported further modules."""
+        """Add the globals of modules that the builder has imported. Call it inside `entered`."""
         assert self._outside is not None
         self._outside |= {place: place.read() for place in self._find_places()}
         for place, outside in self._outside.items():
@@ -44,6 +44,7 @@ class OwnGlobals:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
+        """Give the globals this trial's values, and afterwards put back those from before."""
         if self._outside is not None:
             yield
             return

@@ -1,4 +1,4 @@
-"""The trained model as the content of a file, which only the coordinator puts in place."""
+"""Turns a trained model into the content of a file, which only the coordinator puts in place."""
 
 from __future__ import annotations
 
@@ -23,16 +23,13 @@ _SCRATCH = ".saving-"
 
 
 def save(model: Any, scratch: Path) -> SavedModel:
-    """The whole model or, where Keras cannot describe it, its weights."""
+    """Return the whole model as it is saved or, where Keras cannot describe it, its weights."""
     model.built = model.built or not has_call(model)  # Keras marks a model as built in its `call`.
     try:  # Beside the run, since the system's temporary folder may be small or in memory.
         for left_by_a_kill in scratch.glob(f"{_SCRATCH}*"):
             shutil.rmtree(left_by_a_kill, ignore_errors=True)
         name, content, needs_code = _save_in(model, scratch)
-    except (
-        OSError,
-        RuntimeError,
-    ):  # It is full, or on another host. That is no fault of the trial.
+    except (OSError, RuntimeError):  # The disk is full, or on another host: no fault of the trial.
         name, content, needs_code = _save_in(model, None)
     try:
         skeleton = pack_model_without_weights(model) if needs_code else None
@@ -42,13 +39,13 @@ def save(model: Any, scratch: Path) -> SavedModel:
 
 
 def _save_in(model: Any, scratch: Path | None) -> tuple[str, bytes, bool]:
-    """The file's name and content, and whether loading it needs the user's code."""
+    """Return the file's name and content, and whether loading it needs the user's code."""
     with (
         tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=scratch) as folder,
         without_tensorflow(),
         warnings.catch_warnings(),
     ):
-        warnings.simplefilter("ignore")  # They are about loading, which the skeleton sees to.
+        warnings.simplefilter("ignore")  # Warnings are about loading, which the skeleton sees to.
         path = Path(folder, _WHOLE)
         try:
             model.save(str(path))
@@ -62,6 +59,7 @@ def _save_in(model: Any, scratch: Path | None) -> tuple[str, bytes, bool]:
 
 
 def _names_users_code(config: Any) -> bool:
+    """Tell whether a config refers to a lambda, or to a module other than Keras's."""
     if isinstance(config, list | tuple):
         return any(map(_names_users_code, config))
     if not isinstance(config, dict):

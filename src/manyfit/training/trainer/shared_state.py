@@ -39,7 +39,7 @@ def overlap_of(callbacks: Any, data: Mapping[str, Any]) -> Overlap:
 
 
 class SharedState:
-    """Watches one trial's copy of the `Overlap`."""
+    """Watches the places of an `Overlap` in one trial's copy of the callbacks."""
 
     def __init__(self, callbacks: Any, overlap: Mapping[Path, Any]) -> None:
         places = _places_of(callbacks) if overlap else {}
@@ -48,6 +48,7 @@ class SharedState:
         ]
 
     def check(self) -> None:
+        """Raise if a callback has changed something that the shared data reads."""
         for place, first, name, keys in self._watched:
             if keys & place.differences(first, place.read()).keys():
                 raise SetupError(
@@ -59,13 +60,12 @@ class SharedState:
 
 
 def _places_of(callbacks: Any) -> dict[Path, Place]:
-    return StateFinder().find(
-        "", callbacks if callable(callbacks) else tuple(nest.leaves(callbacks))
-    )
+    root = callbacks if callable(callbacks) else tuple(nest.leaves(callbacks))
+    return StateFinder().find("", root)
 
 
 def _keys_read(place: Place, names: set[str]) -> set[Any]:
-    """Leave out the entries that the data's code does not name, and a sampler's epoch."""
+    """Return the keys of a place that the data's code names, or else all, but a sampler's epoch."""
     keys = place.read().keys() if place.keys is None else place.keys
     named = {key for key in keys if key in names or key in (None, "cell_contents")}
     return (named or set(keys)) - ({"epoch"} if "set_epoch" in names else set())

@@ -1,4 +1,4 @@
-"""What training changes beside the model's variables and the callbacks' own attributes.
+"""Tracks what training changes beside the model's variables and the callbacks' own attributes.
 
 A callback may anneal a variable that the loss has captured, count in a global, or set a layer's
 rate. A rebuilt trial has to get those values back, or else go on from before they changed.
@@ -14,7 +14,7 @@ from manyfit.training.compat import untracked
 from manyfit.training.compat.keras_api import BACKEND, IS_KERAS_2, keras
 from manyfit.training.compat.model_state import variables_of
 from manyfit.training.compat.structure import optimizers_of
-from manyfit.training.inspection.fingerprints import Fingerprinter
+from manyfit.training.inspection.fingerprints import state_digest
 from manyfit.training.inspection.state_finder import (
     ABSENT,
     Opaque,
@@ -28,26 +28,30 @@ from manyfit.training.inspection.state_finder import (
 from manyfit.training.spec.kinds import is_a
 from manyfit.training.spec.serialized_snapshot import is_plain
 
-#: A place, a key, a digest of the first value there, and the present value.
+#: A place, a key, a digest of the first value there, and the present value. Snapshots store these.
 Change = tuple[Path, Any, str, Any]
 
 
 class SideChanges(NamedTuple):
+    """The values that have changed since training began, by what a snapshot can do with them."""
+
     restorable: list[Change]
     #: The names of changed values that no snapshot can hold.
     lost: list[str]
     #: The names of changed values that a rebuilt trial would trace into its steps, although this
     #: trial's steps have older ones.
     traced: list[str]
-    #: Whether the model can read a changed value.
+    #: True if the model can read a changed value.
     reach_the_model: bool
 
 
 class SideState:
-    """Make it when a rebuilt trial would be given its snapshot.
+    """One trial's state outside its model and its callbacks.
+
+    Make it at the moment when a rebuilt trial would be given its snapshot.
 
     On JAX and TensorFlow a step reads Python's values only once, as it is traced. So that a rebuilt
-    trial takes the same steps, it `pin`s those values to the first ones until it has traced.
+    trial takes the same steps, `pin` holds those values at the first ones until it has traced.
     """
 
     def __init__(self, model: Any, callbacks: list[Any], after: Any) -> None:
@@ -74,7 +78,7 @@ class SideState:
 
     @property
     def has_other_variables(self) -> bool:
-        """Whether a snapshot would not even fit a rebuilt model."""
+        """Tell whether the variables have changed, so that no snapshot fits a rebuilt model."""
         model = self._model
         if self._compiled[0] is not model.optimizer or self._compiled[1] is not model.loss:
             return True
@@ -82,7 +86,7 @@ class SideState:
         return BACKEND != "tensorflow" and self._count != len(variables_of(model))
 
     def on_traced(self) -> None:
-        """Call this when all the steps that the trial will ever take have been traced."""
+        """Note that all the steps which the trial will ever take have been traced."""
         if self._pinned is not None or not self.changes().traced:
             self._traced_at_first = self._step_functions()
 
@@ -148,7 +152,7 @@ class SideState:
             self.pin()
 
     def _is_traced_anew(self) -> bool:
-        """Compiling anew has Keras trace anew, and so does freezing a layer on JAX."""
+        """Tell whether Keras has traced again: after a new `compile`, or a frozen layer on JAX."""
         is_frozen = any(key == "_trainable" for _, _, key, _ in self._differences())
         return self.has_other_variables or (BACKEND == "jax" and is_frozen)
 
@@ -161,7 +165,7 @@ class SideState:
                 yield path, place, key, value
 
     def _is_traced(self, place: Place) -> bool:
-        """Whether a step reads this place only once, as Keras traces it."""
+        """Tell whether a step reads this place only once, as Keras traces it."""
         model = self._model
         if isinstance(place, Opaque) or BACKEND == "torch" or model.run_eagerly:
             return False
@@ -171,7 +175,7 @@ class SideState:
 
 
 def callbacks_by_name(callbacks: list[Any]) -> dict[str, Any]:
-    """Name them by class and number, since a later call may have one more that only watches."""
+    """Name callbacks by class and number, since a later call may add one that only watches."""
     named: dict[str, Any] = {}
     for callback in callbacks:
         kind = type(callback).__name__
@@ -185,19 +189,19 @@ def _metric_variables(model: Any) -> list[Any]:
 
 
 def _is_data(value: Any) -> bool:
-    """Whether a callback's state holds this as it is, with nothing of the user's inside."""
+    """Tell whether a callback's state holds a value as it is, with nothing of the user's inside."""
     return not callable(value) and (is_plain(value, {}) or is_variable(value))
 
 
 def _is_left_by_keras(first: Any, value: Any) -> bool:
-    """Whether a layer has kept a tensor of its last call, or made or dropped one of its parts."""
+    """Tell whether a layer has kept a tensor of its last call, or made or dropped a part."""
     is_tensor = hasattr(value, "shape") and not is_plain(value, {})
     is_dropped = not is_scalar(first) and (value is None or value is ABSENT)
     return is_tensor or is_dropped or is_a(value, "keras", "Layer")
 
 
 def _digest(value: Any) -> str:
-    return "absent" if value is ABSENT else Fingerprinter(is_exact=True, known=()).of(value)
+    return "absent" if value is ABSENT else state_digest(value)
 
 
 def _name_of(path: Path, key: Any) -> str:

@@ -1,4 +1,4 @@
-"""Checksums of every byte of an array. They are to show a mistake, not to resist a forger."""
+"""Checksums of arrays and files. They are meant to show a mistake, not to resist a forger."""
 
 from __future__ import annotations
 
@@ -11,40 +11,48 @@ from typing import Any
 
 import numpy as np
 
+#: An array is summed in blocks of this size, one to a thread. Stored checksums depend on it.
 _BLOCK_BYTES = 8 << 20
+#: So many threads sum blocks at once, which leaves cores to the workers that are starting.
 _THREADS = 4
-_GLANCES, _GLANCE_BYTES = 16, 64 << 10
+#: So many pieces of this size stand for a file, which may be too large to read.
+_SAMPLES, _SAMPLE_BYTES = 16, 64 << 10
 
 
 def digest(*parts: object) -> str:
+    """Return a short hash of the `ascii` form of these values."""
     return hashlib.blake2b(ascii(parts).encode(), digest_size=8).hexdigest()
 
 
 def checksum(array: np.ndarray[Any, Any]) -> str:
+    """Return a digest of an array's type, its shape and every one of its bytes."""
     return _combined(array, [_crc(block) for block in _blocks(array)])
 
 
 def glance_at(path: str) -> str:
-    """A digest of a file's size and of a MiB from all over it. Its time changes in a copy."""
+    """Return a digest of a file's size and of a MiB from all over it.
+
+    The file's time is left out, since a copy has another.
+    """
     try:
         with open(path, "rb") as file:
             size, crc = os.fstat(file.fileno()).st_size, 0
-            for start in range(0, size, max(size // _GLANCES, _GLANCE_BYTES)):
+            for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
                 file.seek(start)
-                crc = zlib.crc32(file.read(_GLANCE_BYTES), crc)
-    except OSError:  # Whoever reads it will say so.
+                crc = zlib.crc32(file.read(_SAMPLE_BYTES), crc)
+    except OSError:  # Whoever reads the file will report that.
         return "unreadable"
     return digest(size, crc)
 
 
 class Checksums:
-    """Computes them in the background, until it is closed."""
+    """Computes the checksums of arrays on background threads, until it is closed."""
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_THREADS, "manyfit-checksum")
 
     def start(self, array: np.ndarray[Any, Any]) -> Callable[[], str]:
-        """Call what this returns to wait for the result."""
+        """Begin an array's checksum, and return a function that waits for the result."""
         if array.nbytes <= _BLOCK_BYTES:
             known = checksum(array)
             return lambda: known
@@ -56,7 +64,7 @@ class Checksums:
 
 
 def _blocks(array: np.ndarray[Any, Any]) -> Iterator[np.ndarray[Any, Any]]:
-    """Whole rows, so that the layout in memory does not count."""
+    """Cut an array into blocks of whole rows, so that its layout in memory does not count."""
     rows = np.atleast_1d(np.asarray(array))
     step = max(1, _BLOCK_BYTES * len(rows) // max(rows.nbytes, 1))
     return (rows[start : start + step] for start in range(0, len(rows), step))

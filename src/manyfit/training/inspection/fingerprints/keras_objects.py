@@ -1,4 +1,4 @@
-"""What decides how a Keras object behaves. Keras is not imported: whoever has one has done that."""
+"""Picks out what decides how a Keras object behaves, without importing Keras."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ KERAS_ATTRIBUTES = {
 
 
 def is_configured(value: object) -> bool:
+    """Tell whether a value is a layer, an optimizer or another object that has a config."""
     return is_a(value, "keras", *_CONFIGURED)
 
 
@@ -36,7 +37,7 @@ def is_variable(value: object) -> bool:
 
 
 def settings_of(obj: Any) -> dict[str, Any]:
-    """All but the values of its variables, as things for the `Fingerprinter` to follow."""
+    """Return what a `Fingerprinter` follows in an object: all but the values of its variables."""
     layers = list(obj._flatten_layers()) if is_a(obj, "keras", "Layer") else [obj]
     settings = {"config": _config_of(obj, layers), "layers": layers[1:], **_attributes_of(obj)}
     if is_a(obj, "keras", "Model"):
@@ -46,12 +47,12 @@ def settings_of(obj: Any) -> dict[str, Any]:
     return settings
 
 
-def variables_of(obj: Any, *, with_passing: bool) -> list[Any]:
-    """`with_passing` adds those of metrics, optimizers and seed generators."""
+def variables_of(obj: Any, *, with_transient: bool) -> list[Any]:
+    """List an object's weights, and if asked the variables of metrics, optimizers and seeds."""
     if is_a(obj, "keras", "SeedGenerator"):
-        return [obj.state] * with_passing
+        return [obj.state] * with_transient
     with contextlib.suppress(AttributeError, ValueError):  # Keras 2's, of an unbuilt model.
-        if with_passing:
+        if with_transient:
             return list(obj.variables() if callable(obj.variables) else obj.variables)
         if is_a(obj, "keras", "Layer") and not is_a(obj, "keras", "Metric"):
             return list(obj.weights)
@@ -73,7 +74,10 @@ def _config_of(obj: Any, layers: list[Any]) -> Any:
 
 
 def _renamed(config: Any, names: Mapping[Any, str], is_link: bool = False) -> Any:
-    """The links between layers go by the layers' names, which become their numbers here."""
+    """Return a config without its incidental entries, and with numbers for the layers' names.
+
+    The names matter only in the links between layers.
+    """
     if isinstance(config, Mapping):
         if config.get("class_name") == "__lambda__":  # With its file's name and line numbers.
             return None
@@ -91,7 +95,7 @@ def _renamed(config: Any, names: Mapping[Any, str], is_link: bool = False) -> An
 
 
 def _attributes_of(obj: Any) -> dict[str, Any]:
-    """A config names a function but lacks its code, and that of a user's class may lack more."""
+    """Return the attributes that a config may lack: functions, and all of a user's class."""
     is_keras_own = package_of(type(obj)) in ("keras", "tf_keras")
     return {
         f".{name}": value

@@ -1,4 +1,4 @@
-"""What counts in the objects of libraries whose pickles hold caches, addresses or nothing."""
+"""Picks out what counts in libraries' objects, whose pickles hold caches, addresses or nothing."""
 
 from __future__ import annotations
 
@@ -9,27 +9,29 @@ import numpy as np
 from manyfit.serialization.module_origin import package_of
 from manyfit.training.spec.kinds import as_array, is_a
 
-#: In place of an object that shows nothing of its state.
+#: Stands in for an object that shows nothing of its state.
 UNSEEN = object()
 
-#: The objects of these lead out of the program: to a log, a lock, a folder or another process.
+#: The objects of these packages lead out of the program: to a log, a lock, a folder or a process.
 _OUTSIDE = {
     *("_thread", "threading", "multiprocessing", "multiprocess", "queue", "_queue", "concurrent"),
     *("logging", "loguru", "os", "socket", "tempfile", "filelock", "_pytest", "unittest"),
     *("mlflow", "wandb", "optuna"),
 }
-#: Of a `tf.data.Dataset`. The seeds depend on how many operations the process has made.
+#: The prefixes of the attributes of a `tf.data.Dataset` that do not count. Its seeds depend on how
+#: many operations the process has made.
 _HANDLES = ("_variant_", "_graph", "_options", "_seed", "_self_", "_name", "_metadata", "_struct")
 #: What Keras sets on a callback, and what only decides how much it says.
 _ATTACHMENTS = ("model", "_model", "params", "verbose")
 
 
 def is_outside(value: object) -> bool:
+    """Tell whether a value leads out of the program, so that its state does not count."""
     return package_of(type(value)) in _OUTSIDE or is_a(value, "manyfit", "Pool")
 
 
 def stand_in_for(value: Any) -> Any:
-    """What to follow in its place, or the value itself."""
+    """Return what to digest in place of a value: its contents, `UNSEEN`, or the value itself."""
     package = package_of(type(value))
     if is_a(value, "keras", "Callback"):
         return {name: item for name, item in vars(value).items() if name not in _ATTACHMENTS}

@@ -1,5 +1,8 @@
-"""The parts of an object that code reads. A builder that uses `args.units` does not depend on
-`args.epochs`, nor one that is a method on the results that its object has stored since."""
+"""Finds the parts of an object that code reads.
+
+A builder that uses `args.units` does not depend on `args.epochs`. Nor does a builder that is a
+method depend on the results that its object has stored since.
+"""
 
 from __future__ import annotations
 
@@ -8,42 +11,43 @@ from types import CodeType, FunctionType, MemberDescriptorType, MethodType, Modu
 from typing import Any
 
 from manyfit.serialization.module_origin import ModuleOrigin, origin_of
-from manyfit.training.inspection.fingerprints.code import parts_read
+from manyfit.training.inspection.fingerprints.bytecode import parts_read
 
 
-class _Whole(Exception):
-    """Any part may count."""
+class _ReadsWhole(Exception):
+    """Raised when code may read any part of a value."""
 
 
 def read_by(code: CodeType, name: str, value: Any) -> Any:
-    """What counts of the value of a variable: a dict of some parts, or else the value itself."""
+    """Return what code reads of a variable: a dict of some parts, or else the whole value."""
     found: dict[str, Any] = {}
     try:
         _gather(value, parts_read(code, name), found)
-    except _Whole:
+    except _ReadsWhole:
         return value
-    return found or value  # It is looked up by a text, as in `eval`.
+    return found or value  # Code that names no part looks it up by a text, as in `eval`.
 
 
 def read_by_method(method: MethodType) -> Any:
-    """The same for the object that it is bound to."""
+    """Return what a method reads of its object: a dict of some parts, or else the whole."""
     found: dict[str, Any] = {}
     try:
         _gather(method.__self__, _parts_read_by(method.__func__), found)
-    except _Whole:
+    except _ReadsWhole:
         return method.__self__
     return found
 
 
 def _gather(value: Any, parts: Iterable[tuple[str, Any]] | None, found: dict[str, Any]) -> None:
+    """Add these parts of a value to `found`, with the parts that the methods among them read."""
     if parts is None or isinstance(value, ModuleType | type):
-        raise _Whole
+        raise _ReadsWhole
     for how, name in parts:
         if (label := f"{how}{name!r}") in found:
             continue
         if how == "[":
             if type(value) is not dict or name not in value:
-                raise _Whole
+                raise _ReadsWhole
             found[label] = value[name]
             continue
         found[label] = part = _attribute(value, name)
@@ -52,7 +56,7 @@ def _gather(value: Any, parts: Iterable[tuple[str, Any]] | None, found: dict[str
 
 
 def _attribute(value: Any, name: str) -> Any:
-    """Without running a property, which may read anything."""
+    """Return a value's attribute without running a property, which may read anything."""
     own = getattr(value, "__dict__", {})
     in_classes = [vars(cls)[name] for cls in type(value).__mro__ if name in vars(cls)]
     if not in_classes:
@@ -62,7 +66,7 @@ def _attribute(value: Any, name: str) -> Any:
         return own.get(name, in_classes[0])
     elif isinstance(in_classes[0], MemberDescriptorType) and hasattr(value, name):  # A slot.
         return getattr(value, name)
-    raise _Whole
+    raise _ReadsWhole
 
 
 def _has_plain_lookup(cls: Any) -> bool:
@@ -70,7 +74,7 @@ def _has_plain_lookup(cls: Any) -> bool:
 
 
 def _parts_read_by(function: Any) -> Iterable[tuple[str, Any]] | None:
-    """Of the object that it is a method of."""
+    """Return the parts of `self` that a method reads, or None if it may read any."""
     if not isinstance(function, FunctionType):
         return None
     code, module = function.__code__, function.__globals__.get("__name__")

@@ -1,4 +1,4 @@
-"""Whether a callback acts on the training, as far as its code shows. Most only log or save."""
+"""Tells from its code whether a callback acts on the training. Most only log or save."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ from dis import Instruction
 from types import CodeType
 from typing import Any
 
-from manyfit.training.inspection.fingerprints.code import steps_of, with_inner
-from manyfit.training.inspection.fingerprints.walk import Fingerprinter
+from manyfit.training.inspection.fingerprints.bytecode import instructions_of, with_inner
+from manyfit.training.inspection.fingerprints.values import Fingerprinter
 from manyfit.training.spec import nest
 
 #: Keras's callbacks that only watch.
 _OBSERVERS = ("CSVLogger", "History", "ModelCheckpoint", "ProgbarLogger", "TensorBoard")
 _PASSIVE = (*_OBSERVERS, "Callback", "LambdaCallback", "MonitorCallback")
+#: Code that sets one of these attributes, on anything but itself, acts on the training.
 _SETTINGS = ("stop_training", "learning_rate", "lr", "momentum", "rate", "trainable")
+#: Code that names one of these functions or classes acts on the training.
 _ACTIONS = {
     *("assign", "assign_add", "assign_sub", "set_value", "set_weights", "load_weights", "setattr"),
     *("compile", "fit", "train_on_batch", "apply_gradients", "set_random_seed"),
@@ -24,7 +26,7 @@ _ACTIONS = {
 
 
 def sort_out(callbacks: Any) -> tuple[Any, Any]:
-    """Those that act on the training, and the user's own that do not."""
+    """Return the callbacks that act on the training, and the user's own that only watch."""
     if callable(callbacks):
         return (callbacks, []) if steers(callbacks) else ([], callbacks)
     steering: list[Any] = []
@@ -43,11 +45,15 @@ def _is_keras_observer(callback: Any) -> bool:
 
 
 def steers(callback: object) -> bool:
-    """Also for a function that makes callbacks. False is no proof that it does not."""
-    walk = Fingerprinter(known=())
-    walk.of(callback)
-    codes = (inner for code in walk.codes for inner in with_inner(code))
-    return any(map(_is_active_callback, walk.library_classes)) or any(map(_acts, codes))
+    """Tell whether a callback, or a function that makes callbacks, acts on the training.
+
+    False is no proof that it does not.
+    """
+    fingerprinter = Fingerprinter(known=())
+    fingerprinter.of(callback)
+    met = fingerprinter.code
+    codes = (inner for code in met.users_code for inner in with_inner(code))
+    return any(map(_is_active_callback, met.library_classes)) or any(map(_acts, codes))
 
 
 def _is_active_callback(cls: type) -> bool:
@@ -55,25 +61,25 @@ def _is_active_callback(cls: type) -> bool:
 
 
 def _acts(code: CodeType) -> bool:
-    steps, calls = steps_of(code), not _ACTIONS.isdisjoint(code.co_names)
-    return calls or _changes_a_setting(steps) or _adds_to_the_logs(steps)
+    ops, calls = instructions_of(code), not _ACTIONS.isdisjoint(code.co_names)
+    return calls or _changes_a_setting(ops) or _adds_to_the_logs(ops)
 
 
-def _changes_a_setting(steps: list[Instruction]) -> bool:
+def _changes_a_setting(ops: list[Instruction]) -> bool:
     return any(
-        step.opname == "STORE_ATTR" and step.argval in _SETTINGS and _loaded(owner) != "self"
-        for owner, step in itertools.pairwise(steps)
+        op.opname == "STORE_ATTR" and op.argval in _SETTINGS and _loaded(owner) != "self"
+        for owner, op in itertools.pairwise(ops)
     )
 
 
-def _adds_to_the_logs(steps: list[Instruction]) -> bool:
+def _adds_to_the_logs(ops: list[Instruction]) -> bool:
     return any(
-        _loaded(step) == "logs" and (first.argval == "update" or second.opname == "STORE_SUBSCR")
-        for step, first, second in zip(steps, steps[1:], steps[2:], strict=False)
+        _loaded(op) == "logs" and (first.argval == "update" or second.opname == "STORE_SUBSCR")
+        for op, first, second in zip(ops, ops[1:], ops[2:], strict=False)
     )
 
 
-def _loaded(step: Instruction) -> object:
-    """From Python 3.13, one step may load two variables."""
-    is_pair = "LOAD_FAST" in step.opname and isinstance(step.argval, tuple)
-    return step.argval[-1] if is_pair else step.argval
+def _loaded(op: Instruction) -> object:
+    """Return the last variable that an instruction loads. From Python 3.13, it may load two."""
+    is_pair = "LOAD_FAST" in op.opname and isinstance(op.argval, tuple)
+    return op.argval[-1] if is_pair else op.argval

@@ -1,4 +1,4 @@
-"""What code does, apart from its file, its lines, its comments and its docstrings."""
+"""Reads what code does, apart from its file, its lines, its comments and its docstrings."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from types import CodeType
 from manyfit.serialization.module_origin import ModuleOrigin, is_library, origin_of
 from manyfit.training.inspection.fingerprints.arrays import digest
 
-#: These depend on the layout of lines, or on whether an `import` is in the same notebook cell.
+#: Instructions that depend on the layout of lines, or on the notebook cell of an `import`.
 _NOISE = ("NOP", "EXTENDED_ARG", "PUSH_NULL", "PRECALL", "NOT_TAKEN")
 _LABELS = ("__doc__", "__firstlineno__", "__qualname__")
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
@@ -25,35 +25,37 @@ _SIGNATURE = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 @functools.lru_cache(maxsize=1024)
 def code_digest(code: CodeType) -> str:
-    steps = steps_of(code)
-    offsets = [step.offset for step in steps]
-    told: list[tuple[str, object]] = []
-    for step in steps:
-        if step.opname == "STORE_NAME" and step.argval in _LABELS:
-            told.pop()
-        elif step.opcode in _JUMPS:
-            told.append((step.opname, bisect.bisect_left(offsets, step.argval)))
+    """Return a digest of code's signature and instructions, with those of the code inside it."""
+    ops = instructions_of(code)
+    offsets = [op.offset for op in ops]
+    listing: list[tuple[str, object]] = []
+    for op in ops:
+        if op.opname == "STORE_NAME" and op.argval in _LABELS:
+            listing.pop()
+        elif op.opcode in _JUMPS:
+            listing.append((op.opname, bisect.bisect_left(offsets, op.argval)))
         else:
-            value = code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval
-            told.append((step.opname.replace("_METHOD", "_ATTR"), _constant(value)))
+            value = code.co_consts[op.arg or 0] if op.opcode in dis.hasconst else op.argval
+            listing.append((op.opname.replace("_METHOD", "_ATTR"), _constant(value)))
     arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    return digest(arguments, code.co_flags & _SIGNATURE, told)
+    return digest(arguments, code.co_flags & _SIGNATURE, listing)
 
 
 @functools.lru_cache(maxsize=1024)
 def parts_read(code: CodeType, name: str) -> frozenset[tuple[str, str]] | None:
-    """As `(".", "units")` for `args.units` and `("[", "lr")` for `config["lr"]`.
+    """Return the parts of a variable that code reads, or None if it may use the whole.
 
-    None if it does anything else with the variable, such as passing it on.
+    A part is `(".", "units")` for `args.units`, and `("[", "lr")` for `config["lr"]`. Any other
+    use, such as passing the variable on, may read all of it.
     """
     parts = set()
-    for steps in map(steps_of, with_inner(code)):
-        for at, step in enumerate(steps):
-            names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-            if step.opcode not in _OF_VARIABLES or "LOAD" not in step.opname or name not in names:
+    for ops in map(instructions_of, with_inner(code)):
+        for at, op in enumerate(ops):
+            names = op.argval if isinstance(op.argval, tuple) else (op.argval,)
+            if op.opcode not in _OF_VARIABLES or "LOAD" not in op.opname or name not in names:
                 continue
-            match steps[at + 1 : at + 3]:
-                case _ if step.opname == "LOAD_CLOSURE":  # For inner code, which has its turn.
+            match ops[at + 1 : at + 3]:
+                case _ if op.opname == "LOAD_CLOSURE":  # The inner code is searched by itself.
                     pass
                 case _ if name in names[:-1]:
                     return None
@@ -72,17 +74,17 @@ def texts_in(code: CodeType) -> list[str]:
     return [text for inner in with_inner(code) for text in inner.co_consts if type(text) is str]
 
 
-def _subscripts(step: dis.Instruction) -> bool:
-    return step.opname == "BINARY_SUBSCR" or (step.opname, step.argrepr) == ("BINARY_OP", "[]")
+def _subscripts(op: dis.Instruction) -> bool:
+    return op.opname == "BINARY_SUBSCR" or (op.opname, op.argrepr) == ("BINARY_OP", "[]")
 
 
 def imported_modules(code: CodeType) -> dict[str, str]:
-    """The digests of the user's own modules that it imports when it runs.
+    """Return the digests of the user's own modules that code imports when it runs.
 
     They are read from their files, since this process may or may not have imported them.
     """
-    steps = (step for inner in with_inner(code) for step in steps_of(inner))
-    names = {step.argval for step in steps if step.opname == "IMPORT_NAME"}
+    ops = (op for inner in with_inner(code) for op in instructions_of(inner))
+    names = {op.argval for op in ops if op.opname == "IMPORT_NAME"}
     return {name: found for name in sorted(names) if (found := _module_digest(name))}
 
 
@@ -100,16 +102,17 @@ def _module_digest(name: str) -> str | None:
                 return None
         with open(spec.origin or "", "rb") as file:
             return code_digest(compile(file.read(), name, "exec", dont_inherit=True))
-    except (ImportError, OSError, SyntaxError, ValueError):  # The worker will say so.
+    except (ImportError, OSError, SyntaxError, ValueError):  # The worker will report it.
         return None
 
 
 @functools.lru_cache(maxsize=1024)
-def steps_of(code: CodeType) -> list[dis.Instruction]:
-    return [step for step in dis.get_instructions(code) if step.opname not in _NOISE]
+def instructions_of(code: CodeType) -> list[dis.Instruction]:
+    return [op for op in dis.get_instructions(code) if op.opname not in _NOISE]
 
 
 def with_inner(code: CodeType) -> Iterator[CodeType]:
+    """Yield code, and that of all functions and classes which it defines."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

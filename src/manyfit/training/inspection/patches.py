@@ -1,0 +1,10 @@
+"""The classes that open files unseen by Python's audit hook, and are made to report them."""
+
+from manyfit.system.patching import Patch
+
+HDF5_FILE = Patch("h5py:File.__init__", "Report the file, which HDF5's C library opens.")
+TENSORFLOW_FILE = Patch(
+    "tensorflow:io.gfile.GFile.__init__",
+    "Report the file, which TensorFlow's C++ library opens.",
+    ("tensorflow",),
+)
