@@ -22,7 +22,7 @@ import manyfit
 from benchmarks.workloads import mlp
 from manyfit.devices import Placement
 from manyfit.scheduler import decisions, events
-from manyfit.serialization import pack
+from manyfit.serialization import serialize
 from manyfit.training.run import executors, run
 from manyfit.training.spec import messages
 
@@ -147,7 +147,7 @@ class _Simulated:
             for n in range(workers)
         ]
         self.is_packed, self.started_at = False, time.monotonic()
-        self.pack = self.pack_arrays = pack
+        self.serialize = self.serialize_arrays = serialize
         self._recording = recording
         self._pending: deque[tuple[int, Iterator[object]]] = deque(
             (slot, iter([messages.Ready()])) for slot in range(workers)

@@ -8,8 +8,8 @@ import sys
 
 from manyfit.cluster.host_list import HostList
 from manyfit.cluster.hosts import Host, RemoteHost
-from manyfit.devices import Share
-from manyfit.pool import SessionEnded
+from manyfit.devices import HostShare
+from manyfit.pool import PoolSlots, SessionEnded
 
 _AGENT = """
 import multiprocessing.connection, sys, types
@@ -18,7 +18,7 @@ from manyfit.cluster.agent import serve
 pipe = multiprocessing.connection.Connection(int(sys.argv[1]))
 serve(types.SimpleNamespace(send=pipe.send_bytes, receive=pipe.recv_bytes))
 """
-_SHARE = Share(1, ())
+_SHARE = HostShare(1, ())
 
 
 class Pipes:
@@ -82,9 +82,9 @@ class Pipes:
 
 def afar(pool, function, *arguments):
     """Call a function in the pool's worker on another host."""
-    slot = next(n for n, placement in enumerate(pool._placements) if placement.is_remote)
+    slot = next(n for n, placement in enumerate(PoolSlots(pool).placements) if placement.is_remote)
     inbox = queue.SimpleQueue()
-    pool.open_session(slot, lambda port: port.send(function(*arguments)), inbox.put)
+    PoolSlots(pool).open_session(slot, lambda port: port.send(function(*arguments)), inbox.put)
     if isinstance(first := inbox.get(), SessionEnded):
         raise first.error
     assert inbox.get() == SessionEnded(None)

@@ -16,6 +16,7 @@ from cluster_kit import afar
 import manyfit
 from leaks import eventually, shared_memory_of
 from manyfit.cluster.host_channel import PACKET_BYTES
+from manyfit.pool import PoolSlots
 
 MIB = 2**20
 
@@ -29,7 +30,7 @@ class OnAnyCluster:
 
     def test_tasks_run_on_both_hosts_after_the_initializer(self, pool):
         assert pool.map(lambda n: n * n, range(50)) == [n * n for n in range(50)]
-        assert [placement.is_remote for placement in pool._placements] == [False, True]
+        assert [placement.is_remote for placement in PoolSlots(pool).placements] == [False, True]
         assert afar(pool, os.umask, 0o27) == 0o27
 
     def test_an_error_arrives_as_itself_with_its_source(self, pool):
@@ -127,15 +128,15 @@ class OnAnyCluster:
         assert not [name for name in variables if name.startswith("PMI_")]
 
     def test_a_data_set_in_the_caller_is_read_through_the_tunnel(self, pool):
-        from manyfit.training.batches.pipeline import PassRequest, Reader, sources
+        from manyfit.training.batches.pipeline import BatchReader, PassRequest, sources
         from manyfit.training.batches.pipeline.server import Pipeline
 
         def read(client):
-            reader = Reader(client)
+            reader = BatchReader(client)
             try:
                 return [int(x.sum()) for x, _ in reader.read(PassRequest())]
             finally:
-                reader.leave()
+                reader.disconnect()
 
         batches = ((np.full((4, 100_000), n), np.zeros(4)) for n in range(5))
         pipeline = Pipeline(sources.OneShot(batches))
@@ -146,7 +147,7 @@ class OnAnyCluster:
 
     def test_a_cancelled_task_is_killed_on_its_host(self, pool):
         inbox = queue.SimpleQueue()
-        task = pool.open_session(
+        task = PoolSlots(pool).open_session(
             1, lambda port: (port.send(os.getpid()), time.sleep(600)), inbox.put
         )
         pid = inbox.get()

@@ -20,6 +20,7 @@ import manyfit
 from benchmarks import testbed
 from leaks import eventually
 from manyfit.cluster import ray as ray_hosts
+from manyfit.pool import PoolSlots
 
 CLUSTER = os.environ["CLUSTER"]
 only_on_ray = pytest.mark.skipif(CLUSTER != "ray", reason="an MPI job has its hosts for good")
@@ -32,7 +33,7 @@ def cluster():
 
 class TestPromises(cluster_promises.OnAnyCluster):
     def test_hosts_have_their_names_and_addresses_and_share_no_folder(self, pool, tmp_path):
-        places = [(placement.host, placement.address) for placement in pool._placements]
+        places = [(placement.host, placement.address) for placement in PoolSlots(pool).placements]
         assert places == [("node1", "10.77.0.1"), ("node2", "10.77.0.2")]
         assert afar(pool, lambda: (socket.gethostname(), tmp_path.exists())) == ("node2", False)
 
@@ -114,7 +115,7 @@ def test_an_actor_that_cannot_start_is_an_error(monkeypatch, free_cores):
 def test_an_actor_that_is_killed_is_replaced_where_it_was():
     with manyfit.Pool(1, cluster="ray"), manyfit.Pool(cluster="ray") as pool:
         # On node1, the worker's grandparent would be this process.
-        assert [placement.host for placement in pool._placements] == ["node2"]
+        assert [placement.host for placement in PoolSlots(pool).placements] == ["node2"]
         with (
             pytest.warns(RuntimeWarning, match="Host node2 is gone"),
             pytest.raises(manyfit.WorkerDied, match="went with its host"),

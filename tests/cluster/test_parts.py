@@ -10,19 +10,19 @@ import pytest
 
 import manyfit
 from manyfit.cluster import versions
-from manyfit.cluster.allocation import ResourceRequest, Resources, deal, resolve
+from manyfit.cluster.allocation import ResourceRequest, Resources, allocate, resolve
 from manyfit.cluster.folders import ScratchFolders
 from manyfit.cluster.hosts import Host
-from manyfit.devices import Share
+from manyfit.devices import HostShare
 from manyfit.devices.gpus import visible_gpus
 from manyfit.training.spec.messages import OpenTrial, Skipped
-from manyfit.training.trainer.file_sync import FileSyncConnection, TrialFiles, stand_in_for
+from manyfit.training.trainer.file_sync import FileSyncConnection, TrialFiles, scratch_path_for
 
 MIXED = {"head": Resources(8, 0), "large": Resources(32, 4), "small": Resources(8, 2)}
 
 
 def taken(hosts, **arguments):
-    claims = deal(resolve(ResourceRequest(**arguments), hosts), hosts)
+    claims = allocate(resolve(ResourceRequest(**arguments), hosts), hosts)
     return {name: (*claim.resources, claim.request.limit) for name, claim in claims.items()}
 
 
@@ -58,11 +58,11 @@ def test_a_request_that_no_host_can_meet_lists_the_hosts():
 def test_a_host_plans_within_its_share(machine):
     machine("tttt")
     uuids = tuple(gpu.uuid for gpu in visible_gpus()[2:])
-    placements = Host("a", "10.0.0.1", Share(8, uuids)).plan(ResourceRequest(per_gpu=2))
+    placements = Host("a", "10.0.0.1", HostShare(8, uuids)).plan(ResourceRequest(per_gpu=2))
     assert [placement.uuids for placement in placements] == [uuids[:1], uuids[1:]] * 2
     assert {(p.label, p.threads) for p in placements} == {("a/gpu:0", 2), ("a/gpu:1", 2)}
     with pytest.raises(ValueError, match="On host a: `devices` names 2"):
-        Host("a", "10.0.0.1", Share(8, uuids)).plan(ResourceRequest(devices=[2]))
+        Host("a", "10.0.0.1", HostShare(8, uuids)).plan(ResourceRequest(devices=[2]))
 
 
 @pytest.mark.parametrize(("cluster", "package"), [("ray", "ray"), ("mpi", "mpi4py")])
@@ -116,18 +116,18 @@ def test_a_trials_files_go_out_and_come_back_ahead_of_its_end(tmp_path, monkeypa
     for name in ("notes", "checkpoint.zip"):
         (folder / name).write_text("old")
     command, said = OpenTrial(0, 1, None, folder, None), []
-    commands = iter([TrialFiles.for_(command), command])
+    commands = iter([TrialFiles.from_earlier_attempts(command), command])
     connection = FileSyncConnection(
         types.SimpleNamespace(receive=commands.__next__, send=said.append)
     )
     scratch = connection.receive().directory
     assert [file.name for file in scratch.iterdir()] == ["notes"]
     (scratch / "notes").write_text("old and new")
-    board = Path(stand_in_for(str(tmp_path / "board"), scratch))
+    board = Path(scratch_path_for(str(tmp_path / "board"), scratch))
     (board / "events").write_text("scalars")
     connection.send(Skipped(0, 1, ""))
     for files in said[:-1]:
-        files.unpack()
+        files.apply()
     assert (folder / "notes").read_text() == "old and new"
     assert (tmp_path / "board" / "events").read_text() == "scalars"
     assert not scratch.exists()

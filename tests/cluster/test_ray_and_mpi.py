@@ -94,13 +94,14 @@ def test_each_hosts_gpus_are_pinned_limited_and_watched(cluster, script, machine
         def pin():
             return os.environ["CUDA_VISIBLE_DEVICES"], int(os.environ["MANYFIT_GPU_MEMORY_LIMIT"])
         with manyfit.Pool(per_gpu=2, cluster=sys.argv[2]) as pool:
-            remote = pool._placements[1]
+            remote = manyfit.pool.PoolSlots(pool).placements[1]
             assert afar(pool, pin) == (remote.uuids[0], remote.memory_limit)
             assert failure_of(remote) is None
             pathlib.Path(sys.argv[3]).touch()
             assert failure_of(remote, waits=False) is None  # It has only asked.
             assert eventually(lambda: failure_of(remote, waits=False))
-            print(json.dumps([failure_of(remote), *(p.label for p in pool._placements)]))
+            placements = manyfit.pool.PoolSlots(pool).placements
+            print(json.dumps([failure_of(remote), *(p.label for p in placements)]))
     """)
     done = run([*TESTBED, "--gpus=2", cluster, *command, cluster, machine.fuse(0)], 300)
     assert done.returncode == 0, done.stderr
@@ -186,7 +187,8 @@ def test_gpus_that_only_ray_counts_are_left_out_with_a_warning(script):
             cluster.add_node(**node)
             ray.init(address=cluster.address)
             with manyfit.Pool(2, cluster="ray") as pool:
-                assert [placement.label[-4:] for placement in pool._placements] == ["/cpu"] * 2
+                placements = manyfit.pool.PoolSlots(pool).placements
+                assert [placement.label[-4:] for placement in placements] == ["/cpu"] * 2
                 assert afar(pool, os.getppid) != os.getpid()
         finally:
             ray.shutdown()

@@ -9,7 +9,7 @@ import pytest
 
 import manyfit
 from leaks import eventually, resources
-from manyfit.serialization import pack
+from manyfit.serialization import serialize
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="Reads /proc.")
 
@@ -34,7 +34,7 @@ def table():
 
 
 def bytes_sent(obj):
-    return sum(map(len, pack(obj).frames))
+    return sum(map(len, serialize(obj).frames))
 
 
 def segments_held():
@@ -77,7 +77,11 @@ def test_every_view_has_the_callers_values_and_is_not_sent_by_value(stored, pool
     ids=["Fortran", "big-endian", "dates", "text", "records", "wide", "scalar", "empty"],
 )
 def test_any_layout_and_dtype_can_be_shared_or_get_a_shared_copy(array):
-    for arrived in manyfit.share(array), pack(manyfit.share(array)).open(), pack(array).open():
+    for arrived in (
+        manyfit.share(array),
+        serialize(manyfit.share(array)).open(),
+        serialize(array).open(),
+    ):
         assert type(arrived) is np.ndarray
         assert arrived.flags.f_contiguous == array.flags.f_contiguous
         np.testing.assert_array_equal(arrived, array, strict=True)
@@ -141,9 +145,9 @@ def test_the_second_call_sees_what_the_caller_changed_in_place(pool, make):
 def test_a_shared_copy_is_of_the_moment_of_submission():
     x = np.zeros(200_000)
     x[0] = np.nan
-    first, unchanged = pack(x), pack(x)
+    first, unchanged = serialize(x), serialize(x)
     x[-1] = -0.0  # Equal as a number.
-    changed = pack(x)
+    changed = serialize(x)
     assert first.segments == unchanged.segments != changed.segments
     assert [np.signbit(payload.open()[-1]) for payload in (first, changed)] == [False, True]
 
@@ -180,7 +184,7 @@ def test_writes_that_a_fork_would_share_are_refused_rather_than_lost(size, tmp_p
 
 
 def test_a_shared_copy_can_be_opened_for_reading_only():
-    x = pack(table()).open(read_only=True)
+    x = serialize(table()).open(read_only=True)
     assert not x.flags.writeable
     np.testing.assert_array_equal(x, table())
 
@@ -190,10 +194,10 @@ def test_a_memory_map_shows_its_own_file_not_one_that_took_its_name(tmp_path):
     np.save(path := tmp_path / "x.npy", table())
     x, changed = np.load(path, mmap_mode="r"), np.load(path, mmap_mode="c")
     changed[0, 0] = -1
-    assert pack(changed).open()[0, 0] == -1
+    assert serialize(changed).open()[0, 0] == -1
     path.unlink()
     np.save(path, -table())
-    np.testing.assert_array_equal(pack(x).open(), table())
+    np.testing.assert_array_equal(serialize(x).open(), table())
 
 
 def test_a_view_outlives_its_base_a_worker_and_the_pool(capfd):
@@ -253,7 +257,7 @@ def test_memory_goes_with_the_last_view_in_the_caller_and_in_idle_workers(pool):
 
 def test_hundreds_of_large_arrays_do_not_run_out_of_descriptors():
     rows = np.zeros((300, 2**20), "uint8")
-    assert len(pack(list(rows)).segments) < 64
+    assert len(serialize(list(rows)).segments) < 64
 
 
 @pytest.mark.skipif(psutil.virtual_memory().available < 18 * 2**30, reason="Needs 18 GiB.")

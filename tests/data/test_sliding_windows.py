@@ -5,8 +5,8 @@ import pytest
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 import manyfit
-from manyfit.data import handle_of, snapshot_of
-from manyfit.serialization import pack
+from manyfit.data import handle_of, shared_copy_of
+from manyfit.serialization import serialize
 
 TABLE = np.arange(5000 * 8, dtype="float32").reshape(5000, 8)
 SERIES = TABLE[:, 0].copy()
@@ -26,9 +26,9 @@ WINDOWS = {
 @pytest.mark.parametrize("name", WINDOWS)
 def test_windows_take_no_more_room_than_their_series(name):
     windows, most = WINDOWS[name]
-    payload = pack(windows)
+    payload = serialize(windows)
     assert sum(map(len, payload.frames)) < 5000
-    for handle in handle_of(manyfit.share(windows)), snapshot_of(windows):
+    for handle in handle_of(manyfit.share(windows)), shared_copy_of(windows):
         assert handle.segment.size <= most
     for arrived in manyfit.share(windows), payload.open():
         np.testing.assert_array_equal(arrived, windows, strict=True)
@@ -49,7 +49,7 @@ def test_any_strides_give_the_same_values():
 def test_a_task_sees_the_series_as_it_is_now_and_cannot_write_through_a_window(pool):
     series = SERIES.copy()
     windows = sliding_window_view(series, 200)
-    assert snapshot_of(windows).segment is snapshot_of(windows).segment
+    assert shared_copy_of(windows).segment is shared_copy_of(windows).segment
     series[-1] = -1
     assert pool.apply(lambda x: x[-1, -2:].tolist(), (windows,)) == [4998 * 8, -1]
     with pytest.raises(ValueError, match=r"sliding windows are read-only.*x\.copy"):

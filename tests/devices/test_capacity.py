@@ -10,6 +10,7 @@ import pytest
 import manyfit
 from gpus import A100, GIB, MIB, T4
 from manyfit.devices import CONTEXT_BYTES, capacity, failure_of, plan, planning
+from manyfit.pool import pool_on
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -171,7 +172,7 @@ def test_a_gpu_that_fails_under_a_task_is_found_out(machine, how, words):
     machine("tttt")
     sound, failing = plan(gpus_per_task=2)
     assert failure_of(failing) is None
-    with manyfit.Pool._on([failing]) as pool:
+    with pool_on([failing]) as pool:
         pool.apply(machine.fuse(3, how).touch)
     assert re.fullmatch(rf"gpu:3 \(GPU-33333333\) .*{words}.*", failure_of(failing))
     assert failure_of(sound) is failure_of(plan(1, "cpu")[0]) is None

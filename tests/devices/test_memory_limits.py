@@ -14,13 +14,14 @@ import manyfit
 from gpus import A100, GIB, T4
 from leaks import no_leaks  # noqa: F401
 from manyfit.devices import CONTEXT_BYTES, plan
+from manyfit.pool import pool_on
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
 
 def worker_with(limit, **arguments):
     (placement,) = plan(**arguments)
-    return manyfit.Pool._on([replace(placement, memory_limit=limit)])
+    return pool_on([replace(placement, memory_limit=limit)])
 
 
 def jax_options(_=None):

@@ -61,7 +61,7 @@ def test_the_numbers_of_a_daemon_outside_the_container_are_not_trusted(daemon):
 
 def test_a_daemon_that_hangs_does_not_keep_a_worker_alive(daemon, monkeypatch):
     folder, server = daemon
-    monkeypatch.setattr(mps_clients, "_PATIENCE", 0.2)
+    monkeypatch.setattr(mps_clients, "_ANSWER_TIMEOUT", 0.2)
     (folder / "hangs").touch()
     kill_a_busy_worker(folder, server)
     assert not (folder / "terminated").exists()

@@ -11,6 +11,7 @@ import pytest
 import manyfit
 from leaks import no_leaks  # noqa: F401
 from manyfit.devices import Placement
+from manyfit.pool import pool_on
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -104,7 +105,7 @@ def compute_threads():
 @pytest.mark.every_backend
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_framework_keeps_to_the_thread_budget():
-    with manyfit.Pool._on([Placement(("cpu",), threads=1)]) as pool:
+    with pool_on([Placement(("cpu",), threads=1)]) as pool:
         threads = pool.apply(compute_threads)
     if threads is None:
         pytest.skip("This version gives its threads no names.")

@@ -16,7 +16,7 @@ from manyfit.workers.output import Printer
 def keeping(folder, trials=2):
     for trial in range(trials):
         (folder / str(trial)).mkdir()
-    return logs.keeping(folder, lambda trial: folder / str(trial), tells=False)
+    return logs.capturing(folder, lambda trial: folder / str(trial), tells=False)
 
 
 def talk(key):
@@ -26,7 +26,7 @@ def talk(key):
         warnings.warn("of an import", stacklevel=1)
         output_marks.address(key)
         for trial in (0, 1, 0):
-            with output_marks.turn_of(trial):
+            with output_marks.attributed_to(trial):
                 print(f"python {trial}", end=";", flush=True)
                 if sys.platform == "linux":
                     ctypes.CDLL(None).printf(b"c %d;", trial)
@@ -50,7 +50,7 @@ def test_each_trial_has_what_was_written_in_its_turns_and_the_screen_the_rest(
 def crash(key):
     with output_marks.diverting():
         output_marks.address(key)
-        with output_marks.turn_of(1):
+        with output_marks.attributed_to(1):
             os.write(2, b"last words")
             os._exit(3)
 

@@ -183,9 +183,9 @@ def test_small_trials_are_packed_and_train_as_in_stock_keras(tmp_path):
 @pytest.mark.parametrize("engine", ["auto", "fused"])
 def test_the_tuned_path_keeps_its_data_on_the_gpu_and_trains_as_stock_keras(engine, tmp_path):
     def look(model):
-        from manyfit.training.batches import chunks
+        from manyfit.training.batches import gpu_feed
 
-        return {"copies": sum(bool(copy.leaves) for copy in chunks._copies.values())}
+        return {"copies": sum(bool(copy.leaves) for copy in gpu_feed.copies.values())}
 
     options = {"epochs": 3, "shuffle": False, "devices": [0], "directory": tmp_path, "verbose": 0}
     points = manyfit.grid(lr=[1e-3, 3e-3, 1e-2])

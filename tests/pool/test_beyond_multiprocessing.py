@@ -16,7 +16,7 @@ import pytest
 import manyfit
 from leaks import eventually, is_running
 from manyfit.pool.calls import pack_chunk
-from manyfit.serialization import pack
+from manyfit.serialization import serialize
 
 
 @pytest.mark.parametrize("method", ["map", "map_async", "imap", "imap_unordered"])
@@ -181,7 +181,7 @@ def test_an_argument_that_all_items_have_is_packed_once_and_still_copied_for_eac
 
     common = [bytes(2**20)]
     calls = [(common, n) for n in range(50)]
-    _, payloads = pack_chunk(pack(append), calls)
+    _, payloads = pack_chunk(serialize(append), calls)
     assert sum(payload.size for payload in payloads) < 2 * 2**20
     assert lone.starmap(append, calls, chunksize=50) == [[n] for n in range(50)]
 

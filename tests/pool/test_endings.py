@@ -19,7 +19,7 @@ from leaks import eventually, is_running, shared_memory_of, stretched
 from manyfit.devices import plan
 from manyfit.pool.task import Task
 from manyfit.pool.threads import PoolThreads
-from manyfit.serialization import pack
+from manyfit.serialization import serialize
 from manyfit.serialization.inheritance import Inheritance
 from manyfit.workers.launch import LocalWorker
 
@@ -232,7 +232,7 @@ def test_join_does_not_wait_for_good_for_a_thread_that_a_task_left(caplog):
 
     threads, pids = PoolThreads(LocalWorker, [], None, grace_to_stop=0.3), []
     threads.add(plan(1, "cpu"))
-    call = pack((leave_a_thread, (), {}))
+    call = serialize((leave_a_thread, (), {}))
     threads.submit([Task("apply", [call], Inheritance.capture(), "a task", pids.extend)])
     threads.close()
     threads.join()

@@ -22,7 +22,7 @@ from manyfit.runs.progress import (
 WRITER = """
 import pathlib, sys
 from manyfit.runs import journal, progress
-with journal.keeping(pathlib.Path(sys.argv[1])) as note:
+with journal.recording(pathlib.Path(sys.argv[1])) as note:
     note(progress.TrialStarted("a", "cpu", 3))
     print(flush=True)
     sys.stdin.read()
@@ -41,7 +41,7 @@ def outcomes(call):
 
 def test_a_second_call_goes_on_after_a_cut_line(tmp_path):
     def first_call():
-        with journal.keeping(tmp_path) as note:
+        with journal.recording(tmp_path) as note:
             note(TrialsAdded({"a": 3, "b": 3}, []))
             note(WorkerStarted(0, "gpu:0", 1e6))
             note(TrialStarted("a", "gpu:0", 3))
@@ -55,7 +55,7 @@ def test_a_second_call_goes_on_after_a_cut_line(tmp_path):
         first_call()
     with open(tmp_path / journal.FILE, "ab") as file:
         file.write(b'[]\n\0\xff\n{"event":"epoch","ti')
-    with journal.keeping(tmp_path) as note:
+    with journal.recording(tmp_path) as note:
         note(TrialsAdded({"a": 3, "b": 3}, []))
         note(TrialStarted("a", "gpu:1", 3))
         note(ended("a"))
@@ -76,7 +76,7 @@ def test_a_second_call_goes_on_after_a_cut_line(tmp_path):
 
 
 def test_a_trial_leaves_its_worker_when_the_next_is_given_to_it(tmp_path):
-    with journal.keeping(tmp_path, clock=itertools.count().__next__) as note:
+    with journal.recording(tmp_path, clock=itertools.count().__next__) as note:
         note(TrialStarted("a", "cpu", 1))
         note(TrialStarted("beside", "cpu", 1))
         note(EpochEnded("beside", 1, {}))
@@ -98,10 +98,10 @@ def test_a_killed_run_is_told_from_a_live_one(tmp_path):
 
 
 def test_a_call_that_is_refused_leaves_the_run_as_it_was(tmp_path):
-    with journal.keeping(tmp_path) as note:
+    with journal.recording(tmp_path) as note:
         note(TrialsAdded({"a": 3}, []))
     before = journal.read(tmp_path)
-    with pytest.raises(ValueError, match="changed"), journal.keeping(tmp_path):
+    with pytest.raises(ValueError, match="changed"), journal.recording(tmp_path):
         raise ValueError("The data has changed.")
     assert journal.read(tmp_path) == before
 
@@ -113,7 +113,7 @@ def test_a_run_on_another_host_lives_while_it_touches_its_journal(tmp_path):
     os.utime(path, (0, 0))
     assert journal.read(tmp_path).state == "killed"
 
-    with journal.keeping(tmp_path, touch_every=0.01):
+    with journal.recording(tmp_path, touch_every=0.01):
         os.utime(path, (0, 0))
         while journal.read(tmp_path).state != "running":
             time.sleep(0.01)
@@ -123,6 +123,6 @@ def test_a_run_on_another_host_lives_while_it_touches_its_journal(tmp_path):
 def test_a_journal_that_cannot_be_written_ends_no_run(tmp_path):
     (tmp_path / journal.FILE).symlink_to("/dev/full")
     for directory in (tmp_path, tmp_path / "gone"):
-        with journal.keeping(directory) as note:
+        with journal.recording(directory) as note:
             note(ended("a"))
     assert journal.read(tmp_path / "gone").calls == []

@@ -21,7 +21,7 @@ import pytest
 
 import manyfit
 from leaks import eventually
-from manyfit.serialization import Payload, pack, pack_to_keep
+from manyfit.serialization import Payload, serialize, serialize_to_keep
 from manyfit.serialization.definitions import flatten_code
 from manyfit.training.inspection.fingerprints import Fingerprinter
 
@@ -161,14 +161,14 @@ def test_a_scripts_cached_and_decorated_functions_travel(pool):
 
 
 def test_a_payload_opens_as_a_fresh_copy_each_time_and_travels_unopened(pool):
-    payload = pack({"items": [1]})
+    payload = serialize({"items": [1]})
     payload.open()["items"].append(2)
     assert pool.apply(lambda payload: payload.open(), (payload,)) == {"items": [1]}
 
 
 def test_a_payload_to_keep_opens_in_a_worker_that_never_saw_its_classes(pool):
     cell = in_a_cell("class State: best = 0.5")
-    frames = pool.apply(lambda state: pack_to_keep(state).frames, (cell["State"](),))
+    frames = pool.apply(lambda state: serialize_to_keep(state).frames, (cell["State"](),))
     with manyfit.Pool(1) as other:
         assert other.apply(lambda: Payload(frames).open().best) == 0.5
 
@@ -449,7 +449,7 @@ def test_what_pickling_an_argument_raises_is_caught_as_its_own_type(pool, error,
             raise error
 
     def in_a_nested_pool():
-        pack(Stubborn())
+        serialize(Stubborn())
 
     for call in (lambda: pool.map(id, [Stubborn()] * 3), lambda: pool.apply(in_a_nested_pool)):
         with pytest.raises(type(error), match=r"Stubborn.*cannot be sent") as caught:
@@ -556,4 +556,4 @@ def test_an_object_whose_type_has_no_text_for_its_module_travels(pool):
     assert pool.apply(lambda: compiled + 1) == 8
     walk = Fingerprinter()
     walk.of(lambda: compiled)
-    assert not walk.is_blind
+    assert not walk.is_incomplete

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from keras import layers
 
-from manyfit.serialization import Payload, pack, pack_model_without_weights
+from manyfit.serialization import Payload, serialize, serialize_model_without_weights
 
 pytestmark = [pytest.mark.every_backend, pytest.mark.old_stack]
 
@@ -133,7 +133,7 @@ def test_whatever_keras_can_make_from_a_few_twos_travels(family):
                 break
     assert len(made) > 8
     for original in made:
-        copy = pack(original).open()
+        copy = serialize(original).open()
         assert type(copy) is type(original)
         assert vars(copy).keys() == vars(original).keys()
 
@@ -150,7 +150,7 @@ def test_a_copy_saves_and_loads_like_any_model(tmp_path):
     inputs = keras.Input((4,))
     dense = layers.Dense(4)
     original = keras.Model(inputs, dense(dense(inputs)))
-    copy = pack(original).open()
+    copy = serialize(original).open()
     assert copy.get_config() == original.get_config()
     path = tmp_path / ("model.h5" if KERAS_2 else "model.keras")
     copy.save(path)
@@ -168,7 +168,7 @@ def test_two_models_still_share_their_layer(pool):
 def test_a_layer_does_not_bring_along_every_model_that_uses_it():
     trunk = layers.Dense(2)
     _user = keras.Sequential([keras.Input((4,)), trunk, layers.Dense(50_000)])
-    assert sum(map(len, pack(trunk).frames)) < 50_000
+    assert sum(map(len, serialize(trunk).frames)) < 50_000
 
 
 def test_new_layers_do_not_take_the_names_of_those_that_arrived(pool):
@@ -185,18 +185,18 @@ def test_a_deep_model_does_not_overflow_the_stack():
     inputs = x = keras.Input((4,))
     for _ in range(150):
         x = layers.ReLU()(x)
-    copy = pack(keras.Model(inputs, x)).open()
+    copy = serialize(keras.Model(inputs, x)).open()
     np.testing.assert_array_equal(copy.predict_on_batch(X), np.maximum(X, 0))
 
 
 def test_serializing_and_opening_draw_no_random_numbers():
     model = fresh_sequential()
     before = random.getstate(), np.random.get_state()[1:3]
-    payload = pack({"model": model})
+    payload = serialize({"model": model})
     payload.open()
     np.testing.assert_equal((random.getstate(), np.random.get_state()[1:3]), before)
     assert payload.holds_keras
-    assert not pack(X).holds_keras
+    assert not serialize(X).holds_keras
 
 
 def test_a_model_without_its_weights_is_small_and_takes_them_back(tmp_path):
@@ -204,7 +204,7 @@ def test_a_model_without_its_weights_is_small_and_takes_them_back(tmp_path):
     model.compile("adam", quartic)
     train(model, 1)
     model.save_weights(path := str(tmp_path / ("weights" if KERAS_2 else "model.weights.h5")))
-    frames = pack_model_without_weights(model).frames
+    frames = serialize_model_without_weights(model).frames
     assert sum(map(len, frames)) < 150_000  # One of its matrices takes 360,000.
 
     copy = Payload(frames).open()
@@ -237,7 +237,7 @@ def test_a_tensor_goes_both_ways(pool, dtype):
 def test_on_pytorch_a_copy_moves_to_the_device_that_keras_has_where_it_arrives(monkeypatch):
     import torch
 
-    payload = pack(keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]))
+    payload = serialize(keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]))
     backend = keras.Variable._initialize.__globals__
     monkeypatch.setitem(backend, "get_device", lambda: torch.float64)  # `to` takes either.
     assert [weight._value.dtype for weight in payload.open().weights] == [torch.float64] * 2
@@ -249,4 +249,4 @@ def test_an_operation_of_tensorflow_travels_by_its_public_name():
     import tensorflow as tf
 
     for operation in tf.io.decode_jpeg, tf.reduce_mean, tf.compat.v1.reduce_mean:
-        assert pack(operation).open() is operation
+        assert serialize(operation).open() is operation

@@ -66,7 +66,7 @@ def test_tasks_start_from_the_callers_keras_state_and_never_from_each_others(run
             zoo.BASE.set_weights([np.full((1, 1), 5.0)])
             assert pool.map(zoo.double_base, range(3), chunksize=1) == [10.0] * 3
             assert pool.map(lambda _: zoo.double_base(0), range(2), chunksize=1) == [10.0] * 2
-            payload = manyfit.serialization.pack(zoo.double_base)
+            payload = manyfit.serialization.serialize(zoo.double_base)
             assert [payload.open()(0), payload.open()(0), zoo.BASE.get_weights()[0]] == [10, 10, 5]
         """,
         zoo="""

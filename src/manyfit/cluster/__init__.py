@@ -41,10 +41,10 @@ def connect(cluster: str, request: ResourceRequest) -> HostList:
     return host_list
 
 
-def meet(cluster: str | None) -> None:
+def rendezvous(cluster: str | None) -> None:
     """Keep MPI's other ranks here, before they look at data that only rank 0 needs to have."""
     if cluster == "mpi":
-        _module_of(cluster).meet()
+        _module_of(cluster).rendezvous()
 
 
 def _module_of(cluster: str) -> ModuleType:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from manyfit.devices import Devices, Placement, Share, plan
-from manyfit.devices.planning import checked
+from manyfit.devices import Devices, HostShare, Placement, plan
+from manyfit.devices.planning import checked_counts
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,9 @@ class ResourceRequest:
     backend: str | None = None
 
     def __post_init__(self) -> None:
-        checked(self.processes, self.per_gpu, self.gpus_per_task, may_pack=self.trials is not None)
+        checked_counts(
+            self.processes, self.per_gpu, self.gpus_per_task, may_pack=self.trials is not None
+        )
         if isinstance(self.devices, Iterable) and not isinstance(self.devices, str):
             named = tuple(self.devices)
             object.__setattr__(self, "devices", "cpu" if named == ("cpu",) else named)
@@ -44,7 +46,7 @@ class ResourceRequest:
         """Return the same request for a part of its workers."""
         return replace(self, processes=self.processes and workers, trials=self.trials and workers)
 
-    def plan(self, share: Share | None = None) -> list[Placement]:
+    def plan(self, share: HostShare | None = None) -> list[Placement]:
         return plan(
             self.processes,
             self.devices,
@@ -87,7 +89,7 @@ def resolve(request: ResourceRequest, hosts: Mapping[str, Resources]) -> Resourc
     )
 
 
-def deal(request: ResourceRequest, free: Mapping[str, Resources]) -> dict[str, Claim]:
+def allocate(request: ResourceRequest, free: Mapping[str, Resources]) -> dict[str, Claim]:
     """Spread the workers over the hosts, in proportion to what each has free."""
     capacity = {name: count for name, host in free.items() if (count := _capacity(request, host))}
     capacity = {name: min(count, request.gangs or count) for name, count in capacity.items()}

@@ -21,7 +21,7 @@ from manyfit.cluster.remote_worker import RemoteWorker
 from manyfit.cluster.replication import Replicator
 from manyfit.cluster.tunnel import CallerTunnel
 from manyfit.cluster.user_modules import ModuleSender
-from manyfit.devices import Placement, Share, nvml
+from manyfit.devices import HostShare, Placement, nvml
 from manyfit.devices.placement import remote_probes
 from manyfit.serialization.inheritance import Inheritance
 from manyfit.workers.death import HostLost
@@ -38,7 +38,7 @@ _log = logging.getLogger("manyfit")
 class Host:
     """The caller's own host, whose workers are the caller's children and need no copies."""
 
-    def __init__(self, name: str, address: str, share: Share) -> None:
+    def __init__(self, name: str, address: str, share: HostShare) -> None:
         self.name, self.address, self.share = name, address, share
         #: A sentence that says how the host was lost or left.
         self.loss: str | None = None
@@ -68,7 +68,7 @@ class Host:
 class RemoteHost(Host):
     """Another host. One thread handles its agent's messages, and never waits for a worker."""
 
-    def __init__(self, name: str, address: str, share: Share, transport: Transport) -> None:
+    def __init__(self, name: str, address: str, share: HostShare, transport: Transport) -> None:
         super().__init__(name, address, share)
         self._channel = HostChannel(transport)
         self._replicator = Replicator(self._channel)

@@ -15,7 +15,7 @@ from manyfit.data.allocation import allocate, for_filling
 from manyfit.data.handles import Handle, explain_read_only, freeze, handle_of, is_foreign_shared
 from manyfit.data.loading import load
 from manyfit.data.segments import ALIGNMENT, Segment
-from manyfit.data.shared_copies import release_snapshots, snapshot_of
+from manyfit.data.shared_copies import release_shared_copies, shared_copy_of
 from manyfit.data.sharing import share
 
 __all__ = [
@@ -29,7 +29,7 @@ __all__ = [
     "handle_of",
     "is_foreign_shared",
     "load",
-    "release_snapshots",
+    "release_shared_copies",
     "share",
-    "snapshot_of",
+    "shared_copy_of",
 ]

@@ -30,7 +30,7 @@ _spares: dict[Hashable, tuple[Segment, weakref.ref[Any]]] = {}
 _lock = threading.RLock()
 
 
-def snapshot_of(array: NDArray[Any]) -> Handle | None:
+def shared_copy_of(array: NDArray[Any]) -> Handle | None:
     """Return a shared copy of the array as it is now, or None if it had better travel by value.
 
     Of sliding windows only the base is copied. They count as large as they would be by value.
@@ -61,7 +61,7 @@ def _current_copy(array: NDArray[Any], *, like: NDArray[Any]) -> Handle | None:
         return Handle(segment, 0, array.shape, _strides[segment], array.dtype)
 
 
-def release_snapshots() -> None:
+def release_shared_copies() -> None:
     """Release the shared copies that no task needs any more."""
     _spares.clear()
 
@@ -72,7 +72,7 @@ def _copy(array: NDArray[Any]) -> Handle:
     except MemoryError:
         if not _spares:
             raise
-    release_snapshots()
+    release_shared_copies()
     return copy_to_segment(array, writable=False)
 
 

@@ -12,6 +12,6 @@ utilization  how busy the devices are, for the display
 
 from manyfit.devices.gpus import Devices
 from manyfit.devices.placement import CONTEXT_BYTES, Placement, failure_of
-from manyfit.devices.planning import Share, plan
+from manyfit.devices.planning import HostShare, plan
 
-__all__ = ["CONTEXT_BYTES", "Devices", "Placement", "Share", "failure_of", "plan"]
+__all__ = ["CONTEXT_BYTES", "Devices", "HostShare", "Placement", "failure_of", "plan"]

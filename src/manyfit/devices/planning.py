@@ -20,7 +20,7 @@ from manyfit.system.process.usage import usable_cores
 _MOST_PACKED = 8
 
 
-class Share(NamedTuple):
+class HostShare(NamedTuple):
     """The cores and GPUs that a cluster has granted on one host."""
 
     cores: int
@@ -46,7 +46,7 @@ def plan(
     *,
     at_most: int | None = None,
     may_pack: bool = False,
-    share: Share | None = None,
+    share: HostShare | None = None,
     backend: str | None = None,
 ) -> list[Placement]:
     """Place the workers. `at_most` caps their number, which leaves each more threads.
@@ -57,7 +57,7 @@ def plan(
     A caller whose workers compute with Keras passes its `backend`. Unless GPUs were asked for, a
     build of it without CUDA gets the workers of a machine without GPUs.
     """
-    sharing, size = checked(processes, per_gpu, gpus_per_task, may_pack=may_pack)
+    sharing, size = checked_counts(processes, per_gpu, gpus_per_task, may_pack=may_pack)
     packs = isinstance(per_gpu, str)
     most = UNBOUNDED if at_most is None else max(1, at_most)
 
@@ -85,7 +85,7 @@ def plan(
     ]
 
 
-def checked(
+def checked_counts(
     processes: int | None, per_gpu: int | str, gpus_per_task: int, *, may_pack: bool
 ) -> tuple[int, int]:
     """Check the counts, and return the most workers on a GPU and the GPUs of each worker."""

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from manyfit.serialization import Payload, pack
+from manyfit.serialization import Payload, serialize
 from manyfit.workers.messages import Kind
 
 # Beyond this many calls in a chunk, packing each alone would cost more than most of them run.
@@ -28,16 +28,16 @@ def pack_chunk(function: Payload, calls: Sequence[tuple[Any, ...]]) -> tuple[Kin
     """
     is_costly = function.size * len(calls) > _MOST_UNPACKED and not function.holds_keras
     if is_costly or (len(calls) > _MOST_PACKED_ALONE and _is_light(function)):
-        together = pack(calls)
+        together = serialize(calls)
         if _is_light(together):
             return "map_together", [function, together]
-    first = pack(calls[:1])
+    first = serialize(calls[:1])
     is_heavy = len(calls) > 1 and first.size > _HEAVY and not first.holds_keras
-    if is_heavy and _adds_little(first, pack(calls[:2])):
-        together = pack(calls)
+    if is_heavy and _adds_little(first, serialize(calls[:2])):
+        together = serialize(calls)
         if _adds_little(first, together):
-            return "map_apart", [function, together, pack(len(calls))]
-    return "map", [function, first, *(pack([arguments]) for arguments in calls[1:])]
+            return "map_apart", [function, together, serialize(len(calls))]
+    return "map", [function, first, *(serialize([arguments]) for arguments in calls[1:])]
 
 
 def checked_chunksize(method: str, chunksize: Any, more: Sequence[object] = ()) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from manyfit.pool.task import Ending, Task
-from manyfit.serialization import Payload, pack
+from manyfit.serialization import Payload, serialize
 from manyfit.serialization.inheritance import Inheritance
 from manyfit.workers.death import WorkerDied
 from manyfit.workers.messages import Kind
@@ -34,7 +34,9 @@ class MapChunk(Task):
         on_loss: OnLoss,
     ) -> None:
         kind, payloads = packed
-        super().__init__(kind, [pack(0), *payloads], inheritance, _name(function, items), on_end)
+        super().__init__(
+            kind, [serialize(0), *payloads], inheritance, _name(function, items), on_end
+        )
         self._function = function
         self._items = items
         self._on_loss: OnLoss | None = on_loss
@@ -82,7 +84,7 @@ class MapChunk(Task):
         with self._lock:
             if not rest or self._on_loss is None:
                 return False
-            self.payloads = [pack(begun), *self.payloads[1:]]
+            self.payloads = [serialize(begun), *self.payloads[1:]]
         self.name, self._skipped, self.refusals = _name(self._function, rest), begun, 0
         return True
 

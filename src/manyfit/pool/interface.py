@@ -17,7 +17,7 @@ from manyfit.pool.results import AsyncResult, Callback, Future, FutureTask
 from manyfit.pool.streams import IMapIterator
 from manyfit.pool.task import Task
 from manyfit.pool.threads import PoolThreads
-from manyfit.serialization import Payload, one_submission, pack
+from manyfit.serialization import Payload, one_submission, serialize
 from manyfit.serialization.inheritance import Inheritance
 from manyfit.workers.launch import LocalWorker
 
@@ -66,7 +66,7 @@ class Pool:
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
         request = ResourceRequest(processes, devices, per_gpu, gpus_per_task)
-        packed = [] if initializer is None else [pack((initializer, tuple(initargs)))]
+        packed = [] if initializer is None else [serialize((initializer, tuple(initargs)))]
         self._start(places_for(request, cluster), packed, maxtasksperchild)
 
     def apply(
@@ -93,7 +93,7 @@ class Pool:
         )
         on_end = partial(result._on_end, 0)
         try:
-            payload = pack((func, tuple(args), dict(kwds or {})))
+            payload = serialize((func, tuple(args), dict(kwds or {})))
         except Exception as error:
             on_end(error)
         else:
@@ -108,7 +108,7 @@ class Pool:
         self._threads.check_running()
         future: Future[T] = Future(self, self._threads)
         try:
-            payload = pack((fn, args, kwargs))
+            payload = serialize((fn, args, kwargs))
         except Exception as error:
             future._on_end(error)
         else:
@@ -203,16 +203,6 @@ class Pool:
     def __repr__(self) -> str:
         return f"<manyfit.Pool state={self._threads.state} pool_size={self._processes}>"
 
-    @classmethod
-    def _on(cls, placements: Sequence[Placement]) -> Pool:
-        pool = cls.__new__(cls)
-        pool._start(list(placements), [], None)
-        return pool
-
-    @property
-    def _placements(self) -> Sequence[Placement]:
-        return tuple(self._threads.placements)
-
     @property
     def _processes(self) -> int:
         """The number of workers. Scripts read it by this name from `multiprocessing`'s pool."""
@@ -254,7 +244,7 @@ class Pool:
         result: AsyncResult[list[T]]
         try:
             with one_submission():
-                function = pack(func)
+                function = serialize(func)
                 packed = [pack_chunk(function, chunk) for chunk in chunks]
         except Exception as error:
             result = AsyncResult(self, self._threads, 1, callback, error_callback, single=False)

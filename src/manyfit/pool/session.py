@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from manyfit.devices import Placement
 from manyfit.pool.task import Ending, Task
-from manyfit.serialization import Payload, pack
+from manyfit.serialization import Payload, serialize
 from manyfit.serialization.inheritance import Inheritance
 from manyfit.workers import Port
 from manyfit.workers.launch import Worker
@@ -37,7 +37,7 @@ class Session(Task):
         inbox: Callable[[object], None],
         placement: Placement | None = None,
     ) -> None:
-        payload, inheritance = pack(serve), Inheritance.for_training()
+        payload, inheritance = serialize(serve), Inheritance.for_training()
         super().__init__("converse", [payload], inheritance, "a trial", self._finish)
         self.slot, self.placement = slot, placement
         self._inbox = inbox
@@ -49,7 +49,7 @@ class Session(Task):
     def send(self, obj: object) -> None:
         """Pack `obj` now, and deliver it when the worker listens; after the end, drop it."""
         if not self._is_over:
-            self._outbox.put(pack(obj))
+            self._outbox.put(serialize(obj))
 
     def on_listening(self, worker: Worker) -> None:
         # Another thread, or two large messages that cross would each wait for the other.

@@ -234,9 +234,9 @@ class Slot:
         else:
             task.unassign()
             outcome: Outcome = reply.detail
-            bloated = outcome.bloated and self._settings.may_repeat_initializer
+            has_grown = outcome.has_grown and self._settings.may_repeat_initializer
             # An abort has sent its kill already.
-            spent = task.aborted or bloated or outcome.has_lost_cuda
+            spent = task.aborted or has_grown or outcome.has_lost_cuda
             results, failure = self._unpack(reply)
             if not outcome.has_lost_cuda:
                 task.end(results if failure is None else failure)
@@ -271,7 +271,7 @@ class Slot:
             task.refusals += 1
             self._backlog.put([task], first=True)
         else:
-            begun = death.exit.bookmark
+            begun = death.exit.progress_counter
             who = f"The worker for {task.name_at(begun)} (on {self._placement.label})"
             when = "while running it" if taken else "while reading it"
             error = death.error(who, when, sys_exit=sys_exit)

@@ -17,7 +17,7 @@ from manyfit.pool.chunk import MapChunk
 from manyfit.pool.task import Ending, Task
 from manyfit.pool.threads import PoolThreads
 from manyfit.pool.waiting import timed_out, wait_for
-from manyfit.serialization import one_submission, pack
+from manyfit.serialization import one_submission, serialize
 from manyfit.serialization.inheritance import Inheritance
 
 T = TypeVar("T")
@@ -94,7 +94,7 @@ class _Stream:
         self._is_finite = isinstance(iterable, Sized)
         try:
             make_task = partial(
-                self._task, pack(function), Inheritance.capture(), name_of(function)
+                self._task, serialize(function), Inheritance.capture(), name_of(function)
             )
         except Exception as error:
             self._stop_feeding(0, error)

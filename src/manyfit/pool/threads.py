@@ -166,9 +166,9 @@ class PoolThreads:
         if error := self.backlog.take_unreported_error():
             _log.error("The pool's workers could not start.", exc_info=error)
         if "manyfit.data" in sys.modules:  # Else there are no snapshots, and numpy can stay out.
-            from manyfit.data import release_snapshots
+            from manyfit.data import release_shared_copies
 
-            release_snapshots()
+            release_shared_copies()
 
     def _notify_listeners(self) -> None:
         with self.lock:

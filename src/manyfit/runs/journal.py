@@ -31,7 +31,7 @@ CallState = Literal["running", "ended", "interrupted", "killed"]
 
 
 @contextlib.contextmanager
-def keeping(
+def recording(
     directory: Path,
     *,
     clock: Callable[[], float] = time.time,

@@ -17,7 +17,7 @@ _MOST_WARNINGS = 20
 
 
 @contextlib.contextmanager
-def keeping(directory: Path, folder_of: Callable[[int], Path], *, tells: bool) -> Iterator[str]:
+def capturing(directory: Path, folder_of: Callable[[int], Path], *, tells: bool) -> Iterator[str]:
     """Write workers' output to the logs during the block, and yield the key that addresses them.
 
     With `tells`, the user learns at the end where a trial's `print` has gone.

@@ -11,7 +11,7 @@ from joblib.parallel import ParallelBackendBase
 
 from manyfit.devices import plan
 from manyfit.pool import Pool, PoolSlots
-from manyfit.serialization import pack
+from manyfit.serialization import serialize
 from manyfit.serialization.inheritance import Inheritance
 
 _POOL_OPTIONS = ("devices", "per_gpu", "gpus_per_task")
@@ -89,7 +89,7 @@ class Backend(ParallelBackendBase):
             self._workers = 0
 
     def _start(self, func: Callable[[], Any]) -> concurrent.futures.Future[Any]:
-        payload = pack((func, (), {}))
+        payload = serialize((func, (), {}))
         with self._lock:
             if not self._is_open:
                 raise RuntimeError("This call of joblib's `Parallel` has ended.")

@@ -1,6 +1,6 @@
 """Turns what a task needs into bytes and shared memory, and back.
 
-payload          `pack` and `Payload`, the interface
+payload          `serialize` and `Payload`, the interface
 failure          `Failure`, an exception on its way back from a worker
 refusals         `CannotTravel`, the error that names the variable at fault
 pickler          chooses the reducer for each object, among:
@@ -30,9 +30,9 @@ from manyfit.serialization.overlap import SharedArrays
 from manyfit.serialization.payload import (
     Payload,
     one_submission,
-    pack,
-    pack_model_without_weights,
-    pack_to_keep,
+    serialize,
+    serialize_model_without_weights,
+    serialize_to_keep,
 )
 from manyfit.serialization.refusals import CannotTravel
 
@@ -42,7 +42,7 @@ __all__ = [
     "Payload",
     "SharedArrays",
     "one_submission",
-    "pack",
-    "pack_model_without_weights",
-    "pack_to_keep",
+    "serialize",
+    "serialize_model_without_weights",
+    "serialize_to_keep",
 ]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from manyfit.data import Handle, Segment, freeze, handle_of, is_foreign_shared, snapshot_of
+from manyfit.data import Handle, Segment, freeze, handle_of, is_foreign_shared, shared_copy_of
 from manyfit.serialization.reducing import PicklingContext
 
 #: Set while a payload is opened for code that promises not to write to its arrays.
@@ -25,7 +25,7 @@ def reduce_array(pickler: PicklingContext, array: NDArray[Any]) -> Any:
         # Under a fork, writes to such memory reach the caller. Refuse them rather than lose them.
         is_read_only = array.base is not None and is_foreign_shared(array)
         if id(array) not in transfer.snapshots:
-            transfer.snapshots[id(array)] = (array, snapshot_of(array))
+            transfer.snapshots[id(array)] = (array, shared_copy_of(array))
         handle = transfer.snapshots[id(array)][1]
         if handle is not None:
             return _open_view if is_read_only else _open_snapshot, _handle_arguments(

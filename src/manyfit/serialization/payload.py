@@ -93,7 +93,7 @@ class Payload(SelfReducing):
         return payload
 
 
-def pack(obj: object, *, share_large: bool = True) -> Payload:
+def serialize(obj: object, *, share_large: bool = True) -> Payload:
     """Serialize `obj` as it is now.
 
     Args:
@@ -122,7 +122,7 @@ def one_submission() -> Iterator[None]:
         _submission.reset(token)
 
 
-def pack_to_keep(obj: object) -> Payload:
+def serialize_to_keep(obj: object) -> Payload:
     """Serialize `obj` so that any process can open it at any time, from its frames alone.
 
     A task's result, by contrast, refers to classes and shared arrays that its caller has.
@@ -130,8 +130,8 @@ def pack_to_keep(obj: object) -> Payload:
     return _serialize(obj, Transfer(outbound=False, carries_segments=False, omitted=frozenset()))
 
 
-def pack_model_without_weights(model: Any) -> Payload:
-    """Serialize a model as `pack_to_keep` does, but for what `load_weights` will fill."""
+def serialize_model_without_weights(model: Any) -> Payload:
+    """Serialize a model as `serialize_to_keep` does, but for what `load_weights` will fill."""
     omitted = keras_objects.saved_variables(model)
     return _serialize(model, Transfer(outbound=False, carries_segments=False, omitted=omitted))
 

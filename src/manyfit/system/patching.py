@@ -6,6 +6,7 @@ import contextlib
 import pkgutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, Literal
 
 #: Takes the stock value, and returns the value to put in its place.
@@ -58,7 +59,7 @@ class Patch:
 
 def _set(owner: Any, name: str, value: Any) -> None:
     """Write past an instance's `__setattr__`, in which Keras would start to track the value."""
-    kind: Any = type(owner) if isinstance(owner, type) else object
+    kind: Any = type(owner) if isinstance(owner, type | ModuleType) else object
     if value is _ABSENT:
         kind.__delattr__(owner, name)
     else:

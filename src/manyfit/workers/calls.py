@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from manyfit.devices.cuda_errors import cuda_is_broken, is_sticky
-from manyfit.serialization import Payload, SharedArrays, pack
+from manyfit.serialization import Payload, SharedArrays, serialize
 from manyfit.serialization.definitions import withdraw_functions
 from manyfit.serialization.inheritance import reset_after_task
 from manyfit.serialization.registered import withdraw_modules
-from manyfit.system.process import bookmark
+from manyfit.system.process import progress_counter
 
 #: Takes a task's payloads, and gives its results: in each payload, a list of them.
 Action = Callable[[Sequence[Payload]], Iterable[Payload]]
@@ -62,7 +62,7 @@ def _map_together(payloads: Sequence[Payload]) -> Iterator[Payload]:
     rest = range(0) if cuda_is_broken() else rest
     fresh = calls.open() if rest else []
     for n in _while_cuda_works(rest):
-        yield _call_alone(n, function, pack([fresh[n]], share_large=False), 0)
+        yield _call_alone(n, function, serialize([fresh[n]], share_large=False), 0)
 
 
 def _call_until_a_write(
@@ -80,7 +80,7 @@ def _call_until_a_write(
         results: list[Any] = []
         last, rest = [], range(0)
         for n in _while_cuda_works(range(first, len(calls))):
-            bookmark.move_to(n + 1)
+            progress_counter.set_to(n + 1)
             if results:
                 reset_after_task()
             try:
@@ -124,7 +124,7 @@ def clean_up() -> None:
 
 
 def _call_alone(number: int, function_payload: Payload, calls: Payload, index: int) -> Payload:
-    bookmark.move_to(number + 1)
+    progress_counter.set_to(number + 1)
     try:
         function, arguments = function_payload.open(), calls.open()[index]
         return _serialize_results([function(*arguments)])
@@ -134,7 +134,7 @@ def _call_alone(number: int, function_payload: Payload, calls: Payload, index: i
 
 def _serialize_results(results: list[Any]) -> Payload:
     try:
-        return pack(results, share_large=False)
+        return serialize(results, share_large=False)
     except Exception as error:
         from multiprocessing.pool import MaybeEncodingError  # type: ignore[attr-defined]
 

@@ -8,7 +8,7 @@ from typing import Protocol
 from manyfit.devices import Placement, mps
 from manyfit.serialization.inheritance import Inheritance
 from manyfit.system.process.child import start_interpreter
-from manyfit.system.process.ranks import without_identity
+from manyfit.system.process.ranks import without_rank_variables
 from manyfit.workers.channel import Channel
 from manyfit.workers.death import Death
 from manyfit.workers.messages import Message, Messenger
@@ -41,7 +41,7 @@ class LocalWorker:
     def __init__(
         self, placement: Placement, inheritance: Inheritance, sink: Sink | None = None
     ) -> None:
-        environment = placement.environment(without_identity(inheritance.environment()))
+        environment = placement.environment(without_rank_variables(inheritance.environment()))
         self._mps = MpsClient(environment) if placement.uuids and mps.daemon_runs() else None
         if self._mps:
             environment = self._mps.environment

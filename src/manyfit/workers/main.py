@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NoReturn
 from manyfit.devices.cuda_errors import cuda_is_broken
 from manyfit.serialization import Failure, Payload
 from manyfit.serialization.inheritance import take_warnings
-from manyfit.system.process import bookmark
+from manyfit.system.process import progress_counter
 from manyfit.workers.calls import ACTIONS, Action, clean_up
 from manyfit.workers.channel import Channel
 from manyfit.workers.context import Context, using
@@ -104,7 +104,7 @@ class _Worker:
         has_grown = self._growth.is_excessive(in_transit=(*message.payloads, *results))
         has_lost_cuda = failure.is_sticky if failure else cuda_is_broken()
         # Before the answer, or the bookmark could be read as the next task's.
-        begun = bookmark.move_to(0) if message.kind.startswith("map") else 0
+        begun = progress_counter.set_to(0) if message.kind.startswith("map") else 0
         outcome = Outcome(failure, self._warnings(), has_grown, has_lost_cuda, begun, (*fell_back,))
         self._channel.send(Message("done", results, outcome))
         return True

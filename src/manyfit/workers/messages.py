@@ -60,7 +60,7 @@ class Outcome(NamedTuple):
 
     failure: Failure | None = None
     warnings: Sequence[Notice] = ()
-    bloated: bool = False
+    has_grown: bool = False
     """The worker has grown so much that it should be replaced."""
     has_lost_cuda: bool = False
     """A sticky error has left CUDA unusable, so the worker has to be replaced."""

@@ -15,7 +15,7 @@ from contextlib import suppress
 #: Tells a worker and the processes that it starts from the server's other clients.
 _MARK = "MANYFIT_MPS_CLIENT"
 #: The seconds to wait for the daemon's answer. One that hangs must not keep a worker alive.
-_PATIENCE = 3.0
+_ANSWER_TIMEOUT = 3.0
 
 
 class MpsClient:
@@ -49,7 +49,7 @@ class MpsClient:
     def wait(self) -> None:
         """Wait until a disconnection that has begun is over."""
         if self._disconnecting.locked():
-            self._disconnected.wait(2 * _PATIENCE)
+            self._disconnected.wait(2 * _ANSWER_TIMEOUT)
 
     def _terminate_contexts(self) -> None:
         # A server that is not seen under its number is outside this container, and so are the
@@ -64,7 +64,7 @@ class MpsClient:
             input=f"{command}\n".encode(),
             env=self.environment,
             capture_output=True,
-            timeout=_PATIENCE,
+            timeout=_ANSWER_TIMEOUT,
         )
         return [int(word) for word in answer.stdout.split() if word.isdigit()]
 

@@ -76,7 +76,7 @@ def address(key: str) -> None:
 
 
 @contextlib.contextmanager
-def turn_of(trial: int) -> Iterator[None]:
+def attributed_to(trial: int) -> Iterator[None]:
     """Attribute what is written from now on to this trial, until another is named."""
     if _marker is not None and _marker.trial != trial:
         _marker.trial = trial

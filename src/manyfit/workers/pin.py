@@ -93,8 +93,7 @@ class Pin:
 
     def _guard_tensorflow(self, tf: Any) -> None:
         patches.TF_DEVICE.install(self._redirected, tf)
-        # `TF_V1_DEVICE`. Its module is a wrapper in C, which takes only a plain assignment.
-        tf.compat.v1.device = self._redirected(tf.compat.v1.device)
+        patches.TF_V1_DEVICE.install(self._redirected, tf.compat.v1)
 
     def _redirected(self, device: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(device)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from typing import TYPE_CHECKING, Any
 
-from manyfit.serialization import pack
+from manyfit.serialization import serialize
 from manyfit.workers.messages import Message
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ class Port:
         self._sending = threading.Lock()
 
     def send(self, obj: object) -> None:
-        message = Message("say", [pack(obj, share_large=False)])
+        message = Message("say", [serialize(obj, share_large=False)])
         with self._sending:
             self._channel.send(message)
 

@@ -66,7 +66,7 @@ def test_open_hdf5_data_sets_and_tensors_are_read(fit):
 
 def sort_out(**given):
     options = {"class_weight": None, "validation_split": 0.0}
-    return inputs.sort_out(options, **dict.fromkeys(inputs.DATA_ARGUMENTS) | given).arrays
+    return inputs.prepare(options, **dict.fromkeys(inputs.DATA_ARGUMENTS) | given).arrays
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "float64"])
@@ -126,7 +126,7 @@ SORTED = np.repeat([0, 1, 2], 20)
     ],
 )
 def test_a_split_is_doubted_if_the_order_leaves_a_class_out(y, rows, lack):
-    doubt = inputs.doubt_about_split(sort_out(x=y, y=y, rows=rows), [0.2])
+    doubt = inputs.split_warning(sort_out(x=y, y=y, rows=rows), [0.2])
     assert doubt is None if lack is None else lack in doubt
 
 

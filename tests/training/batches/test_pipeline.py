@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from leaks import eventually, nothing_left_behind
-from manyfit.training.batches.pipeline import PassRequest, Reader, pipelines_for
+from manyfit.training.batches.pipeline import BatchReader, PassRequest, pipelines_for
 from manyfit.training.batches.pipeline.dataset_copies import DatasetTemplate
 from manyfit.training.batches.pipeline.indexed import KerasDataset
 from manyfit.training.batches.pipeline.server import Pipeline
@@ -65,7 +65,7 @@ def read(reader, count=None, **request):
 def test_each_batch_is_made_once_however_far_a_reader_lags(start, limits):
     dataset = Reshuffling()
     pipeline = start(Source(dataset), limits)
-    fast, slow = Reader(pipeline.client), Reader(pipeline.client)
+    fast, slow = BatchReader(pipeline.client), BatchReader(pipeline.client)
     passes = [read(fast) for _ in range(3)]
     assert pipeline.passes.store.memory < limits.memory + 2 * BATCH_BYTES
     assert [read(slow) for _ in range(3)] == passes
@@ -76,19 +76,19 @@ def test_each_batch_is_made_once_however_far_a_reader_lags(start, limits):
 
 def test_the_first_pass_is_kept_for_a_worker_that_is_still_starting(start):
     pipeline = start(Source(Reshuffling()), DISK, 2)
-    assert read(Reader(pipeline.client)) == read(Reader(pipeline.client))
+    assert read(BatchReader(pipeline.client)) == read(BatchReader(pipeline.client))
 
 
 def test_a_pass_that_nobody_else_will_read_never_goes_to_disk(start):
     pipeline = start(Source(Reshuffling()), DISK)
-    reader = Reader(pipeline.client)
+    reader = BatchReader(pipeline.client)
     assert {pipeline.passes.store.disk for _ in range(2) for _ in reader.read(PassRequest())} == {0}
 
 
 def test_it_works_ahead_but_not_far(start):
     made = []
     pipeline = start(OneShot(made.append(n) or batch(n) for n in itertools.count()))
-    batches = Reader(pipeline.client).read(PassRequest(steps=10))
+    batches = BatchReader(pipeline.client).read(PassRequest(steps=10))
     assert numbers(batches, 30) == list(range(30))
     assert eventually(lambda: len(made) > 40)
     assert not eventually(lambda: len(made) > 50, within=0.1)
@@ -104,7 +104,7 @@ def test_readers_that_come_lag_and_go_at_random_get_whole_passes(start, limits, 
 
     def train(number):
         chance = random.Random(f"{seed} {number}")
-        reader, pace = Reader(pipeline.client), chance.choice([0, 0.001])
+        reader, pace = BatchReader(pipeline.client), chance.choice([0, 0.001])
         read(reader, chance.randrange(1, 30))  # As one that is stopped half-way.
         for _ in range(chance.randrange(1, 4)):
             seen = []
@@ -114,7 +114,7 @@ def test_readers_that_come_lag_and_go_at_random_get_whole_passes(start, limits, 
                 assert store.disk <= limits.disk
                 time.sleep(pace)
             assert sorted(seen) == ALL
-        reader.leave()
+        reader.disconnect()
 
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(train, range(7)))
@@ -122,25 +122,25 @@ def test_readers_that_come_lag_and_go_at_random_get_whole_passes(start, limits, 
 
 def test_a_latecomer_does_not_wait_for_a_reader_that_has_stopped(start):
     pipeline = start(Source(Reshuffling()), DISK)
-    stopped = Reader(pipeline.client).read(PassRequest())
+    stopped = BatchReader(pipeline.client).read(PassRequest())
     seen = numbers(stopped, 20)
-    assert sorted(read(Reader(pipeline.client))) == ALL
+    assert sorted(read(BatchReader(pipeline.client))) == ALL
     assert sorted(seen + numbers(stopped)) == ALL
 
 
 def test_without_room_a_reader_that_has_stopped_is_given_up_and_told(start):
     pipeline = start(Source(Reshuffling()), dataclasses.replace(NO_DISK, stall_timeout=0.2))
-    stopped = Reader(pipeline.client).read(PassRequest())
+    stopped = BatchReader(pipeline.client).read(PassRequest())
     next(stopped)
-    assert sorted(read(Reader(pipeline.client))) == ALL
+    assert sorted(read(BatchReader(pipeline.client))) == ALL
     with pytest.raises(RuntimeError, match=r"read no batch for 0\.2 s while others waited"):
         numbers(stopped)
 
 
 READ_AND_HANG = """
 import pickle, sys, time
-from manyfit.training.batches.pipeline import PassRequest, Reader
-batches = Reader(pickle.load(sys.stdin.buffer)).read(PassRequest())
+from manyfit.training.batches.pipeline import PassRequest, BatchReader
+batches = BatchReader(pickle.load(sys.stdin.buffer)).read(PassRequest())
 print(len(next(batches)), flush=True)
 time.sleep(100)
 """
@@ -154,7 +154,7 @@ def test_a_reader_that_is_killed_holds_up_nobody(start):
             victim.stdin.write(pickle.dumps(pipeline.client))
             victim.stdin.flush()
             assert victim.stdout.readline().strip() == b"1"
-            survivor = Reader(pipeline.client).read(PassRequest())
+            survivor = BatchReader(pipeline.client).read(PassRequest())
             seen = numbers(survivor, 1)
         finally:
             victim.kill()
@@ -169,7 +169,7 @@ def test_the_data_sets_error_reaches_every_reader_after_the_good_batches(start, 
 
     pipeline = start(OneShot(failing()))
     for _ in range(2):
-        batches = Reader(pipeline.client).read(PassRequest())
+        batches = BatchReader(pipeline.client).read(PassRequest())
         assert numbers(batches, 3) == [0, 1, 2]
         with pytest.raises(type(error), match="no such file") as caught:
             next(batches)
@@ -183,15 +183,15 @@ def test_a_generator_that_fills_one_array_again_is_kept_for_every_reader(start):
             yield (array,)
 
     pipeline = start(OneShot(refilling()), DISK)
-    first = Reader(pipeline.client)
-    assert read(first) == read(first) == read(Reader(pipeline.client)) == ALL
+    first = BatchReader(pipeline.client)
+    assert read(first) == read(first) == read(BatchReader(pipeline.client)) == ALL
 
 
 def test_a_generator_that_is_too_long_to_keep_is_refused_to_a_latecomer(start):
     pipeline = start(OneShot(map(batch, ALL)), NO_DISK)
-    assert read(Reader(pipeline.client)) == ALL
+    assert read(BatchReader(pipeline.client)) == ALL
     with pytest.raises(RuntimeError, match=r"runs only once.*Pass the function"):
-        read(Reader(pipeline.client))
+        read(BatchReader(pipeline.client))
 
 
 class Counting:
@@ -215,7 +215,7 @@ class Counting:
 def test_each_reader_gets_the_epoch_that_it_is_in_itself(start, workers):
     dataset = Counting(workers=workers)
     pipeline = start(KerasDataset(dataset), Limits(memory=0, disk=0))
-    early, late = Reader(pipeline.client), Reader(pipeline.client)
+    early, late = BatchReader(pipeline.client), BatchReader(pipeline.client)
     assert read(early, hooks="b") == [0, 1, 2]
     assert read(early, hooks="bebeb") == [20, 21, 22]
     assert read(late, hooks="beb") == [10, 11, 12]
@@ -260,15 +260,15 @@ def test_training_and_validation_data_take_turns_at_the_file_that_both_read():
         pipelines_for(both, None, [{"batch_size": None}], 1) as clients,
         ThreadPoolExecutor(2) as two,
     ):
-        assert list(two.map(read, map(Reader, clients.values()))) == [[0, 1, 2]] * 2
+        assert list(two.map(read, map(BatchReader, clients.values()))) == [[0, 1, 2]] * 2
     assert not any(overlaps)
 
 
 def test_batches_are_shuffled_by_the_seed_and_the_pass_number_alone(start):
     orders = []
     for _ in range(2):
-        reader = Reader(start(KerasDataset(Counting())).client)
-        orders.append([read(reader, seed=7, lap=lap) for lap in range(4)])
+        reader = BatchReader(start(KerasDataset(Counting())).client)
+        orders.append([read(reader, seed=7, pass_number=pass_number) for pass_number in range(4)])
     assert orders[0] == orders[1] != [orders[0][0]] * 4
     assert all(sorted(order) == [0, 1, 2] for order in orders[0])
 
@@ -291,19 +291,22 @@ def test_a_reader_without_the_secret_is_refused(start):
     client = start(Source(Reshuffling())).client
     guess = dataclasses.replace(client.endpoint, secret=bytes(32))
     with pytest.raises(RuntimeError, match="cannot reach"):
-        Reader(dataclasses.replace(client, endpoint=guess))
-    assert sorted(read(Reader(client))) == ALL
+        BatchReader(dataclasses.replace(client, endpoint=guess))
+    assert sorted(read(BatchReader(client))) == ALL
 
 
 def test_closing_ends_its_threads_files_and_readers():
     with nothing_left_behind():
         pipeline = Pipeline(Source(Reshuffling()), DISK)
-        waiting, batches = Reader(pipeline.client), Reader(pipeline.client).read(PassRequest())
+        waiting, batches = (
+            BatchReader(pipeline.client),
+            BatchReader(pipeline.client).read(PassRequest()),
+        )
         numbers(batches, 20)
         assert pipeline.passes.store.disk > 0
         pipeline.close()
         assert (pipeline.passes.store.memory, pipeline.passes.store.disk) == (0, 0)
         with pytest.raises(RuntimeError, match=r"cannot reach|has ended"):
             numbers(batches)
-        waiting.leave()
+        waiting.disconnect()
         del batches

@@ -22,6 +22,7 @@ import manyfit
 from kit import LOSS, VALIDATION, X, Y, assert_same_history, assert_same_weights
 from leaks import eventually, is_running, stretched
 from manyfit.devices import Placement
+from manyfit.pool import pool_on
 from manyfit.serialization.inheritance import environment
 
 pytestmark = pytest.mark.cluster
@@ -48,7 +49,7 @@ def hosts(monkeypatch):
         monkeypatch.setenv("KERAS_BACKEND", backend)
         monkeypatch.setenv("MANYFIT_SIMULATED_GPUS", "1")
         each = [Placement(devices, 1, host=f"h{n}", address=f"127.0.0.{n}") for n in (1, 2)]
-        pools.append(manyfit.Pool._on(each))
+        pools.append(pool_on(each))
         return functools.partial(manyfit.fit, pool=pools[-1], hosts_per_task=2, verbose=0)
 
     yield start

@@ -74,7 +74,7 @@ def fingerprint(source, file="/project/script.py"):
     exec(compile(source, file, "exec", dont_inherit=True), namespace)
     fingerprinter = Fingerprinter()
     found = fingerprinter.of(namespace["build"])
-    assert not fingerprinter.is_blind
+    assert not fingerprinter.is_incomplete
     return found
 
 
@@ -201,7 +201,7 @@ def test_a_variable_counts_by_how_it_is_used(body, outcome):
         fingerprinter.of(function(body, IT=value))
         for value, fingerprinter in fingerprinters.items()
     )
-    is_doubted = fingerprinters["a"].tripwires != fingerprinters["b"].tripwires
+    is_doubted = fingerprinters["a"].guards != fingerprinters["b"].guards
     assert ("change" if one != other else "doubt" if is_doubted else "nothing") == outcome
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import manyfit
 from kit import X, Y, mlp
-from manyfit.cluster.allocation import Resources, deal
+from manyfit.cluster.allocation import Resources, allocate
 from manyfit.devices import Placement
 from manyfit.pool import HostLost, SessionEnded
 from manyfit.scheduler import decisions, events
@@ -17,7 +17,7 @@ from manyfit.training.run.executors import SlotsAdded
 from manyfit.training.run.fit import arguments_of
 from manyfit.training.spec import messages
 from manyfit.training.spec.gang import GangAddress, GangMembers
-from manyfit.training.trainer.gang_member import _First, _Helper
+from manyfit.training.trainer.gang_member import FirstMemberConnection, LaterMemberConnection
 
 JOB = messages.Job(None, "loss", False, "auto", False, "auto", "data", has_many_trials=True)
 KILLED = RuntimeError("killed")
@@ -70,7 +70,7 @@ class Bench:
         return self.heard
 
     def join(self, members=(0, 1)):
-        self.say(*((n, GangAddress(7000 + n, is_used=False)) for n in members))
+        self.say(*((n, GangAddress(7000 + n, has_framework=False)) for n in members))
         return self.say(*((n, messages.Ready()) for n in members))
 
 
@@ -94,7 +94,7 @@ def test_members_learn_ranks_and_addresses_and_then_all_get_each_command():
 def test_only_the_first_member_reports_waits_at_rungs_and_has_the_trials_folder(tmp_path):
     order, said = messages.OpenTrial(0, 1, None, tmp_path, None, rungs=(1, 3)), []
     connection = SimpleNamespace(receive=lambda: order, send=said.append, poll=lambda: True)
-    helper, failure = _Helper(connection, 1, *on("b")), failed(0, KeyError())
+    helper, failure = LaterMemberConnection(connection, 1, *on("b")), failed(0, KeyError())
     for report in (messages.Checkpoint(0, 1, None), failure, events.Paused(0, 1, 1)):
         helper.send(report)
     own = helper.receive()
@@ -108,7 +108,9 @@ def test_the_first_member_sees_a_stop_early_only_while_the_others_run_that_trial
     one_by_one = [decisions.Advance(0, (trial,), 5) for trial in (0, 1)]
     assert working.sent[0][-2:] == working.sent[1][-2:] == one_by_one
     coming = deque([*one_by_one, *stops])
-    first = _First(SimpleNamespace(receive=coming.popleft, poll=lambda: bool(coming)))
+    first = FirstMemberConnection(
+        SimpleNamespace(receive=coming.popleft, poll=lambda: bool(coming))
+    )
     for advance, stop in zip(one_by_one, reversed(stops), strict=True):
         assert (first.receive(), first.poll()) == (advance, True)
         assert (first.receive(), first.poll()) == (stop, False)
@@ -165,7 +167,7 @@ def test_a_lost_hosts_place_goes_to_another(third):
     def joins():
         bench.placements += on("c")
         bench.start(2)
-        return bench.say((2, SlotsAdded([2])), (2, GangAddress(1, is_used=False)))
+        return bench.say((2, SlotsAdded([2])), (2, GangAddress(1, has_framework=False)))
 
     bench, lost = Bench("abc" if third == "spare" else "ab"), SessionEnded(HostLost("b is gone"))
     bench.join()
@@ -188,7 +190,7 @@ def test_the_wait_for_another_host_is_announced_and_ends(working, caplog):
 
 def test_hosts_that_cannot_reach_each_other_are_named():
     bench = Bench()
-    bench.say((0, GangAddress(1, is_used=False)), (1, GangAddress(2, is_used=False)))
+    bench.say((0, GangAddress(1, has_framework=False)), (1, GangAddress(2, has_framework=False)))
     bench.now += 1000
     (ended,) = bench.say()
     assert "10.0.0.97:1, 10.0.0.98:2 did not reach each other" in str(ended.error)
@@ -197,7 +199,7 @@ def test_hosts_that_cannot_reach_each_other_are_named():
 def test_a_warm_worker_is_replaced_once():
     bench = Bench()
     for _ in range(2):  # An initializer may import the framework in every worker.
-        bench.say((0, GangAddress(1, is_used=True)), (1, GangAddress(2, is_used=True)))
+        bench.say((0, GangAddress(1, has_framework=True)), (1, GangAddress(2, has_framework=True)))
     assert bench.say((0, messages.Ready()), (1, messages.Ready())) == [messages.Ready()]
     assert (bench.starts, bench.sent[1][1:]) == ([0, 1, 0, 1], [JOB])
 
@@ -234,7 +236,7 @@ def test_a_cluster_is_asked_for_whole_gangs_and_no_gpu_is_packed(
     with pytest.raises(Asked) as asked, executor_setup.start_executor(trials, given):
         pass
     (request,) = asked.value.args
-    claims = deal(request, {str(n): Resources(*host) for n, host in enumerate(hosts)})
+    claims = allocate(request, {str(n): Resources(*host) for n, host in enumerate(hosts)})
     assert [claim.request.limit for claim in claims.values()] == workers
     assert request.per_gpu == 1
 

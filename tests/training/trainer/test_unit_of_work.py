@@ -113,21 +113,13 @@ def changing(change):
     return type("Changing", (keras.callbacks.Callback,), {"on_epoch_end": on_epoch_end})()
 
 
-def test_a_trial_whose_callback_changed_more_than_variables_starts_over(fit):
-    clip = changing(lambda model: setattr(model.optimizer, "clipvalue", 1e-9))
-    (moved,) = fit(mlp, X, Y, epochs=4, callbacks=[clip, Witness(), DiesOnce()])
-    assert (moved.directory / "grave").exists()
-    assert len(set(moved.history["born"])) == 1
-    assert len(moved.history["loss"]) == 4
-
-
 @pytest.mark.parametrize(
     "change",
     [
-        lambda model: setattr(model.layers[0], "trainable", False),
+        lambda model: setattr(model.optimizer, "clipvalue", 1e-9),
         lambda model: model.compile("sgd", kit.LOSS),
     ],
-    ids=["frozen", "compiled anew"],
+    ids=["clipped", "compiled anew"],
 )
 def test_a_retried_trial_keeps_what_a_callback_did_to_its_model(fit, change):
     options = {"epochs": 4, "seed": 0}

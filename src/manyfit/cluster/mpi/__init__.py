@@ -21,12 +21,12 @@ from collections.abc import Iterator
 from typing import Any, TypedDict
 
 from manyfit.cluster import versions
-from manyfit.cluster.allocation import ResourceRequest, Resources, deal, resolve
+from manyfit.cluster.allocation import ResourceRequest, Resources, allocate, resolve
 from manyfit.cluster.host_list import HostList, unused_name
 from manyfit.cluster.hosts import Host, RemoteHost
 from manyfit.cluster.mpi import rank_watchdog
 from manyfit.cluster.mpi.exchange import Exchange, abort, wait_for
-from manyfit.devices import Share
+from manyfit.devices import HostShare
 from manyfit.devices.gpus import visible_gpus
 from manyfit.devices.nvml import installed_gpus
 from manyfit.system.process import ranks
@@ -52,7 +52,7 @@ class _HostDescription(TypedDict):
     versions: dict[str, str]
 
 
-def meet() -> _Job:
+def rendezvous() -> _Job:
     """Wait for all ranks, and return the job in rank 0. The others exit when rank 0 ends."""
     with _lock:
         job = _job()
@@ -62,7 +62,7 @@ def meet() -> _Job:
 
 
 def connect(request: ResourceRequest) -> HostList:
-    job = meet()
+    job = rendezvous()
     version_check = versions.VersionCheck(trains=request.trials is not None)
     for name, description in job.descriptions.items():
         version_check.check(name, description["versions"])
@@ -75,7 +75,7 @@ def connect(request: ResourceRequest) -> HostList:
     owned = {
         name: Resources(host.share.cores, len(host.share.uuids)) for name, host in job.hosts.items()
     }
-    claims = deal(resolve(request, owned), owned)
+    claims = allocate(resolve(request, owned), owned)
     host_list = HostList()
     host_list.add({job.hosts[name]: claim.request for name, claim in claims.items()})
     return host_list
@@ -96,7 +96,7 @@ class _Job:
             where = (
                 name,
                 description["address"],
-                Share(description["cores"], tuple(description["uuids"])),
+                HostShare(description["cores"], tuple(description["uuids"])),
             )
             self.descriptions[name] = description
             self.hosts[name] = (
@@ -125,7 +125,7 @@ def _job() -> _Job | None:
         mpi = _started_mpi()
     world, duplicating = mpi.COMM_WORLD.Idup()
     rank_watchdog.wait_for_all(mpi, duplicating)  # A rank may be hours behind.
-    ranks.all_have_met()
+    ranks.note_all_joined()
     with _ending_all_on_error(world):
         neighbours = world.Split_type(mpi.COMM_TYPE_SHARED, key=world.rank)
         shares = neighbours.gather((ranks.cores_of_the_job(), [gpu.uuid for gpu in visible_gpus()]))

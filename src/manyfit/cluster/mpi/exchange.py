@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from manyfit.cluster.host_channel import PACKET_BYTES
-from manyfit.system.process import last_words
+from manyfit.system.process import final_output
 
 #: Seconds between polls: short while packets flow, and long enough in silence to cost no CPU.
 _SHORTEST_PAUSE = 0.0001
@@ -37,7 +37,7 @@ def wait_for(request: Any, timeout: float = math.inf) -> bool:
 
 def abort(world: Any, text: str | None = None) -> NoReturn:
     """End all ranks, after printing the text or else the error that is being handled."""
-    last_words.deliver(traceback.format_exc() if text is None else text)
+    final_output.flush_to_launcher(traceback.format_exc() if text is None else text)
     world.Abort(1)
     os._exit(1)
 

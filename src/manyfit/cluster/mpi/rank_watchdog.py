@@ -44,8 +44,9 @@ def watching_the_host() -> Iterator[None]:
 def wait_for_all(mpi: Any, request: Any) -> None:
     """Wait for all ranks, and abort if one has published that it left for `MPI_Finalize`."""
     while not wait_for(request, _POLL_SECONDS):
-        if ranks.is_of_hydra():
+        if ranks.is_under_hydra():
             with contextlib.suppress(mpi.Exception):
                 abort(
-                    mpi.COMM_WORLD, _RANK_HAS_LEFT.format(f"Rank {mpi.Lookup_name(ranks.FAREWELL)}")
+                    mpi.COMM_WORLD,
+                    _RANK_HAS_LEFT.format(f"Rank {mpi.Lookup_name(ranks.EARLY_EXIT)}"),
                 )

@@ -21,7 +21,7 @@ def watch(pid: int, started: int, text: str) -> None:
         return
     import psutil
 
-    from manyfit.system.process import last_words
+    from manyfit.system.process import final_output
 
     def is_running(process: psutil.Process) -> bool:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -36,7 +36,7 @@ def watch(pid: int, started: int, text: str) -> None:
             if (now := sum(map(is_running, launcher.children()))) != count:
                 count, since = now, time.monotonic()
             elif count < started and time.monotonic() - since > _LAUNCH_TIMEOUT:
-                last_words.deliver(text)
+                final_output.flush_to_launcher(text)
                 rank.kill()  # The launcher does notice a rank that is killed.
                 return
 

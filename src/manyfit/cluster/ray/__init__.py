@@ -19,12 +19,19 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from manyfit.cluster import versions
-from manyfit.cluster.allocation import Claim, ResourceRequest, Resources, deal, describe, resolve
+from manyfit.cluster.allocation import (
+    Claim,
+    ResourceRequest,
+    Resources,
+    allocate,
+    describe,
+    resolve,
+)
 from manyfit.cluster.host_list import HostList, unused_name
 from manyfit.cluster.hosts import Host, RemoteHost
 from manyfit.cluster.ray.actor import AgentActor, CallerTransport
 from manyfit.cluster.ray.session import session
-from manyfit.devices import Share
+from manyfit.devices import HostShare
 
 # All times are in seconds.
 #: How often Ray is asked for new nodes. A worker takes longer than this to start.
@@ -198,7 +205,7 @@ class _NodeManager:
         ids = sorted(nodes.keys() & free.keys() - taken, key=lambda id: (id != own, id))
         available = self._usable({id: free[id] for id in ids})
         healthy = {id: each for id, each in available.items() if id not in self._failures}
-        claims = deal(request, healthy) or deal(request, available)
+        claims = allocate(request, healthy) or allocate(request, available)
         for id, claim in claims.items():
             options = {
                 "num_cpus": claim.resources.cores,
@@ -270,7 +277,7 @@ class _NodeManager:
                 name,
             )
             return None
-        share = Share(max(1, wanted.cores), tuple(uuids) if wanted.gpus else ())
+        share = HostShare(max(1, wanted.cores), tuple(uuids) if wanted.gpus else ())
         if node["NodeID"] == self._ray.get_runtime_context().get_node_id():
             return Host(name, node["NodeManagerAddress"], share)
         self._version_check.check(name, installed)

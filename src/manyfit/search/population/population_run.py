@@ -14,7 +14,7 @@ from manyfit.training.resume.generations import GenerationStore
 from manyfit.training.run.held_trials import HeldCoordinator
 from manyfit.training.run.run import Run
 from manyfit.training.spec.arguments import Arguments
-from manyfit.training.spec.order import kind_of
+from manyfit.training.spec.order import architecture_of
 from manyfit.training.spec.plan import PlannedTrial
 from manyfit.training.spec.trial import OptimizerSpec
 
@@ -70,7 +70,7 @@ class PopulationRun(Run):
         self._coordinator.cancel_commands(member)
         self.trial_table.reset(member, planned)
         if has_ended:
-            self._coordinator.add({member: kind_of(planned)})
+            self._coordinator.add({member: architecture_of(planned)})
 
     def make_room(self, size: int) -> None:
         """Let each worker hold as many members of `size` bytes as fit in half its free memory."""

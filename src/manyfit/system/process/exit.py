@@ -25,7 +25,7 @@ class Exit(NamedTuple):
     """The exit code, as in `subprocess.Popen.returncode`."""
     peak_memory: int | None = None
     """The most that the process held, in bytes, where the system tells."""
-    bookmark: int = 0
+    progress_counter: int = 0
     """The last number that the process gave to its progress counter."""
 
     @property

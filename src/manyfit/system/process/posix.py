@@ -11,7 +11,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 
-from manyfit.system.process import bookmark
+from manyfit.system.process import progress_counter
 from manyfit.system.process.exit import Exit
 from manyfit.system.process.link import Link, NativeLink, readable_pipes
 
@@ -53,7 +53,7 @@ class Child:
             near, far = socket.socketpair()
             ours.enter_context(near)
             theirs.enter_context(far)
-            self._counter = bookmark.create()
+            self._counter = progress_counter.create()
             ours.callback(os.close, self._counter)
             passed = (far.fileno(), report, self._counter)
             self._supervisor = subprocess.Popen(
@@ -96,4 +96,4 @@ class Child:
         os.close(self._report)
         self.link.close()
         status = Exit(*map(int, report.split())) if report else Exit(code)
-        return status._replace(bookmark=bookmark.collect(self._counter))
+        return status._replace(progress_counter=progress_counter.collect(self._counter))

@@ -24,7 +24,7 @@ _RANK_PREFIXES = (
     "MPIR_CVAR_CH3_",
 )
 #: The name under which a rank tells MPI that it has left the script before joining the others.
-FAREWELL = "manyfit-farewell"
+EARLY_EXIT = "manyfit-farewell"
 
 
 def rank() -> int | None:
@@ -35,12 +35,12 @@ def rank() -> int | None:
     return None
 
 
-def is_of_hydra() -> bool:
+def is_under_hydra() -> bool:
     """Tell whether Hydra, MPICH's launcher, has started this process."""
     return "MPI_LOCALRANKID" in os.environ
 
 
-def without_identity(environment: Mapping[str, str]) -> Mapping[str, str]:
+def without_rank_variables(environment: Mapping[str, str]) -> Mapping[str, str]:
     """Return the environment for a rank's child, without the variables that identify the rank."""
     if not any(name in environment for name in _RANK_VARIABLES):
         return environment
@@ -81,7 +81,7 @@ def end_all_after_an_error() -> None:
         SYS_EXIT.install(lambda stock: _exit)
 
 
-def all_have_met() -> None:
+def note_all_joined() -> None:
     """Note that all ranks have joined the cluster, so that this one cannot leave early any more."""
     atexit.unregister(_publish_early_exit)
 
@@ -89,11 +89,11 @@ def all_have_met() -> None:
 def _publish_early_exit(owner: int) -> None:
     """Publish that this rank has left, for any rank that waits for it inside manyfit."""
     mpi = sys.modules.get("mpi4py.MPI")
-    if mpi is None or owner != os.getpid() or not is_of_hydra():
+    if mpi is None or owner != os.getpid() or not is_under_hydra():
         return
     if mpi.Is_initialized() and not mpi.Is_finalized():
         with contextlib.suppress(mpi.Exception):  # Another rank was first.
-            mpi.Publish_name(FAREWELL, str(rank()))
+            mpi.Publish_name(EARLY_EXIT, str(rank()))
 
 
 class _Failure(SystemExit):
@@ -119,19 +119,19 @@ def _exit(status: object = None, /) -> NoReturn:
 
 
 def _abort_after_an_error() -> None:
-    from manyfit.system.process import last_words
+    from manyfit.system.process import final_output
 
     last = getattr(sys, "last_traceback", None)
     # An error that a debugger or a test runner has dealt with does not count.
     is_uncaught = last is not None and last.tb_frame.f_back is None and not hasattr(sys, "ps1")
     if not (status := _Failure.status or int(is_uncaught)):
         return
-    last_words.deliver()
+    final_output.flush_to_launcher()
     if "mpi4py.MPI" in sys.modules:
         from mpi4py.run import set_abort_status
 
         set_abort_status(status)
-    elif is_of_hydra() and importlib.util.find_spec("mpi4py"):
+    elif is_under_hydra() and importlib.util.find_spec("mpi4py"):
         _tell_hydra(status)
 
 

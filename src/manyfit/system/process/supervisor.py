@@ -27,12 +27,12 @@ if sys.platform == "win32":
         """Return the link to the caller, from the handles that it passed."""
         import msvcrt
 
-        from manyfit.system.process import bookmark
+        from manyfit.system.process import progress_counter
         from manyfit.system.process.link import NativeLink
 
         for handle in (incoming, outgoing, counter):
             os.set_handle_inheritable(handle, False)
-        bookmark.adopt(msvcrt.open_osfhandle(counter, os.O_RDONLY | os.O_NOINHERIT))
+        progress_counter.adopt(msvcrt.open_osfhandle(counter, os.O_RDONLY | os.O_NOINHERIT))
         return NativeLink(
             msvcrt.open_osfhandle(incoming, os.O_RDONLY | os.O_NOINHERIT),
             msvcrt.open_osfhandle(outgoing, os.O_WRONLY | os.O_NOINHERIT),
@@ -57,16 +57,16 @@ else:
 
         import socket
 
-        from manyfit.system.process import bookmark
+        from manyfit.system.process import progress_counter
         from manyfit.system.process.link import NativeLink
 
         os.set_inheritable(link, False)
         os.set_inheritable(counter, False)
-        bookmark.adopt(counter)
+        progress_counter.adopt(counter)
         attached = NativeLink(socket.socket(fileno=link))
         # A forked child must neither answer for the worker nor hide its death by holding the link.
         os.register_at_fork(after_in_child=attached.close)
-        os.register_at_fork(after_in_child=lambda: bookmark.adopt(None))
+        os.register_at_fork(after_in_child=lambda: progress_counter.adopt(None))
         return attached
 
     def _split(caller: int, link: int, report: int) -> None:

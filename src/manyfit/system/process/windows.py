@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from ctypes import wintypes
 
-from manyfit.system.process import bookmark
+from manyfit.system.process import progress_counter
 from manyfit.system.process.exit import Exit
 from manyfit.system.process.link import Link, NativeLink
 
@@ -67,7 +67,7 @@ class Child:
             self.stderr, stderr = pipe(ours, theirs)
             incoming, their_outgoing = pipe(ours, theirs)
             their_incoming, outgoing = pipe(theirs, ours)
-            self._counter = bookmark.create()
+            self._counter = progress_counter.create()
             ours.callback(os.close, self._counter)
             theirs.callback(os.close, their_counter := os.dup(self._counter))
             passed = list(
@@ -115,7 +115,7 @@ class Child:
                 _winapi.CloseHandle(self._job)
                 self._job = None
         self.link.close()
-        return Exit(code, bookmark=bookmark.collect(self._counter))
+        return Exit(code, progress_counter=progress_counter.collect(self._counter))
 
 
 def _new_job() -> int:

@@ -42,7 +42,7 @@ def batches_of(
     """Return the `Batches` that suit the kind of `part.x`. A new kind of data is added here."""
     size, shuffle_seed = batch_size or _DEFAULT_BATCH_SIZE, seed if shuffle else None
     if isinstance(part.x, DatasetClient):
-        request = PassRequest(size, steps, shuffle_seed, lap=first_epoch)
+        request = PassRequest(size, steps, shuffle_seed, pass_number=first_epoch)
         return StreamBatches(part.x, request, class_weight)
     if kind_of(part.x) in (Kind.TORCH_ROWS, Kind.TORCH_STREAM):
         part = replace(part, x=_torch_loader(part.x, size, shuffle_seed))
@@ -93,7 +93,7 @@ def parts_of(
     """Divide the data into the trial's training and validation parts."""
     parts = _split(data, spec, folds)
     is_news = spec.takes.keys() & {"y", "rows"}  # Else the caller has seen the labels, and warned.
-    if is_news and (doubt := inputs.doubt_about_split(data, [spec.options["validation_split"]])):
+    if is_news and (doubt := inputs.split_warning(data, [spec.options["validation_split"]])):
         warnings.warn(doubt, stacklevel=1)
     return parts
 

@@ -16,8 +16,8 @@ from manyfit.system.stopwatch import spending
 from manyfit.training.batches.arrays import weights_of
 from manyfit.training.batches.base import Batches, Position
 from manyfit.training.batches.fast_forward import FastForward
-from manyfit.training.batches.pipeline import DatasetClient, PassRequest, Reader
-from manyfit.training.batches.pipeline.messages import BEGIN, END
+from manyfit.training.batches.pipeline import BatchReader, DatasetClient, PassRequest
+from manyfit.training.batches.pipeline.messages import EPOCH_BEGIN, EPOCH_END
 from manyfit.training.compat.keras_api import BACKEND, IS_KERAS_2, inputs_in, keras, torch_loader
 from manyfit.training.spec import nest
 
@@ -40,8 +40,8 @@ class StreamBatches(Batches):
         #: The request for the next pass.
         self.request = request
         self._client, self._class_weight = client, class_weight
-        self._reader = Reader(client)
-        self._fast_forward = FastForward(request.lap)
+        self._reader = BatchReader(client)
+        self._fast_forward = FastForward(request.pass_number)
         self._signature: Any = None
         self._error: BaseException | None = None
         self._cause: BaseException | None = None
@@ -90,9 +90,13 @@ class StreamBatches(Batches):
     def batches(
         self, number: int | None = None, *, is_peek: bool = False
     ) -> Generator[Any, None, None]:
-        request = self.request if number is None else dataclasses.replace(self.request, lap=number)
+        request = (
+            self.request
+            if number is None
+            else dataclasses.replace(self.request, pass_number=number)
+        )
         if not is_peek:
-            self.request = dataclasses.replace(request, lap=request.lap + 1)
+            self.request = dataclasses.replace(request, pass_number=request.pass_number + 1)
         is_empty = True
         try:
             with contextlib.closing(self._reader.read(request, is_peek=is_peek)) as batches:
@@ -136,10 +140,10 @@ class StreamBatches(Batches):
         try:
             yield
         finally:
-            self._reader.leave()
+            self._reader.disconnect()
 
     def _note_an_epoch(self) -> None:
-        self.note(END + BEGIN if self.request.hooks else BEGIN)
+        self.note(EPOCH_END + EPOCH_BEGIN if self.request.hooks else EPOCH_BEGIN)
 
     def _peek(self) -> Any:
         """Return the first batch, and learn the signature from it."""
@@ -232,12 +236,12 @@ if not IS_KERAS_2:
             # Only in training with `steps` does Keras go on with an iterator that it already has.
             if not (self._position and self._stream.steps):
                 self._stream.end_passes()
-            self._note(BEGIN)
+            self._note(EPOCH_BEGIN)
 
         def on_epoch_end(self) -> None:
             if self._is_peeking:
                 self._stream.end_passes()
-            self._note(END)
+            self._note(EPOCH_END)
             self._is_peeking = False
 
         def _note(self, hook: str) -> None:

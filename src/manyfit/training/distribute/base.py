@@ -17,12 +17,12 @@ class Distribution:
     #: How the model is distributed, for `Trial.engine_reason`. None on one device.
     reason: str | None = None
     #: True on all of a model's hosts but the first, which alone scores and saves it.
-    only_helps = False
+    is_later_member = False
 
-    def see_data(self, train: Any, validation: Any) -> None:
+    def check_data(self, train: Any, validation: Any) -> None:
         """Raise for data that cannot be divided among the devices."""
 
-    def own_callbacks(self, callbacks: list[Any]) -> list[Any]:
+    def callbacks_for_this_host(self, callbacks: list[Any]) -> list[Any]:
         """Return the callbacks that this process runs, one in place of each of the user's."""
         return callbacks
 
@@ -37,7 +37,7 @@ class Distribution:
     def adopt(self, model: Any) -> None:
         """Distribute a compiled model, wherever its variables were made. It may be unbuilt."""
 
-    def lifted(self) -> AbstractContextManager[Any]:
+    def detached(self) -> AbstractContextManager[Any]:
         """Return a context in which the model refers to no device, so that it can be pickled."""
         return contextlib.nullcontext()
 
@@ -64,7 +64,7 @@ class WrappingDistribution(Distribution):
         vars(self.model).update(train_function=None, test_function=None, predict_function=None)
 
     @contextlib.contextmanager
-    def lifted(self) -> Iterator[None]:
+    def detached(self) -> Iterator[None]:
         attributes = vars(self.model)
         ours = {name: attributes.pop(name) for name in self._shadowed}
         attributes.update({name: own for name, own in self._shadowed.items() if own is not None})

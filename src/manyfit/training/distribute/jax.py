@@ -95,12 +95,12 @@ class _Sharded(WrappingDistribution):
         return without_distributions()
 
     @contextlib.contextmanager
-    def lifted(self) -> Iterator[None]:
+    def detached(self) -> Iterator[None]:
         layouts = [(variable, variable._layout) for variable in self._variables()]
         for variable, _ in layouts:
             variable._layout = None
         try:
-            with super().lifted():
+            with super().detached():
                 yield
         finally:
             for variable, layout in layouts:

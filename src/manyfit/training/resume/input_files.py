@@ -13,7 +13,7 @@ from typing import Any
 
 from manyfit.runs import attachments, files
 from manyfit.training.inspection.file_use import FileLog, stamp_of
-from manyfit.training.inspection.fingerprints.arrays import glance_at
+from manyfit.training.inspection.fingerprints.arrays import sampled_file_digest
 from manyfit.training.spec.messages import FileUse, Stamp
 
 #: A call reads so many bytes whole. Past them it samples large files, and takes small ones by size.
@@ -99,7 +99,7 @@ class InputFiles:
 
     def _digest(self, path: str, method: str) -> str:
         if method != _WHOLE:
-            return glance_at(path) if method == _SAMPLED else ""
+            return sampled_file_digest(path) if method == _SAMPLED else ""
         checksum = 0
         for block in _blocks_of(path):
             if self._is_closed:

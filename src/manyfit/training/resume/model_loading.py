@@ -11,7 +11,7 @@ from typing import Any
 
 from manyfit.runs import Trial
 from manyfit.runs.framework import import_keras
-from manyfit.serialization import CannotTravel, Payload, pack
+from manyfit.serialization import CannotTravel, Payload, serialize
 from manyfit.system.locks import lockable
 from manyfit.training.spec import nest
 from manyfit.training.spec.plan import PlannedTrial
@@ -87,7 +87,7 @@ def _fill(model: Any, sample: Any, structure: Any, path: Path | None) -> None:
 
 def _build(model: Any, arguments: dict[str, Any] | None, trial: Trial) -> Any:
     with contextlib.suppress(CannotTravel):  # As a worker would, so the caller's layers are spared.
-        if (payload := pack((model, arguments))).holds_keras:
+        if (payload := serialize((model, arguments))).holds_keras:
             model, arguments = payload.open()
     known = {name: getattr(trial, name) for name in _IN_CONTEXT}
     with using(dataclasses.replace(current(), **known, rows=trial._attachment("rows"))):

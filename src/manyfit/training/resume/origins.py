@@ -17,8 +17,8 @@ import numpy as np
 from manyfit.runs.names import describe
 from manyfit.serialization.inheritance import keras_backend
 from manyfit.training.inspection.fingerprints import Checksums, Fingerprinter
-from manyfit.training.inspection.fingerprints.arrays import digest, glance_at
-from manyfit.training.inspection.fingerprints.steering import sort_out
+from manyfit.training.inspection.fingerprints.arrays import digest, sampled_file_digest
+from manyfit.training.inspection.fingerprints.steering import partition_callbacks
 from manyfit.training.pruning.registry import settings_of
 from manyfit.training.spec import nest
 from manyfit.training.spec.arguments import Arguments
@@ -179,7 +179,7 @@ class Origins:
                     reads=True,
                     is_data_set=not callable(value),
                 )
-        steering, watching = sort_out(given.callbacks)
+        steering, watching = partition_callbacks(given.callbacks)
         trained_in_place = [model for _, model in self._models if is_model(model)]
         for label, value in (
             ("`callbacks`", steering),
@@ -231,15 +231,15 @@ def _of_code(
     """
     walk = Fingerprinter(**options)
     facts = {label: _fact_of(digest(walk.of(value)), walk.variables)}
-    if tripwires := walk.tripwires:
-        facts[f"the conditions for raising in {label}"] = _fact_of(digest(tripwires), tripwires)
+    if guards := walk.guards:
+        facts[f"the conditions for raising in {label}"] = _fact_of(digest(guards), guards)
     if walk.folders:
         facts[f"the folders named in {label}"] = _CODE + digest(sorted(walk.folders))
     paths.update(filter(os.path.isabs, walk.texts))
     named = (text for text in walk.texts if reads and os.path.isfile(text))
     for path in itertools.islice(named, _NAMED_FILES):
         name = os.path.basename(path)
-        facts[f"the contents of {name}, named in {label},"] = _CODE + glance_at(path)
+        facts[f"the contents of {name}, named in {label},"] = _CODE + sampled_file_digest(path)
     return facts
 
 

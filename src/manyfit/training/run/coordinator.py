@@ -136,7 +136,7 @@ class Coordinator:
             case messages.Observed():
                 self._table.observe(report)
             case TrialFiles():
-                report.unpack()
+                report.apply()
             case messages.Skipped():
                 self.tell(report)
                 self._on_ended(report.trial, self._table.skipped(report))

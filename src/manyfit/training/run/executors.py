@@ -15,7 +15,7 @@ from manyfit.devices.frameworks import cpu_builds, tell_of_cpu_build
 from manyfit.devices.placement import CONTEXT_BYTES, Placement
 from manyfit.pool import HostLost, Pool, PoolSlots, Session, SessionEnded
 from manyfit.runs.framework import import_keras
-from manyfit.serialization import CannotTravel, Payload, pack
+from manyfit.serialization import CannotTravel, Payload, serialize
 from manyfit.serialization.inheritance import keras_backend
 from manyfit.training.spec.messages import Connection, OpenTrial, Quit, Ready
 from manyfit.training.spec.trial import Serialized
@@ -41,10 +41,10 @@ class Executor(Protocol):
     #: When the executor was made, by `time.monotonic`.
     started_at: float
 
-    def pack(self, obj: object) -> Serialized:
+    def serialize(self, obj: object) -> Serialized:
         """Keep an object of the user's so that no trial can change what another gets."""
 
-    def pack_arrays(self, arrays: object) -> Serialized:
+    def serialize_arrays(self, arrays: object) -> Serialized:
         """Keep the training data so that all trials read one copy of it."""
 
     def start(self, slot: int, room: int | None = None) -> None:
@@ -113,11 +113,11 @@ class PoolExecutor:
             while self._awaited and error is None:
                 self._next(_SECONDS_FOR_FILES)
 
-    def pack(self, obj: object) -> Serialized:
-        return pack(obj)
+    def serialize(self, obj: object) -> Serialized:
+        return serialize(obj)
 
-    def pack_arrays(self, arrays: object) -> Serialized:
-        return _ReadOnly(pack(arrays))
+    def serialize_arrays(self, arrays: object) -> Serialized:
+        return _ReadOnly(serialize(arrays))
 
     def start(self, slot: int, room: int | None = None) -> None:
         placement = self.placements[slot]
@@ -136,7 +136,7 @@ class PoolExecutor:
             self._sessions[slot].name = f"trial {command.spec.name}"  # For `WorkerDied`.
             if self.placements[slot].is_remote:
                 self._awaited.add(slot)
-                if (files := TrialFiles.for_(command)).changes:
+                if (files := TrialFiles.from_earlier_attempts(command)).changes:
                     self._sessions[slot].send(files)
         self._sessions[slot].send(command)
 
@@ -195,15 +195,15 @@ class InlineExecutor:
         self._trainer: Any = None
         self._connection: _InlineConnection | None = None
 
-    def pack(self, obj: object) -> Serialized:
+    def serialize(self, obj: object) -> Serialized:
         """Copy only what holds a model, since a debugger should see the user's own objects."""
         try:
-            payload = pack(obj)
+            payload = serialize(obj)
         except CannotTravel:
             return _Unserialized(obj)
         return payload if payload.holds_keras else _Unserialized(obj)
 
-    def pack_arrays(self, arrays: object) -> Serialized:
+    def serialize_arrays(self, arrays: object) -> Serialized:
         return _Unserialized(arrays)
 
     def start(self, slot: int, room: int | None = None) -> None:
@@ -221,9 +221,10 @@ class InlineExecutor:
             from manyfit.training.trainer.trainer import Trainer
 
             self._connection = _InlineConnection(self._commands, deliver)
-            self._trainer = Trainer(self._connection, raises=True)
+            self._trainer = Trainer(self._connection, self._connection.receive(), is_inline=True)
             deliver(0, Ready())
-        self._trainer.obey_next()
+        else:
+            self._trainer.obey_next()
 
     def close(self) -> None:
         """Cut the ties to the run and its data, since Keras's objects wait for a collection."""

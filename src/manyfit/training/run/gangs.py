@@ -105,11 +105,11 @@ class GangExecutor:
         self._awaiting_host: tuple[float, _Gang] | None = None
         self._add_slots()
 
-    def pack(self, obj: object) -> Serialized:
-        return self._executor.pack(obj)
+    def serialize(self, obj: object) -> Serialized:
+        return self._executor.serialize(obj)
 
-    def pack_arrays(self, arrays: object) -> Serialized:
-        return self._executor.pack_arrays(arrays)
+    def serialize_arrays(self, arrays: object) -> Serialized:
+        return self._executor.serialize_arrays(arrays)
 
     def start(self, slot: int, room: int | None = None) -> None:
         members = sorted(member for member, own in self._slot_of.items() if own == slot)
@@ -229,7 +229,7 @@ class GangExecutor:
             self._on_failure(gang, message, deliver)
 
     def _on_address(self, gang: _Gang, member: int, address: GangAddress) -> None:
-        if address.is_used and gang.is_first_in_slot:  # A warm worker of the user's pool.
+        if address.has_framework and gang.is_first_in_slot:  # A warm worker of the user's pool.
             self._disband(gang, None)
             return
         gang.addresses[member] = address

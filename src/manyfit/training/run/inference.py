@@ -108,7 +108,7 @@ def _checked(method: str, given: Mapping[str, Any], first: Trial | None) -> inpu
     """Check the data, and give it the first trial's order of columns, which most trials share."""
     if given["x"] is None:
         raise ValueError(f"`x` is None. Pass the data, as to `keras.Model.{method}`.")
-    data = inputs.sort_out(inputs.UNDIVIDED, **given, rows=None, validation_data=None)
+    data = inputs.prepare(inputs.UNDIVIDED, **given, rows=None, validation_data=None)
     if first is None or data.others:
         return data
     own, wanted = inputs.trained_on(data.columns), first._attachment("columns") or {}

@@ -35,8 +35,9 @@ from manyfit.training.spec.arguments import Arguments
 from manyfit.training.spec.member_commands import MemberCommand
 from manyfit.training.spec.messages import Job
 from manyfit.training.spec.options import options_at
-from manyfit.training.spec.order import kind_of, longest_first
+from manyfit.training.spec.order import architecture_of, longest_first
 from manyfit.training.spec.plan import PlannedTrial, Planner, named_models
+from manyfit.training.spec.tuning import Tuning
 from manyfit.training.trainer.shared_state import overlap_of
 
 
@@ -58,9 +59,11 @@ class Run:
         expected: int | None = None,
         holds: int = 0,
         pruner: Pruner | None = None,
+        tuning: Tuning | None = None,
     ) -> None:
-        cluster.meet(arguments.cluster)
+        cluster.rendezvous(arguments.cluster)
         self._arguments, self._first_points, self._holds = arguments, points, holds
+        self._tuning = tuning or Tuning()
         self._has_all_points = expected is None and not holds
         self._coordinator_type = HeldCoordinator if holds else Coordinator
         self._store_type = GenerationStore if holds else RunStore
@@ -70,7 +73,7 @@ class Run:
         by_scores = pruner, holds, arguments.pruner, arguments.keep_best
         self._decides_by_scores = any(by_scores) or arguments.restore_best_weights
         require_same_classes(arguments.y, arguments.validation_data)
-        self._data = inputs.sort_out(
+        self._data = inputs.prepare(
             arguments.options,
             arguments.folds,
             x=arguments.x,
@@ -109,7 +112,7 @@ class Run:
     def send(self, trial: int, command: MemberCommand) -> Future[Any]:
         """Have a held trial carry out a command, first thing in its next `advance`."""
         assert isinstance(self._coordinator, HeldCoordinator)
-        return self._coordinator.commands[trial].add(self.executor.pack(command))
+        return self._coordinator.commands[trial].add(self.executor.serialize(command))
 
     def advance(self, goals: Mapping[int, int | None]) -> None:
         """Take held trials to an epoch each, which may be behind it; with None to its end."""
@@ -136,7 +139,7 @@ class Run:
         arrays, others = self._data.arrays, self._data.others
         per_point = [options_at(point, given.options) for point in self._first_points or [{}]]
         fractions = [options["validation_split"] for options in per_point]
-        if doubt := inputs.doubt_about_split(arrays, fractions):
+        if doubt := inputs.split_warning(arrays, fractions):
             warnings.warn(doubt, stacklevel=4)
         monitor = _monitor_of(given, fractions)
 
@@ -152,12 +155,12 @@ class Run:
                 arguments={**served, "callbacks": given.callbacks, "after": given.after},
                 options=given.options,
                 names_model=len(self._models) > 1 or isinstance(given.models, Mapping),
-                pack=executor.pack,
+                serialize=executor.serialize,
             )
             plan = self.planner.plan(self._first_points)
             _check_batch_sizes(plan, others.get("x"))
             job = Job(
-                data=executor.pack_arrays(dataclasses.replace(self._data, others={})),
+                data=executor.serialize_arrays(dataclasses.replace(self._data, others={})),
                 monitor=monitor,
                 requires_monitor=given.monitor is not None or self._decides_by_scores,
                 mode=given.mode,
@@ -166,6 +169,7 @@ class Run:
                 split=given.split,
                 has_many_trials=count > 1,
                 holds_trials=self._coordinator_type.holds_trials,
+                tuning=self._tuning,
                 overlap=overlap_of(given.callbacks, arrays | piped),
             )
         self.directory = stack.enter_context(RunDirectory.claim(given.directory, monitor))
@@ -182,8 +186,8 @@ class Run:
     def _watch_from_now(self, stack: contextlib.ExitStack) -> str:
         """Start the journal, the logs and the display, and return the workers' key to the logs."""
         verbose, run = self._arguments.verbose, self.directory
-        self._write_journal = stack.enter_context(journal.keeping(run.path))
-        key = stack.enter_context(logs.keeping(run.path, run.folder, tells=verbose != 0))
+        self._write_journal = stack.enter_context(journal.recording(run.path))
+        key = stack.enter_context(logs.capturing(run.path, run.folder, tells=verbose != 0))
         display = watching(
             verbose,
             self._count,
@@ -211,7 +215,7 @@ class Run:
         order_is_free = self._arguments.pruner is None and self._arguments.time_budget is None
         if order_is_free and self._has_all_points and 1 < len(self.executor.placements) < len(due):
             due = longest_first(due)
-        self._coordinator.add({n: kind_of(planned) for n, planned in due.items()})
+        self._coordinator.add({n: architecture_of(planned) for n, planned in due.items()})
         return numbers
 
     def _watch(self, event: progress.Progress) -> None:

@@ -20,7 +20,7 @@ class GangAddress:
     #: A port that is free on the member's host.
     port: int
     #: True if the member has imported a framework, which may be too far on to join others.
-    is_used: bool
+    has_framework: bool
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The path of `x` and the other data arguments, from `fit` to a trial. No framework is imported.
 
-1. In the caller, `sort_out` converts the arguments and checks all that it can see, so that a
+1. In the caller, `prepare` converts the arguments and checks all that it can see, so that a
    mistake costs no time. `normalize` does each argument: a data set, which `kinds` recognizes,
    stays as it is, and anything else becomes NumPy arrays in `arrays`. The result is a `Data`.
 2. In a worker, a trial runs `normalize` on what its own functions return. Then `split` gives it a
@@ -69,7 +69,7 @@ class Part:
 # Step 1: convert the arguments.
 
 
-def sort_out(options: Mapping[str, Any], folds: Folds | None = None, **given: Any) -> Data:
+def prepare(options: Mapping[str, Any], folds: Folds | None = None, **given: Any) -> Data:
     """Convert and check the data arguments, and set the arrays apart from the rest."""
     given = _with_images_apart(given)
     functions = {name: value for name, value in given.items() if _is_function(value)}
@@ -260,7 +260,7 @@ def rows_in(part: Part | None) -> Any:
     return positions
 
 
-def doubt_about_split(data: Mapping[str, Any], fractions: Iterable[float]) -> str | None:
+def split_warning(data: Mapping[str, Any], fractions: Iterable[float]) -> str | None:
     """Return a warning if one of these values of `validation_split` leaves a class out of a part.
 
     An argument that `data` lacks is not known yet.

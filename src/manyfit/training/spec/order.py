@@ -13,7 +13,7 @@ from manyfit.training.spec.plan import PlannedTrial
 _KERAS_BATCH_SIZE = 32
 
 
-def kind_of(trial: PlannedTrial) -> Hashable:
+def architecture_of(trial: PlannedTrial) -> Hashable:
     """Return a key that is equal for trials that probably have the same architecture.
 
     Fractions are left out, since they are mostly rates and penalties. Where one does change the

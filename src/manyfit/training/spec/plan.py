@@ -112,10 +112,10 @@ class Planner:
         arguments: Mapping[str, Any],
         options: Mapping[str, Any],
         names_model: bool,
-        pack: Callable[[Any], Serialized],
+        serialize: Callable[[Any], Serialized],
     ) -> None:
         self._models, self._repeats, self._folds = models, repeats, folds
-        self._options, self._names_model, self._pack = options, names_model, pack
+        self._options, self._names_model, self._pack = options, names_model, serialize
         hooks = {
             role: _Signature(f"`{role}`", value, options, leading=int(role == "after"))
             for role, value in arguments.items()
@@ -127,7 +127,7 @@ class Planner:
             else {**hooks, "model": _Signature(f"The builder `{name}`", model, options)}
             for name, model in models
         ]
-        self._recipes = [pack(Recipe(model, arguments)) for _, model in models]
+        self._recipes = [serialize(Recipe(model, arguments)) for _, model in models]
         #: For each title that is taken, the highest number that has been put after it.
         self._titles: dict[str, int] = {}
 

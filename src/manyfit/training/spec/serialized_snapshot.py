@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from manyfit.serialization import Payload, pack_to_keep
+from manyfit.serialization import Payload, serialize_to_keep
 
 _FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float)}
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
@@ -42,7 +42,7 @@ def serialize(epoch: int, value: Any, named: Mapping[str, object]) -> Serialized
     """Encode a value, or raise `CannotTravel`. `deserialize` needs the same `named` objects."""
     encoder = _Encoder(named)
     state = json.dumps(encoder.encode(value), separators=(",", ":")).encode()
-    extras = pack_to_keep(encoder.extras) if encoder.extras else None
+    extras = serialize_to_keep(encoder.extras) if encoder.extras else None
     return SerializedSnapshot(epoch, state, b"".join(encoder.arrays), extras)
 
 

@@ -43,7 +43,9 @@ def give_own_files(callbacks: list[Any], folder: Path) -> None:
             if isinstance(callback, kind):
                 setattr(callback, attribute, _inside(folder, Path(getattr(callback, attribute))))
         if isinstance(callback, known.TensorBoard):
-            callback.log_dir = file_sync.stand_in_for(f"{callback.log_dir}/{folder.name}", folder)
+            callback.log_dir = file_sync.scratch_path_for(
+                f"{callback.log_dir}/{folder.name}", folder
+            )
         if isinstance(callback, known.BackupAndRestore):
             for attribute, path in vars(callback).items():
                 if attribute.endswith("_path") and isinstance(path, str):

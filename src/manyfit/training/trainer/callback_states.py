@@ -116,8 +116,8 @@ class CallbackStates:
             for attribute, value in vars(callback).items():
                 if attribute not in left_out:
                     digest = fingerprinter.of(value)
-                    digests[name, attribute] = None if fingerprinter.is_blind else digest
-                    if fingerprinter.is_blind:
+                    digests[name, attribute] = None if fingerprinter.is_incomplete else digest
+                    if fingerprinter.is_incomplete:
                         fingerprinter = Fingerprinter(is_exact=True, known=known)
         return digests
 

@@ -74,7 +74,7 @@ class TrialControl(Control[LiveTrial]):
                 self.between_steps(trial)
 
     def finish(self, trial: LiveTrial) -> None:
-        if trial.distribution.only_helps:  # The first of a model's hosts scores and saves it.
+        if trial.distribution.is_later_member:  # The first of a model's hosts scores and saves it.
             self.release(trial.id)
             return
         with self.scope(trial), spending("saving"):
@@ -115,7 +115,7 @@ class TrialControl(Control[LiveTrial]):
     def reporting_failure(self, number: int, attempt: int) -> Iterator[None]:
         """End one trial, and no other, if the block raises."""
         try:
-            with output_marks.turn_of(number):
+            with output_marks.attributed_to(number):
                 yield
         except SkipTrial as skip:
             self.release(number)

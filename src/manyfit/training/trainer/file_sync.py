@@ -36,18 +36,18 @@ class TrialFiles(events.Report):
     changes: Sequence[FolderChanges]
 
     @classmethod
-    def for_(cls, command: messages.OpenTrial) -> TrialFiles:
+    def from_earlier_attempts(cls, command: messages.OpenTrial) -> TrialFiles:
         """Collect, in the caller, the files that earlier attempts of the trial have left."""
         files = WatchedFolder(command.directory).changes(skip=_CALLERS_FILES.fullmatch)
         changes = [FolderChanges(str(command.directory), files)] if files else []
         return cls(command.trial, command.attempt, changes)
 
-    def unpack(self, folder: Path | None = None) -> None:
+    def apply(self, folder: Path | None = None) -> None:
         for changes in self.changes:
             changes.apply(folder)
 
 
-def stand_in_for(path: str, trial_folder: Path) -> str:
+def scratch_path_for(path: str, trial_folder: Path) -> str:
     """Return the folder where a trial writes what is to end up in the caller's folder `path`."""
     if trial_folder not in _scratch_folders or "://" in path:
         return path
@@ -88,7 +88,7 @@ class FileSyncConnection:
         folder = self._folders[command.trial] = scratch.path_for(str(command.directory))
         _scratch_folders[folder] = scratch
         if files := self._arrived.pop(command.trial, None):
-            files.unpack(folder)
+            files.apply(folder)
             scratch.changes()  # The caller has these already.
         return folder
 

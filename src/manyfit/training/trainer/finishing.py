@@ -105,7 +105,7 @@ def _log_again(trial: LiveTrial, logs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _save(trial: LiveTrial) -> tuple[SavedModel, WeightsUpdate | None]:
-    with trial.distribution.lifted():
+    with trial.distribution.detached():
         trial.saved = saving.save(trial.model, trial.order.directory)
     if not trial.spec.is_in_place:
         return trial.saved, None

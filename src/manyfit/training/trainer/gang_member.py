@@ -21,18 +21,21 @@ def serve(placement: Placement, connection: messages.Connection) -> None:
     family = socket.AF_INET6 if ":" in placement.address else socket.AF_INET
     reservation = socket.socket(family)
     reservation.bind((placement.address, 0))
-    is_used = "jax" in sys.modules or "tensorflow" in sys.modules
-    connection.send(GangAddress(reservation.getsockname()[1], is_used))
+    has_framework = "jax" in sys.modules or "tensorflow" in sys.modules
+    connection.send(GangAddress(reservation.getsockname()[1], has_framework))
     peers: GangMembers = connection.receive()
     gang.membership = Membership(peers, reservation)
     # Else gRPC takes the traffic between the hosts to a web proxy that the environment names.
     os.environ["no_grpc_proxy"] = ",".join(host for host, _ in peers.members)  # noqa: SIM112
     serving.serve(
-        placement, _Helper(connection, peers.rank, placement) if peers.rank else _First(connection)
+        placement,
+        LaterMemberConnection(connection, peers.rank, placement)
+        if peers.rank
+        else FirstMemberConnection(connection),
     )
 
 
-class _First:
+class FirstMemberConnection:
     """The first member's connection, which shows a `Stop` early only if its trial is running.
 
     The other members learn of the stop between two steps. Were it seen during another trial, the
@@ -64,7 +67,7 @@ class _First:
         return False
 
 
-class _Helper:
+class LaterMemberConnection:
     """The connection of each later member. While nothing fails, the first reports for all."""
 
     def __init__(self, connection: messages.Connection, rank: int, placement: Placement) -> None:

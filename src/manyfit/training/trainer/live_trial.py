@@ -21,8 +21,8 @@ from manyfit.training.spec.serialized_snapshot import SerializedSnapshot
 from manyfit.training.spec.tuning import Tuning
 from manyfit.training.trainer.checkpoints import CheckpointSchedule
 from manyfit.training.trainer.meter import Meter
-from manyfit.training.trainer.observer import Observer
-from manyfit.training.trainer.own_globals import OwnGlobals
+from manyfit.training.trainer.observer import DependencyObserver
+from manyfit.training.trainer.own_globals import TrialGlobals
 from manyfit.training.trainer.scorer import Scorer
 from manyfit.training.trainer.shared_state import SharedState
 from manyfit.training.trainer.snapshots import Snapshot, TrialState
@@ -45,8 +45,8 @@ class LiveTrial:
     columns: Columns
     global_state: GlobalState
     distribution: Distribution
-    observer: Observer
-    own_globals: OwnGlobals | None
+    observer: DependencyObserver
+    own_globals: TrialGlobals | None
     shared_state: SharedState
     meter: Meter | None
     #: The snapshot to go on from. It is restored after the callbacks have reset themselves.
@@ -113,7 +113,7 @@ class LiveTrial:
         """Return what the trial has been seen to depend on since the last call."""
         if self.state.watchers_have_acted:
             self.observer.note_that_callbacks_act()
-        return self.observer.news()
+        return self.observer.take_observed()
 
     def on_traced(self) -> None:
         """Check the `monitor` before the first epoch, as far as the metrics are known by then."""

@@ -22,7 +22,7 @@ from manyfit.workers import context
 _HOOK_CALLERS = ("keras.src.callbacks", "keras.callbacks", "tf_keras.src.callbacks")
 
 
-class Observer:
+class DependencyObserver:
     """Collects the files, the data and the callbacks' effects that one trial depends on.
 
     `earlier` has the digests of the data that functions gave the directory's earlier trials.
@@ -53,20 +53,20 @@ class Observer:
                 self._changed.append(name)
         return value
 
-    def see_callbacks(self, callbacks: list[Any], *, steer: bool) -> None:
+    def note_callbacks(self, callbacks: list[Any], *, steer: bool) -> None:
         """Note the files that the callbacks write. Unless they `steer`, ignore those they read."""
         if not steer:
             self.files.ignored_modules += _HOOK_CALLERS
         self._outputs = [os.path.abspath(path) for path in map(_output_of, callbacks) if path]
 
-    def see_parameters(self, params: Mapping[str, Any]) -> None:
+    def note_parameters(self, params: Mapping[str, Any]) -> None:
         """Count as read the files that the trial's parameters name."""
         self.files.add_named(nest.leaves(dict(params)), may_be_written=True)
 
     def note_that_callbacks_act(self) -> None:
         self._callbacks_act = True
 
-    def news(self) -> Observed | None:
+    def take_observed(self) -> Observed | None:
         """Return what has been observed since the last call, if anything has."""
         acts = self._callbacks_act and not self._has_reported_acting
         facts = self.files.take(), self._received, self._changed, self._outputs, acts

@@ -17,7 +17,7 @@ from manyfit.training.inspection.state_finder import (
 )
 
 
-class OwnGlobals:
+class TrialGlobals:
     """One trial's values of the globals that its code can reach. They hold only inside `entered`.
 
     What its builder or data functions put in an empty place stays for all trials, as in a cache.

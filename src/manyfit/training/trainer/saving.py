@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from manyfit.runs import checkpoint
-from manyfit.serialization import CannotTravel, pack_model_without_weights
+from manyfit.serialization import CannotTravel, serialize_model_without_weights
 from manyfit.training.compat.keras_api import IS_KERAS_2, has_call, keras, without_tensorflow
 from manyfit.training.compat.structure import structure_of
 from manyfit.training.spec.messages import SavedModel
@@ -32,7 +32,7 @@ def save(model: Any, scratch: Path) -> SavedModel:
     except (OSError, RuntimeError):  # The disk is full, or on another host: no fault of the trial.
         name, content, needs_code = _save_in(model, None)
     try:
-        skeleton = pack_model_without_weights(model) if needs_code else None
+        skeleton = serialize_model_without_weights(model) if needs_code else None
     except CannotTravel:  # Then `load_model` is Keras's own, which says what it needs.
         skeleton = None
     return SavedModel(name, content, skeleton, structure_of(model))

@@ -15,7 +15,7 @@ from manyfit.training.compat import keras_api
 from manyfit.training.compat.global_state import GlobalState, set_seed
 from manyfit.training.compat.keras_api import BACKEND
 from manyfit.training.engines.base import Circumstances
-from manyfit.training.inspection.fingerprints.steering import sort_out
+from manyfit.training.inspection.fingerprints.steering import partition_callbacks
 from manyfit.training.spec import inputs
 from manyfit.training.spec.columns import Columns, columns_in
 from manyfit.training.spec.inputs import Part
@@ -26,8 +26,8 @@ from manyfit.training.trainer.building import build_model
 from manyfit.training.trainer.live_trial import LiveTrial
 from manyfit.training.trainer.meter import Meter
 from manyfit.training.trainer.model_checks import check_model
-from manyfit.training.trainer.observer import Observer
-from manyfit.training.trainer.own_globals import OwnGlobals
+from manyfit.training.trainer.observer import DependencyObserver
+from manyfit.training.trainer.own_globals import TrialGlobals
 from manyfit.training.trainer.scorer import Scorer
 from manyfit.training.trainer.shared_state import SharedState
 from manyfit.training.trainer.snapshots import Snapshot, refuse_loss
@@ -73,14 +73,14 @@ class TrialSetup:
         parts, columns = self._parts(recipe, data, observer)
         drawn = snapshot.validation_batches if snapshot else 0
         train, validation = selection.batches_of_trial(*parts, spec, job.tuning, drawn)
-        distribution.see_data(train, validation)
+        distribution.check_data(train, validation)
 
         given = recipe.arguments["callbacks"]
         callbacks = self._callbacks(given)
-        callbacks_steer = bool(sort_out(callbacks)[0])
-        observer.see_callbacks(callbacks, steer=callbacks_steer)
+        callbacks_steer = bool(partition_callbacks(callbacks)[0])
+        observer.note_callbacks(callbacks, steer=callbacks_steer)
         shared_state = SharedState(given if callable(given) else callbacks, job.overlap)
-        callbacks = distribution.own_callbacks(callbacks)
+        callbacks = distribution.callbacks_for_this_host(callbacks)
 
         set_seed(spec.seed)  # Last, so that the model is the one that a plain script gets.
         with distribution.building():
@@ -114,23 +114,23 @@ class TrialSetup:
             tuning=job.tuning,
         )
 
-    def _keep_globals_apart(self, recipe: Recipe) -> OwnGlobals | None:
+    def _keep_globals_apart(self, recipe: Recipe) -> TrialGlobals | None:
         # The caller's own process keeps what a trial does to it, unless trials alternate there.
         if self._is_inline and not (self._job.holds_trials or self._job.engine == "fused"):
             return None
         code = recipe.model, *recipe.arguments.values()
-        own_globals = OwnGlobals(code, is_inline=self._is_inline)
+        own_globals = TrialGlobals(code, is_inline=self._is_inline)
         self._state.include(own_globals.entered)
         return own_globals
 
-    def _observe(self) -> Observer:
-        observer = Observer(self._order.trial, self._order.attempt, self._job.received)
-        observer.see_parameters(self._params)
+    def _observe(self) -> DependencyObserver:
+        observer = DependencyObserver(self._order.trial, self._order.attempt, self._job.received)
+        observer.note_parameters(self._params)
         self._state.include(observer.files.listening)
         return observer
 
     def _parts(
-        self, recipe: Recipe, shared: inputs.Data, observer: Observer
+        self, recipe: Recipe, shared: inputs.Data, observer: DependencyObserver
     ) -> tuple[tuple[Part, Part | None], Columns]:
         """Call the data functions, and return the trial's two parts and its columns."""
         spec, given = self._spec, {**shared.arrays, **recipe.arguments}

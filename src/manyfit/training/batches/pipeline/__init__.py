@@ -14,8 +14,8 @@ client            a trial's end
 messages          what the server and the client say to each other
 """
 
-from manyfit.training.batches.pipeline.client import DatasetClient, Reader
+from manyfit.training.batches.pipeline.client import BatchReader, DatasetClient
 from manyfit.training.batches.pipeline.hosting import pipelines_for
 from manyfit.training.batches.pipeline.messages import PassRequest
 
-__all__ = ["DatasetClient", "PassRequest", "Reader", "pipelines_for"]
+__all__ = ["BatchReader", "DatasetClient", "PassRequest", "pipelines_for"]

@@ -39,7 +39,7 @@ class DatasetClient:
         return self.length
 
 
-class Reader:
+class BatchReader:
     """Reads passes for one trial. While it is connected, the pipeline keeps batches for it."""
 
     def __init__(self, client: DatasetClient) -> None:
@@ -74,7 +74,7 @@ class Reader:
                     self._connections.pop(connection, None)
                     connection.close()
 
-    def leave(self) -> None:
+    def disconnect(self) -> None:
         """Disconnect from the pipeline until the next `read`."""
         with self._lock:
             _close_all(self._connections)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from manyfit.data import Handle, handle_of, snapshot_of
+from manyfit.data import Handle, handle_of, shared_copy_of
 from manyfit.training.spec import kinds
 
 
@@ -89,7 +89,7 @@ def _rebound(get: Callable[[], Any], cells: list[int], root: object) -> Any:
 def _substitute_for(array: np.ndarray[Any, Any]) -> Any:
     if not array.flags.writeable:
         return array
-    return handle_of(array) or snapshot_of(array) if type(array) in _PLAIN else None
+    return handle_of(array) or shared_copy_of(array) if type(array) in _PLAIN else None
 
 
 _PLAIN = (np.ndarray, np.memmap)

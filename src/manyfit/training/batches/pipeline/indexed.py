@@ -16,11 +16,11 @@ import numpy as np
 
 from manyfit.training.batches.pipeline.dataset_copies import DatasetTemplate
 from manyfit.training.batches.pipeline.encoding import decode, encode
-from manyfit.training.batches.pipeline.messages import BEGIN, END, PassRequest
+from manyfit.training.batches.pipeline.messages import EPOCH_BEGIN, EPOCH_END, PassRequest
 from manyfit.training.batches.pipeline.sources import BatchIterator, Source
 from manyfit.training.inspection.state_finder import GENERATORS, StateFinder
 
-_HOOKS = {BEGIN: "on_epoch_begin", END: "on_epoch_end"}
+_HOOKS = {EPOCH_BEGIN: "on_epoch_begin", EPOCH_END: "on_epoch_end"}
 #: The copies of a `PyDataset` that are kept for their next epoch, unless more were in use at once.
 _MAX_IDLE_COPIES = 4
 
@@ -41,8 +41,8 @@ class TorchRows(Source):
         self.length = len(dataset)
 
     def cache_key(self, request: PassRequest) -> PassRequest:
-        number = 0 if request.seed is None else request.lap
-        return PassRequest(request.batch_size, seed=request.seed, lap=number)
+        number = 0 if request.seed is None else request.pass_number
+        return PassRequest(request.batch_size, seed=request.seed, pass_number=number)
 
     def batches(self, request: PassRequest) -> BatchIterator:
         assert self.length is not None
@@ -93,7 +93,7 @@ class KerasDataset(Source):
         return PassRequest(
             steps=request.steps if self._has_hooks or self.is_infinite else None,
             seed=request.seed if shuffles else None,
-            lap=request.lap if shuffles else 0,
+            pass_number=request.pass_number if shuffles else 0,
             hooks=request.hooks if self._has_hooks else "",
         )
 
@@ -120,11 +120,11 @@ class KerasDataset(Source):
         indices = _indices(copy.dataset, request)
         for epoch, first in enumerate(indices):
             with self.fetch_lock:
-                self._call_hooks(copy, END + BEGIN if epoch else "")
+                self._call_hooks(copy, EPOCH_END + EPOCH_BEGIN if epoch else "")
             rest = itertools.islice(indices, request.steps - 1 if request.steps else None)
             yield from self._fetch(copy.dataset, itertools.chain([first], rest))
         with self.fetch_lock:
-            self._call_hooks(copy, END)
+            self._call_hooks(copy, EPOCH_END)
 
     @contextlib.contextmanager
     def _copy_after(self, hooks: str) -> Iterator[_DatasetCopy]:
@@ -222,7 +222,9 @@ def _order(length: int, request: PassRequest) -> list[int]:
     """Return the order of a pass, which is computed as for arrays."""
     if request.seed is None:
         return list(range(length))
-    return list(np.random.RandomState([request.seed, request.lap]).permutation(length).tolist())
+    return list(
+        np.random.RandomState([request.seed, request.pass_number]).permutation(length).tolist()
+    )
 
 
 #: The data set, in a process that was started for its `use_multiprocessing`.

@@ -14,7 +14,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 #: The calls of a data set's `on_epoch_begin` and `on_epoch_end`, as letters of `PassRequest.hooks`.
-BEGIN, END = "b", "e"
+EPOCH_BEGIN, EPOCH_END = "b", "e"
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ class PassRequest:
     batch_size: int | None = None
     #: The batches in an epoch, where that is not all of them.
     steps: int | None = None
-    #: The seed and `lap` decide the order. None does not shuffle.
+    #: The seed and `pass_number` decide the order. None does not shuffle.
     seed: int | None = None
-    lap: int = 0
+    pass_number: int = 0
     #: The hooks that Keras would have called by now, had the trial a data set of its own.
     hooks: str = ""
 
@@ -35,7 +35,7 @@ class PassRequest:
         """Return whether a trial that asks for this pass may ask for `other` later."""
         return (
             (self.batch_size, self.steps, self.seed) == (other.batch_size, other.steps, other.seed)
-            and self.lap <= other.lap
+            and self.pass_number <= other.pass_number
             and other.hooks.startswith(self.hooks)
         )
 

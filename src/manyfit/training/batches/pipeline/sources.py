@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from manyfit.training.batches.pipeline.messages import END, PassRequest
+from manyfit.training.batches.pipeline.messages import EPOCH_END, PassRequest
 
 BatchIterator = Generator[Any, None, None]
 
@@ -86,7 +86,7 @@ class TorchLoader(Source):
     def batches(self, request: PassRequest) -> BatchIterator:
         loader = self.dataset
         if self._counts_epochs:
-            loader.sampler.set_epoch(request.hooks.count(END))
+            loader.sampler.set_epoch(request.hooks.count(EPOCH_END))
         if request.steps:  # Such passes overlap, and persistent workers serve only one.
             loader = copy.copy(loader)
             loader._iterator = None

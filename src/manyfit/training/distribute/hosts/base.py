@@ -60,12 +60,12 @@ class MultiHostDistribution(WrappingDistribution):
     is_collective = False
 
     def attach(self, communicator: Communicator) -> None:
-        self.communicator, self.only_helps = communicator, communicator.rank > 0
+        self.communicator, self.is_later_member = communicator, communicator.rank > 0
         each = f" of {len(communicator.devices)} GPUs" if len(communicator.devices) > 1 else ""
         self.reason = f"each batch is split over {communicator.size} hosts{each}"
         self._has_stepped = False
 
-    def see_data(self, train: Any, validation: Any) -> None:
+    def check_data(self, train: Any, validation: Any) -> None:
         for name, data in (("x", train), ("validation_data", validation)):
             if data is not None and not isinstance(data, ArrayBatches):
                 raise SetupError(
@@ -77,13 +77,13 @@ class MultiHostDistribution(WrappingDistribution):
             _checksum_of_batches(data) if data else 0 for data in (train, validation)
         ]
 
-    def own_callbacks(self, callbacks: list[Any]) -> list[Any]:
+    def callbacks_for_this_host(self, callbacks: list[Any]) -> list[Any]:
         if any(isinstance(each, keras.callbacks.BackupAndRestore) for each in callbacks):
             raise SetupError(
                 "`BackupAndRestore` would restore only one of the hosts of `hosts_per_task`. Leave "
                 "it out: a trial goes on from its last checkpoint by itself."
             )
-        writers = tuple(getattr(keras.callbacks, name) for name in _WRITERS if self.only_helps)
+        writers = tuple(getattr(keras.callbacks, name) for name in _WRITERS if self.is_later_member)
         return [keras.callbacks.Callback() if isinstance(c, writers) else c for c in callbacks]
 
     def keep_in_step(self) -> None:
@@ -205,7 +205,7 @@ def _checksum(content: bytes) -> int:
 
 def _checksum_of_batches(batches: ArrayBatches) -> int:
     """Digest the order of the rows, and all their values."""
-    checksum = zlib.crc32(batches.rows_of_lap(0).astype("int64").tobytes())
+    checksum = zlib.crc32(batches.rows_of_pass(0).astype("int64").tobytes())
     size = sum(array.nbytes for array in nest.leaves(batches.sample(1)))
     step = max(1, _BYTES_AT_ONCE // max(size, 1))
     for start in range(0, len(batches.rows), step):

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from manyfit.training.compat.keras_api import is_on_a_gpu
+from manyfit.training.compat.keras_api import is_on_a_gpu, unbuilt_parts
 from manyfit.training.engines.compiled_trial import CompiledTrial
 from manyfit.training.engines.jax.passes.lifting import Lifted
 from manyfit.training.engines.tracing import TraceRequest, Unsupported, padded_to
@@ -40,6 +40,8 @@ class JaxTrace:
 
     def __init__(self, request: TraceRequest) -> None:
         model, phase, batch = request.model, request.phase, request.batch
+        if phase == "train" and "optimizer" in unbuilt_parts(model):
+            raise Unsupported("a callback has compiled the model anew")
         groups = [model.trainable_variables, model.non_trainable_variables]
         groups += [model.optimizer.variables] if phase == "train" else []
         groups = [list(group) for group in (*groups, model.metrics_variables)]

@@ -29,7 +29,7 @@ def checksum(array: np.ndarray[Any, Any]) -> str:
     return _combined(array, [_crc(block) for block in _blocks(array)])
 
 
-def glance_at(path: str) -> str:
+def sampled_file_digest(path: str) -> str:
     """Return a digest of a file's size and of a MiB from all over it.
 
     The file's time is left out, since a copy has another.

@@ -25,7 +25,7 @@ _ACTIONS = {
 }
 
 
-def sort_out(callbacks: Any) -> tuple[Any, Any]:
+def partition_callbacks(callbacks: Any) -> tuple[Any, Any]:
     """Return the callbacks that act on the training, and the user's own that only watch."""
     if callable(callbacks):
         return (callbacks, []) if steers(callbacks) else ([], callbacks)

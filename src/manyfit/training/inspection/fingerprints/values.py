@@ -61,7 +61,7 @@ class Fingerprinter:
         #: By id, each object's digest. The object is kept too, so that no other gets its id.
         self._seen: dict[int, tuple[str, object]] = {id(obj): ("known", obj) for obj in known or ()}
         self.code = CodeFindings()
-        self.variables, self.tripwires = self.code.variables, self.code.guards
+        self.variables, self.guards = self.code.variables, self.code.guards
         #: The folders of the absolute paths that were met. Only the files' names are in the digest.
         self.folders: set[str] = set()
         #: The first texts that were met, any of which may name a file.
@@ -69,7 +69,7 @@ class Fingerprinter:
         #: With `weights_apart`, the checksum of each variable that was met.
         self.weights: list[str] = []
         #: True once something was met whose state cannot be seen, such as an open file.
-        self.is_blind = False
+        self.is_incomplete = False
 
     def of(self, value: Any) -> str:
         """Return the digest of a value."""
@@ -82,7 +82,7 @@ class Fingerprinter:
             try:
                 found = self._of_object(value)
             except Exception:  # The object is nested too deeply, or cannot be looked at.
-                found, self.is_blind = name_of(type(value)), True
+                found, self.is_incomplete = name_of(type(value)), True
             self._seen[id(value)] = found, value
         return self._seen[id(value)][0]
 
@@ -130,7 +130,7 @@ class Fingerprinter:
             return name_of(value)
         if isinstance(value, io.IOBase):
             is_standard = any(value is stream for stream in (sys.stdout, sys.stderr))
-            self.is_blind |= not (is_standard or "a" in str(getattr(value, "mode", "")))
+            self.is_incomplete |= not (is_standard or "a" in str(getattr(value, "mode", "")))
             return "file"
         if is_outside(value):
             return "outside"
@@ -161,7 +161,7 @@ class Fingerprinter:
         elif isinstance(value, classmethod):
             return value.__func__
         if (stand_in := stand_in_for(value)) is UNSEEN:
-            self.is_blind = True
+            self.is_incomplete = True
             return describe(value)
         if stand_in is not value:
             return stand_in

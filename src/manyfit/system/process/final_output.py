@@ -12,7 +12,7 @@ import time
 _TIMEOUT = 5.0
 
 
-def deliver(text: str = "") -> None:
+def flush_to_launcher(text: str = "") -> None:
     """Write `text` to stderr, and wait until the launcher has taken all of this rank's output.
 
     The launcher reads output from pipes, and an abort from a socket, in any order. What it has

@@ -31,7 +31,7 @@ def adopt(descriptor: int | None) -> None:
     _own = descriptor
 
 
-def move_to(number: int) -> int:
+def set_to(number: int) -> int:
     """Set the number, and return the previous one."""
     global _number
     previous, _number = _number, number
