@@ -60,7 +60,7 @@ def call(directory, options, moment=(math.inf, 0.0)):
         warnings.simplefilter("error", RuntimeWarning)  # As of a file that is damaged.
         points = manyfit.grid(lr=RATES)
         given = {"params": points, "epochs": 5, "directory": directory, "verbose": 0, **options}
-        manyfit.fit(build, kit.X, kit.Y, **given)
+        kit.fit_tuned(build, kit.X, kit.Y, **given)
         Path("operations").write_text(str(next(counter)))
     except BaseException:
         traceback.print_exc()
@@ -113,11 +113,8 @@ def main(kills, options):
     options["callbacks"] = make_callbacks
     if options["processes"] == 0:
         import_keras_quickly()
-        from manyfit.training.resume import checkpoint_writer
-        from manyfit.training.trainer import checkpoints
-
         # Every epoch is saved, as if it were long.
-        checkpoint_writer._REST_FACTOR, checkpoints._SHARE_OF_THE_TIME = 0, math.inf
+        options["tuning"] = {"share_of_time_for_checkpoints": math.inf}
     operations = call("run-straight", options)
     wanted, chance, went_on = finished_in("run-straight"), random.Random(6), 0
     for directory in (f"run-{number}" for number in itertools.count()):

@@ -27,19 +27,24 @@ def mlp(lr=0.01, dropout=0.25):
     return classifier(keras.layers.Dropout(dropout), optimizer=keras.optimizers.Adam(lr))
 
 
-def here(build, *data, tuning=None, **options):
-    """`fit` in this process. `tuning` has fields of a `Tuning`, in place of their defaults."""
+def here(build, *data, **options):
+    """`fit` in this process."""
+    return fit_tuned(build, *data, **options | {"processes": 0, "verbose": 0})
+
+
+def fit_tuned(build, *data, tuning=None, **options):
+    """`fit`, with these fields of a `Tuning` in place of their defaults."""
     import manyfit
     from manyfit.training.run.fit import arguments_of
     from manyfit.training.run.run import Run
     from manyfit.training.spec.plan import points_of
     from manyfit.training.spec.tuning import Tuning
 
-    options |= {"processes": 0, "verbose": 0}
     if tuning is None:
         return manyfit.fit(build, *data, **options)
-    points = points_of(options.get("params"))
-    with Run(arguments_of(build, *data, **options), points, tuning=Tuning(**tuning)) as run:
+    arguments = arguments_of(build, *data, **options)
+    arguments.tuning = Tuning(**tuning)
+    with Run(arguments, points_of(arguments.params)) as run:
         run.wait()
     return run.results()
 

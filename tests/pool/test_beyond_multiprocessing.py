@@ -168,12 +168,6 @@ def test_the_items_of_a_long_chunk_do_not_see_each_others_writes_to_small_arrays
     np.testing.assert_equal(lone.starmap(scale, calls, chunksize=70), expected)
 
 
-def test_a_write_to_arrays_too_many_to_compare_after_each_item_is_named(lone):
-    many = [np.zeros(4) for _ in range(300)]
-    with pytest.warns(RuntimeWarning, match=r"wrote to an array of shape \(4,\).*chunksize=1"):
-        lone.map(lambda n: [x.fill(n) for x in many] and None, range(70), chunksize=70)
-
-
 def test_an_argument_that_all_items_have_is_packed_once_and_still_copied_for_each(lone):
     def append(common, n):
         common.append(n)

@@ -284,10 +284,12 @@ class Batches(keras.utils.Sequence):
 @pytest.mark.every_backend
 @pytest.mark.old_stack
 @pytest.mark.parametrize("is_long", [True, pytest.param(False, marks=pytest.mark.soak)])
-def test_on_a_data_set_a_short_trial_starts_over_and_a_long_one_goes_on(is_long, monkeypatch):
-    if is_long:
-        monkeypatch.setattr("manyfit.training.trainer.live_trial._MOST_TO_REPEAT", 0)
-    call = functools.partial(inline, lambda: mlp(dropout=0), Batches(), callbacks=[Epochs()])
+def test_on_a_data_set_a_short_trial_starts_over_and_a_long_one_goes_on(is_long):
+    options = {
+        "callbacks": [Epochs()],
+        "tuning": {"most_seconds_to_repeat": 0} if is_long else None,
+    }
+    call = functools.partial(kit.here, lambda: mlp(dropout=0), Batches(), **options)
     (straight,) = call(epochs=2)
     call(epochs=1, directory="run")
     notes()

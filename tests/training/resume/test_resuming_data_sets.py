@@ -58,17 +58,16 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_long_trial_goes_on_where_its_data_was(name, monkeypatch):
+def test_a_long_trial_goes_on_where_its_data_was(name):
     if "validation" in name:
         kit.only_on("jax", "torch")  # TensorFlow drops as many batches as it has read ahead.
-    monkeypatch.setattr("manyfit.training.trainer.live_trial._MOST_TO_REPEAT", 0)
     seen = []
     noting = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: seen.append(epoch))
-    options = {"params": [{"level": 0}], "shuffle": False, "processes": 0, "verbose": 0}
+    options = {"params": [{"level": 0}], "shuffle": False, "tuning": {"most_seconds_to_repeat": 0}}
 
     def call(epochs, directory):
         data = CASES[name]()
-        return manyfit.fit(
+        return kit.here(
             line, **data, epochs=epochs, directory=directory, callbacks=[noting], **options
         )[0]
 

@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -205,16 +204,13 @@ def test_a_full_or_read_only_disk_is_named_and_costs_no_finished_trial():
 
 
 @pytest.mark.parametrize(("cost", "every"), [(0.001, 1), (0.025, 2), (0.09, 2), (0.22, 5)])
-def test_checkpoints_of_one_second_epochs_are_as_frequent_as_is_cheap(cost, every, monkeypatch):
-    now, sent = [0.0], []
-
-    def snapshot():
-        now[0] += cost
-        return epoch
-
-    monkeypatch.setattr(checkpoints, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    taker = checkpoints.Checkpoints(sent.append)
+def test_checkpoints_of_one_second_epochs_are_as_frequent_as_is_cheap(cost, every):
+    now, taken = [0.0], []
+    schedule = checkpoints.CheckpointSchedule(0.02, clock=lambda: now[0])
     for epoch in range(10):
         now[0] = float(epoch)
-        taker.on_epoch_end(SimpleNamespace(id=0, attempt=0, is_over=False, snapshot=snapshot))
-    assert [message.snapshot for message in sent] == list(range(0, 10, every))
+        if schedule.is_due:
+            with schedule.taking():
+                now[0] += cost
+            taken.append(epoch)
+    assert taken == list(range(0, 10, every))

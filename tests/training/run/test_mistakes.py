@@ -14,6 +14,7 @@ import pytest
 import manyfit
 from kit import VALIDATION, X, Y, classifier, mlp
 from manyfit.runs.text import headline
+from manyfit.training.spec import limits
 
 
 def build(units=1):
@@ -123,7 +124,7 @@ def test_a_traceback_has_the_users_frames_and_ours_only_for_a_fault_of_ours(monk
 
     assert functions_in(ValueError, devices=[99]) == ["functions_in", "fit"]
     assert "points" in functions_in(TypeError, params=points())
-    monkeypatch.setattr("manyfit.training.spec.limits.MOST_TRIALS", None)
+    monkeypatch.setattr(limits, "check_count", None)  # A fault of manyfit's own keeps its frames.
     assert "points_of" in functions_in(TypeError, params=[{}])
 
 

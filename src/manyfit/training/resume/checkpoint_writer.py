@@ -7,16 +7,18 @@ import time
 import warnings
 from collections.abc import Callable
 
-#: After writing, the thread rests so many times as long, so that checkpoints take 2% of the disk's
-#: time. The rest has a limit in seconds, since a kill loses what has not been written.
-_REST_FACTOR = 50
+#: The most seconds that the thread rests between writes, since a kill loses what is not written.
 _LONGEST_REST = 3.0
 
 
 class CheckpointWriter:
-    """Runs jobs on one thread. A trial's new job replaces that trial's job that still waits."""
+    """Runs jobs on one thread. A trial's new job replaces that trial's job that still waits.
 
-    def __init__(self) -> None:
+    After writing, the thread rests for so long that it takes only a `share` of the disk's time.
+    """
+
+    def __init__(self, share: float) -> None:
+        self._share = share
         self._waiting: dict[int, Callable[[], None]] = {}
         self._changed = threading.Condition()
         self._is_closing = False
@@ -49,7 +51,7 @@ class CheckpointWriter:
             began = time.monotonic()
             for trial in trials:
                 self._do_job_of(trial)
-            rest = min((time.monotonic() - began) * _REST_FACTOR, _LONGEST_REST)
+            rest = min((time.monotonic() - began) / self._share, _LONGEST_REST)
             with self._changed:
                 self._changed.wait_for(lambda: self._is_closing, rest)
 

@@ -69,7 +69,7 @@ class RunStore:
             ) as origins,
             Dependencies.of(run.path, datasets) as dependencies,
         ):
-            writer = CheckpointWriter()
+            writer = CheckpointWriter(given.tuning.share_of_time_for_checkpoints)
             try:
                 yield cls(run, origins, dependencies, interrupts, writer, given.timeout)
             finally:

@@ -37,7 +37,6 @@ from manyfit.training.spec.messages import Job
 from manyfit.training.spec.options import options_at
 from manyfit.training.spec.order import architecture_of, longest_first
 from manyfit.training.spec.plan import PlannedTrial, Planner, named_models
-from manyfit.training.spec.tuning import Tuning
 from manyfit.training.trainer.shared_state import overlap_of
 
 
@@ -59,11 +58,9 @@ class Run:
         expected: int | None = None,
         holds: int = 0,
         pruner: Pruner | None = None,
-        tuning: Tuning | None = None,
     ) -> None:
         cluster.rendezvous(arguments.cluster)
         self._arguments, self._first_points, self._holds = arguments, points, holds
-        self._tuning = tuning or Tuning()
         self._has_all_points = expected is None and not holds
         self._coordinator_type = HeldCoordinator if holds else Coordinator
         self._store_type = GenerationStore if holds else RunStore
@@ -169,7 +166,7 @@ class Run:
                 split=given.split,
                 has_many_trials=count > 1,
                 holds_trials=self._coordinator_type.holds_trials,
-                tuning=self._tuning,
+                tuning=given.tuning,
                 overlap=overlap_of(given.callbacks, arrays | piped),
             )
         self.directory = stack.enter_context(RunDirectory.claim(given.directory, monitor))

@@ -14,6 +14,7 @@ from manyfit.devices import Devices
 from manyfit.pool import Pool
 from manyfit.training.spec.folds import Folds
 from manyfit.training.spec.options import checked_options, one_of, whole_number
+from manyfit.training.spec.tuning import Tuning
 
 #: The arguments that a parameter may set for its trial.
 _OPTIONS = (
@@ -73,6 +74,8 @@ class Arguments:
     split: str
     cluster: str | None
     keras_2_arguments: Mapping[str, Any]
+    #: No argument of `fit` sets this.
+    tuning: Tuning = field(default_factory=Tuning)
     #: The checked values of the arguments that a parameter may set. Read those from here.
     options: dict[str, Any] = field(init=False)
 

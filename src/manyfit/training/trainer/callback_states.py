@@ -45,6 +45,8 @@ class CallbackStates:
         self._callbacks = callbacks_by_name(callbacks)
         #: By id, the objects that `SideState` takes care of.
         self._side_objects: Mapping[int, Any] = {}
+        #: The attributes that hold state which no snapshot can see, such as a file being written.
+        self._unseen: set[tuple[str, str]] = set()
         #: The digests of the attributes before and after `on_train_begin`.
         self._made = self._begun = self._digests()
         #: The numbers that each callback begins with.
@@ -52,6 +54,8 @@ class CallbackStates:
 
     def on_begun(self, side_objects: Mapping[int, Any]) -> None:
         """Note the state after `on_train_begin`, and the objects that `SideState` takes care of."""
+        self._side_objects = {}
+        self._unseen = {key for key, digest in self._digests().items() if digest is None}
         self._side_objects = side_objects
         self._begun = self._digests()
         self._counters = {
@@ -65,6 +69,7 @@ class CallbackStates:
         left_out = []
         for (name, attribute), now in self._digests().items():
             value = vars(self._callbacks[name])[attribute]
+            now = None if (name, attribute) in self._unseen and not only_plain else now
             made, begun = self._made.get((name, attribute)), self._begun.get((name, attribute))
             if (
                 now is not None
