@@ -16,7 +16,7 @@ class SlotReady:
 
 @dataclass(frozen=True)
 class SlotLost:
-    """The slot's worker is gone, and its resident trials with it."""
+    """The slot's worker is gone, and its live trials with it."""
 
     slot: int
     error: BaseException | None = None

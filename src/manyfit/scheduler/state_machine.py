@@ -43,7 +43,7 @@ class Scheduler:
         self._timeout, self.ends_at = timeout or math.inf, ends_at
         self._packer = Packer(devices, capacity)
         self._unfinished: dict[int, TrialStatus] = {}
-        self._residents: dict[int, list[TrialStatus]] = {s: [] for d in devices for s in d.slots}
+        self._live_trials: dict[int, list[TrialStatus]] = {s: [] for d in devices for s in d.slots}
         self._timed: dict[int, TrialStatus] = {}
         self._dying: set[int] = set()
         #: How many trials each slot's present worker has been given.
@@ -81,7 +81,7 @@ class Scheduler:
         return self._packer.is_usable(slot)
 
     def attempts_in(self, slot: int) -> list[on.Report]:
-        return [on.Report(trial.id, trial.attempt) for trial in self._residents[slot]]
+        return [on.Report(trial.id, trial.attempt) for trial in self._live_trials[slot]]
 
     def is_stale(self, report: on.Report) -> bool:
         """Return whether a report is from an attempt that is over."""
@@ -122,7 +122,7 @@ class Scheduler:
                 self._device_error = error
                 yield from self._on_device_lost(slot)
             case on.DeviceAdded(device):
-                self._residents |= {slot: [] for slot in device.slots}
+                self._live_trials |= {slot: [] for slot in device.slots}
                 self._packer.on_device_added(device)
             case on.CapacityRaised(capacity):
                 self._packer.raise_capacity(capacity)
@@ -184,7 +184,7 @@ class Scheduler:
         It is the trial's own if the worker has had no other, or if it recurs outside a group.
         """
         slot = trial.slot
-        group = [other for other in self._residents[slot] if other.phase is Phase.ADVANCING]
+        group = [other for other in self._live_trials[slot] if other.phase is Phase.ADVANCING]
         suspects = group if trial in group else [trial]
         _blame(suspects)
         self._packer.release(slot, trial.id)
@@ -195,18 +195,18 @@ class Scheduler:
         yield from self._replace_worker(slot)
 
     def _replace_worker(self, slot: int) -> Iterator[do.Decision]:
-        for resident in list(self._residents[slot]):
-            self._packer.release(slot, resident.id)
-            yield from self._postpone(resident, do.Cause.WORKER_LOST)
+        for live_trial in list(self._live_trials[slot]):
+            self._packer.release(slot, live_trial.id)
+            yield from self._postpone(live_trial, do.Cause.WORKER_LOST)
         yield from self._dismiss(slot)
 
     def _on_slot_lost(self, slot: int, error: BaseException | None) -> Iterator[do.Decision]:
         del self._opened[slot]
-        residents = list(self._residents[slot])
+        live_trials = list(self._live_trials[slot])
         if slot not in self._dying:
-            _blame(_at_work(residents))
+            _blame(_at_work(live_trials))
         self._dying.discard(slot)
-        for trial in residents:
+        for trial in live_trials:
             self._packer.release(slot, trial.id)
             if trial.deaths > RETRIES:
                 yield self._abandon(trial, do.Cause.WORKER_LOST, error)
@@ -217,15 +217,15 @@ class Scheduler:
     def _on_device_lost(self, first: int) -> Iterator[do.Decision]:
         for slot in self._packer.on_device_lost(first):
             self._vacant.pop(slot, None)
-            for trial in list(self._residents[slot]):
+            for trial in list(self._live_trials[slot]):
                 yield from self._postpone(trial, do.Cause.DEVICE_LOST)
             yield from self._kill(slot)
 
     def _enforce_deadlines(self) -> Iterator[do.Decision]:
         if self._now >= self.ends_at and not self.is_out_of_time:
             self.is_out_of_time = True
-            for residents in self._residents.values():
-                running = [trial for trial in residents if trial.stopped_for is None]
+            for live_trials in self._live_trials.values():
+                running = [trial for trial in live_trials if trial.stopped_for is None]
                 yield from (self._stop(trial, do.Cause.OUT_OF_TIME) for trial in running)
         for trial in list(self._timed.values()):
             if self._now < trial.deadline:
@@ -251,7 +251,7 @@ class Scheduler:
     def _open(self, admit: Admit) -> Iterator[do.Decision]:
         trial = self._unfinished[admit.trial]
         trial.phase, trial.slot, trial.attempt = Phase.OPENING, admit.slot, trial.attempt + 1
-        self._residents[admit.slot].append(trial)
+        self._live_trials[admit.slot].append(trial)
         self._opened[admit.slot] += 1
         self._idle_slots.pop(admit.slot, None)
         self._start_clock(trial)
@@ -260,10 +260,12 @@ class Scheduler:
     def _advance(self, slot: int) -> Iterator[do.Decision]:
         """Give an idle worker its next group to train. A worker does one thing at a time."""
         self._idle_slots.pop(slot, None)
-        residents = [] if slot in self._dying else self._residents[slot]
-        if not residents or any(t.phase is not Phase.PAUSED or t.stopped_for for t in residents):
+        live_trials = [] if slot in self._dying else self._live_trials[slot]
+        if not live_trials or any(
+            t.phase is not Phase.PAUSED or t.stopped_for for t in live_trials
+        ):
             return
-        if not (due := [trial for trial in residents if trial.is_due]):
+        if not (due := [trial for trial in live_trials if trial.is_due]):
             self._idle_slots[slot] = None
             return
         lead = min(due, key=lambda trial: trial.epoch)
@@ -274,7 +276,7 @@ class Scheduler:
 
     def _park_for_waiting(self, slot: int) -> Iterator[do.Decision]:
         """Close one of a slot's idle trials, which has its snapshot, for one that waits."""
-        yield self._park(self._residents[slot][-1])
+        yield self._park(self._live_trials[slot][-1])
         yield from self._place()
 
     def _park(self, trial: TrialStatus) -> do.Close:
@@ -313,9 +315,9 @@ class Scheduler:
         return do.Abandon(trial.slot, trial.id, cause, error)
 
     def _evict(self, trial: TrialStatus) -> None:
-        self._residents[trial.slot].remove(trial)
+        self._live_trials[trial.slot].remove(trial)
         self._stop_clock(trial)
-        if not self._residents[trial.slot]:
+        if not self._live_trials[trial.slot]:
             self._idle_slots.pop(trial.slot, None)
 
     def _start_clock(self, trial: TrialStatus) -> None:
@@ -337,10 +339,10 @@ class Scheduler:
             yield do.Kill(slot)
 
 
-def _at_work(residents: Sequence[TrialStatus]) -> list[TrialStatus]:
+def _at_work(live_trials: Sequence[TrialStatus]) -> list[TrialStatus]:
     """Return the trials that a worker was busy with when it died. It obeys commands in order."""
-    advancing = [trial for trial in residents if trial.phase is Phase.ADVANCING]
-    return advancing or [trial for trial in residents if trial.phase is not Phase.PAUSED][:1]
+    advancing = [trial for trial in live_trials if trial.phase is Phase.ADVANCING]
+    return advancing or [trial for trial in live_trials if trial.phase is not Phase.PAUSED][:1]
 
 
 def _blame(suspects: Sequence[TrialStatus]) -> None:

@@ -4,7 +4,7 @@
        |                    |
     WAITING -> OPENING -> PAUSED <-> ADVANCING
 
-A resident trial can end in any phase. An ended one is forgotten, so its late reports are stale. One
+A live trial can end in any phase. An ended one is forgotten, so its late reports are stale. One
 that runs out of memory, or loses its worker or its device, waits again.
 """
 
@@ -28,7 +28,7 @@ class Phase(enum.Enum):
 @dataclass(eq=False)
 class TrialStatus:
     id: int
-    #: The seconds of its `timeout` that remain. They pass only while it is resident and due.
+    #: The seconds of its `timeout` that remain. They pass only while it is live and due.
     time_left: float
     phase: Phase = Phase.PARKED
     slot: int = -1

@@ -14,12 +14,12 @@ from pathlib import Path
 
 from manyfit.system import disk
 
-#: After which a measurement is made anew, since a machine changes, and may have been busy.
+#: The age after which a measurement is made anew, since a machine changes, and may have been busy.
 _SECONDS_TO_KEEP = 30 * 24 * 3600
 
 
 def recall(key: object) -> list[float] | None:
-    """The key counts by its `repr`."""
+    """Return the numbers that are stored under a key, which counts by its `repr`."""
     with contextlib.suppress(OSError, ValueError, TypeError):
         if not _is_old(file := _file(key)):
             return [float(number) for number in json.loads(file.read_bytes())]
@@ -27,7 +27,7 @@ def recall(key: object) -> list[float] | None:
 
 
 def remember(key: object, numbers: list[float]) -> None:
-    """Where the folder cannot be written to, they are measured again next time."""
+    """Store numbers under a key. If the folder cannot be written to, they are measured again."""
     with contextlib.suppress(OSError):
         file = _file(key)
         with tempfile.NamedTemporaryFile("w", dir=file.parent, delete=False) as partial:
@@ -48,7 +48,7 @@ def _is_old(file: Path) -> bool:
 
 @functools.cache
 def _processor() -> tuple[object, ...]:
-    """The hosts of a cluster may share a home folder."""
+    """Describe this processor, since the hosts of a cluster may share a home folder."""
     try:
         first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
         described = [line for line in first if line.startswith(("model", "flags", "CPU part"))]

@@ -53,7 +53,7 @@ class ChunkSource(Protocol):
 
 
 class Position(Protocol):
-    """Where a trial stands in its training. Its data reads this as `Model.fit` goes on."""
+    """A trial's position in its training, which its data reads as `Model.fit` goes on."""
 
     @property
     def epoch(self) -> int:

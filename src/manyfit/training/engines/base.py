@@ -59,7 +59,7 @@ class Circumstances:
 
 @dataclass(frozen=True)
 class Grouping:
-    """With which other trials a trial would like to be trained."""
+    """Tells with which other trials a trial would like to be trained."""
 
     #: Trials with the same key may train as a group. None for a trial that trains alone.
     key: str | None = None

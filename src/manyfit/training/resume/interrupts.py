@@ -16,7 +16,7 @@ _DEFAULTS: dict[signal.Signals, Any] = {
 }
 
 
-class Terminated(SystemExit):
+class TerminationRequested(SystemExit):
     """What SIGTERM raises. It exits with the status that a shell gives for that signal."""
 
     def __init__(self) -> None:
@@ -60,15 +60,15 @@ class Interrupts:
         if self._is_busy and not insists:
             self._pending.append(number)
         else:
-            raise KeyboardInterrupt if number == signal.SIGINT else Terminated
+            raise KeyboardInterrupt if number == signal.SIGINT else TerminationRequested
 
 
 @contextlib.contextmanager
 def saying_how_to_resume(directory: Path) -> Iterator[None]:
     try:
         yield
-    except (KeyboardInterrupt, Terminated) as error:
-        verb = "stopped by SIGTERM" if isinstance(error, Terminated) else "interrupted"
+    except (KeyboardInterrupt, TerminationRequested) as error:
+        verb = "stopped by SIGTERM" if isinstance(error, TerminationRequested) else "interrupted"
         with contextlib.suppress(OSError):  # The same Ctrl-C may have ended `| tee`.
             print(
                 f"manyfit was {verb}. The finished trials and the others' last checkpoints are "

@@ -161,8 +161,8 @@ class TrialTable:
         record = self[report.trial]
         if report.mode is not None:
             self._run.set_mode(report.mode)
-        if report.hand_back is not None:
-            record.update_model = report.hand_back
+        if report.update_model is not None:
+            record.update_model = report.update_model
         if report.snapshot is not None:
             self.checkpoint(report.trial, report.snapshot)
         reason = record.stop_reason if report.was_stopped else None

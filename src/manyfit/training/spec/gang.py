@@ -38,7 +38,7 @@ class GangMembers:
 
 @dataclass(frozen=True)
 class Membership:
-    """This process's place in its gang."""
+    """The place of this process in its gang."""
 
     peers: GangMembers
     #: Keeps the port from other processes. Close it just before the framework binds it.

@@ -196,7 +196,7 @@ class Finished(events.Ended):
     jit_compile: bool
     model: SavedModel
     #: Gives the caller's model this one's state, where a model is trained in place.
-    hand_back: Callable[[Any], None] | None
+    update_model: Callable[[Any], None] | None
     #: The state before the end of training, so that a later call can go on for more epochs.
     snapshot: SerializedSnapshot | None = None
     #: The trial's "rows", "validation_rows" and "columns", as far as it has them.

@@ -1,6 +1,6 @@
 """The worker's side of `fit`. Importing this package imports no framework.
 
-serving           where a worker enters a run; `gang_member` for one model on several hosts
+serving           takes a worker into a run; `gang_member` for one model on several hosts
   importing         imports Keras quickly
   file_sync         moves a trial's files between hosts
 trainer           obeys the coordinator's commands

@@ -63,7 +63,7 @@ def finish(trial: LiveTrial, engines: Engines) -> Finished:
         engine_reason=trial.distribution.reason or engine_reason,  # Building may have changed it.
         jit_compile=bool(getattr(model, "jit_compile", False)),
         model=saved,
-        hand_back=update,
+        update_model=update,
         snapshot=snapshot,
         attachments={name: value for name, value in attachments.items() if value is not None},
     )

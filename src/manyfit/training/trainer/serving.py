@@ -1,4 +1,4 @@
-"""Where a pool's worker enters a run."""
+"""Makes a pool's worker a worker of a run."""
 
 from __future__ import annotations
 
