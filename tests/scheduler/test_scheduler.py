@@ -47,7 +47,7 @@ def test_trials_start_in_order_as_slots_come_free():
     assert scheduler.handle(Ended(1, 1)) == [Open(0, trial=2, attempt=1)]
 
 
-def test_residents_of_one_program_advance_together():
+def test_live_trials_of_one_program_advance_together():
     scheduler = on_two_slots(3, capacity=3)
     scheduler.handle(Wanted({0: 2, 1: 2, 2: 2}))
     scheduler.handle(SlotReady(0))

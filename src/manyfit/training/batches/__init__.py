@@ -1,7 +1,7 @@
 """The batches that an engine trains on, behind the one protocol `Batches`.
 
 base           the protocols
-selection      divides a trial's data, and chooses the `Batches` for each part
+from_data      divides a trial's data, and chooses the `Batches` for each part
 arrays         batches that manyfit gathers from arrays; `array_adapter` hands them to Keras
 gpu_feed       gets those batches to a GPU
 stream         batches that a `pipeline` makes once for all trials

@@ -9,7 +9,7 @@ compiled         the compiled engine: many steps to a call, on programs that tri
   self_check       compares it with the stock engine, on a Keras that is newer than the tests
   compiled_trial   one trial's epoch, in parts
   group_size       the size of the group that a trial asks for
-  group_pass       a group's way through an epoch's batches, one by one or stacked
+  group_loop       a group's way through an epoch's batches, one by one or stacked
   benchmark        measures whether stacking is faster
   steps            one trial's traced steps, and the programs of this process
   tracing          what `steps` needs of a backend; `jax`, `tensorflow` and `torch` provide it,

@@ -17,7 +17,7 @@ from manyfit.system.stopwatch import spending
 from manyfit.training.compat.keras_api import BACKEND, is_on_a_gpu, keras
 from manyfit.training.compat.model_state import TrainingState
 from manyfit.training.engines.base import Trainable
-from manyfit.training.engines.group_pass import Runner
+from manyfit.training.engines.group_loop import Runner
 from manyfit.training.engines.group_size import worth_benchmarking_stacking
 from manyfit.training.engines.steps import StackedSteps, trying_to_stack
 

@@ -16,7 +16,7 @@ from manyfit.training.engines import stock, support
 from manyfit.training.engines.base import Circumstances, Control, Grouping, Logs, Trainable, is_due
 from manyfit.training.engines.benchmark import StackingBenchmark
 from manyfit.training.engines.compiled_trial import Check, CompiledTrial
-from manyfit.training.engines.group_pass import GroupPass, Runner, failing_together
+from manyfit.training.engines.group_loop import GroupLoop, Runner, failing_together
 from manyfit.training.engines.group_size import group_size_for
 from manyfit.training.spec.tuning import Tuning
 
@@ -36,7 +36,11 @@ class CompiledEngine:
         self._refusals: dict[Trainable, str] = {}
 
     def admit(self, trial: Trainable, circumstances: Circumstances) -> Grouping:
-        """Take a trial on. A pass over the whole model belongs here, before its step is traced."""
+        """Take a trial on.
+
+        A pass over the whole model belongs here, before the step is traced. It has to leave a model
+        that the stock engine can take over at any epoch, and that can be saved.
+        """
         if refusal := circumstances.needs_stock_loop or support.obstacle(trial):
             self._refusals[trial] = refusal
             return Grouping()
@@ -106,7 +110,7 @@ class CompiledEngine:
         def live(runners: Iterable[Runner]) -> Iterator[Runner]:
             return (runner for runner in runners if control.is_live(runner.trial))
 
-        self._pass_over_the_data(runners, control)
+        self._take_steps(runners, control)
         validating = []
         for compiled, steps in live(runners):
             with control.scope(compiled.trial):
@@ -114,7 +118,7 @@ class CompiledEngine:
                 if test_steps := compiled.begin_validation():
                     validating.append(Runner(compiled, test_steps))
         for group in _by_program(validating):
-            self._pass_over_the_data(group, control)
+            self._take_steps(group, control)
             for compiled, steps in live(group):
                 with control.scope(compiled.trial):
                     compiled.end_validation(steps)
@@ -123,11 +127,11 @@ class CompiledEngine:
                 compiled.end_epoch()
         return [runner.trial for runner in runners]
 
-    def _pass_over_the_data(self, runners: list[Runner], control: Control[Any]) -> None:
+    def _take_steps(self, runners: list[Runner], control: Control[Any]) -> None:
         with failing_together(runners, control):
             can_stack = len(runners) > 1 and not any(r.steps.why_not_stacked for r in runners)
             stacks = can_stack and (self._fuses or self._benchmark.stacking_pays(runners))
-            GroupPass(runners, control).run(stacks=stacks)
+            GroupLoop(runners, control).run(stacks=stacks)
 
 
 def _backends_class() -> type[CompiledTrial]:

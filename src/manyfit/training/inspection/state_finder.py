@@ -26,7 +26,8 @@ from manyfit.training.inspection.fingerprints import keras_objects, state_digest
 from manyfit.training.inspection.fingerprints.bytecode import texts_in
 from manyfit.training.inspection.fingerprints.libraries import is_outside
 from manyfit.training.inspection.fingerprints.uses import is_incidental
-from manyfit.training.spec.kinds import as_array, is_a
+from manyfit.training.spec.conversion import as_array
+from manyfit.training.spec.kinds import is_a
 
 #: The way to a place from where the search began. It is the same in every process.
 Path = tuple[str, ...]

@@ -2,7 +2,8 @@
 
 arguments             the arguments of `fit`, checked; `options` has those that a parameter may set
 inputs                the data arguments, from `fit` to a trial's two parts
-  kinds, arrays, nest   data sets; all that becomes arrays; arrays in tuples, lists and dicts
+  kinds, conversion     recognizes data sets; turns all else into arrays
+  nest                  arrays in tuples, lists and dicts
   columns, folds        the order of a DataFrame's columns; the rows of a cross-validation
   missing_classes       the warning for a split that leaves a class out
 plan                  turns models and parameters into trials, within `limits`

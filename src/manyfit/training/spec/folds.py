@@ -15,7 +15,8 @@ import numpy as np
 
 from manyfit.serialization.module_origin import package_of
 from manyfit.training.spec import limits, nest
-from manyfit.training.spec.kinds import as_array, is_a
+from manyfit.training.spec.conversion import as_array
+from manyfit.training.spec.kinds import is_a
 from manyfit.training.spec.missing_classes import labels_of
 from manyfit.training.spec.options import whole_number
 

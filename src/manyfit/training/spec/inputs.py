@@ -2,16 +2,16 @@
 
 1. In the caller, `prepare` converts the arguments and checks all that it can see, so that a
    mistake costs no time. `normalize` does each argument: a data set, which `kinds` recognizes,
-   stays as it is, and anything else becomes NumPy arrays in `arrays`. The result is a `Data`.
+   stays as it is, and anything else becomes arrays in `conversion`. The result is a `Data`.
 2. In a worker, a trial runs `normalize` on what its own functions return. Then `split` gives it a
    `Part` to train on and one to validate on, from which `training.batches` makes batches.
 
 On the way, `columns` matches the columns of DataFrames by name, `folds` divides the rows for
 cross-validation, and `nest` walks the tuples, lists and dicts of models with several inputs.
 
-To add a kind of data that holds rows, give it a branch in `arrays._array`. To add one that makes
-its own batches, give it a `kinds.Kind` and a row in `kinds._KINDS`, and a reader in
-`training.batches.pipeline`.
+To add a kind of data that holds rows, give it a branch in `conversion._array`. To add one that makes
+its own batches, give it a `kinds.Kind` and a row in `kinds._KINDS`, and a `Source` with a row in
+`batches.pipeline.hosting._SOURCES`.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ from typing import Any
 import numpy as np
 
 from manyfit.training.spec import nest
-from manyfit.training.spec.arrays import Converted, as_arrays
 from manyfit.training.spec.columns import Columns, columns_in, reordered
+from manyfit.training.spec.conversion import Converted, as_arrays
 from manyfit.training.spec.folds import Folds
 from manyfit.training.spec.kinds import Kind, is_a, kind_of
 from manyfit.training.spec.missing_classes import missing_classes

@@ -64,12 +64,3 @@ def is_written_out(items: Any) -> bool:
     while isinstance(items, tuple | list) and items:
         items = items[0]
     return isinstance(items, int | float | str | bytes | np.generic)
-
-
-def as_array(value: Any) -> np.ndarray[Any, Any]:
-    """Convert a tensor of any framework and device to NumPy, without a copy where that can be."""
-    if is_a(value, "torch", "Tensor"):
-        value = value.detach().cpu()
-        if str(value.dtype) == "torch.bfloat16":  # NumPy has none.
-            value = value.float()
-    return np.asarray(value)

@@ -54,7 +54,7 @@ def apply_in_worker(request: InferenceRequest, task: InferenceTask) -> Any:
 
 def apply(request: InferenceRequest, task: InferenceTask) -> Any:
     import_keras()
-    from manyfit.training.batches.selection import batches_of
+    from manyfit.training.batches.from_data import batches_of
     from manyfit.training.compat.keras_api import plain
 
     batches = batches_of(_part_for(request, task), request.batch_size or 32, request.steps)

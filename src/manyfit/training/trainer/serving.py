@@ -25,4 +25,4 @@ def serve(placement: Placement, connection: Connection) -> None:
             import_keras_quickly()
         from manyfit.training.trainer import trainer
 
-        trainer.serve(FileSyncConnection(connection) if placement.is_remote else connection)
+        trainer.run_job(FileSyncConnection(connection) if placement.is_remote else connection)

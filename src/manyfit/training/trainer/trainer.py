@@ -26,11 +26,11 @@ from manyfit.workers.context import current
 from manyfit.workers.gpu_check import require_gpu
 
 
-def serve(connection: messages.Connection) -> None:
+def run_job(connection: messages.Connection) -> None:
     """Work for one run, from its `Job` to its `Quit`."""
     with contextlib.ExitStack() as stack:
         if BACKEND == "jax":
-            from manyfit.training.engines.jax.passes import threefry
+            from manyfit.training.engines.jax import threefry
 
             stack.enter_context(threefry.unrolled())
         gc.collect()

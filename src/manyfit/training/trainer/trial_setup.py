@@ -9,7 +9,7 @@ from typing import Any
 
 from manyfit.serialization import Payload
 from manyfit.training import distribute
-from manyfit.training.batches import selection
+from manyfit.training.batches import from_data
 from manyfit.training.batches.base import Batches
 from manyfit.training.compat import keras_api
 from manyfit.training.compat.global_state import GlobalState, set_seed
@@ -72,7 +72,7 @@ class TrialSetup:
             set_seed(spec.seed)
         parts, columns = self._parts(recipe, data, observer)
         drawn = snapshot.validation_batches if snapshot else 0
-        train, validation = selection.batches_of_trial(*parts, spec, job.tuning, drawn)
+        train, validation = from_data.batches_of_trial(*parts, spec, job.tuning, drawn)
         distribution.check_data(train, validation)
 
         given = recipe.arguments["callbacks"]
@@ -137,14 +137,14 @@ class TrialSetup:
         data = {name: given[name] for name in inputs.DATA_ARGUMENTS if name not in spec.takes}
         columns = dict(shared.columns)
         if functions := [name for name in inputs.DATA_ARGUMENTS if name not in data]:
-            self._tell_rows(data, *selection.foreseen_parts(data, spec, shared.folds))
+            self._tell_rows(data, *from_data.foreseen_parts(data, spec, shared.folds))
         arguments = {name: spec.arguments_of(name, self._params) for name in functions}
         for name in functions:
             function = functools.partial(given[name], **arguments[name])
             value = observer.receive(name, function, (arguments, spec.fold))
             data[name], columns[name] = inputs.normalize(name, value), columns_in(name, value)
         data, columns = inputs.with_columns_matched(data, columns)
-        parts = selection.parts_of(data, spec, shared.folds)
+        parts = from_data.parts_of(data, spec, shared.folds)
         self._tell_rows(data, *parts)
         return parts, inputs.trained_on(columns)
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from manyfit.serialization import Failure
 from manyfit.training.spec import kinds, nest
+from manyfit.training.spec.conversion import as_array
 
 END_OF_PASS = pickle.dumps(None)
 
@@ -46,5 +47,5 @@ def _plain(value: Any) -> Any:
         return nest.like(value, map(_plain, value))
     if value is None or kinds.is_sparse_or_ragged(value):
         return value
-    array = kinds.as_array(value)
+    array = as_array(value)
     return np.require(array, array.dtype.newbyteorder("="), "W")

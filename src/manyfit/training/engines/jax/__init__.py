@@ -1,4 +1,8 @@
-"""Traces steps on JAX. `passes` has what rewrites them."""
+"""Traces steps on JAX.
+
+passes     what rewrites a traced step
+threefry   has a worker lower the random generator to faster code
+"""
 
 from __future__ import annotations
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from manyfit.serialization.module_origin import package_of
-from manyfit.training.spec.kinds import as_array, is_a
+from manyfit.training.spec.conversion import as_array
+from manyfit.training.spec.kinds import is_a
 
 #: Stands in for an object that shows nothing of its state.
 UNSEEN = object()

@@ -1,5 +1,4 @@
 """Passes over a step that JAX has traced. `JaxTrace` applies them before it takes a fingerprint.
 
 lifting    makes inputs of the scalar constants
-threefry   lowers the random generator to faster code
 """

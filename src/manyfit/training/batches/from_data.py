@@ -39,7 +39,7 @@ def batches_of(
     drawn: int = 0,
     tuning: Tuning = Tuning(),  # noqa: B008  It is frozen.
 ) -> Batches:
-    """Return the `Batches` that suit the kind of `part.x`. A new kind of data is added here."""
+    """Return the `Batches` that suit the kind of `part.x`."""
     size, shuffle_seed = batch_size or _DEFAULT_BATCH_SIZE, seed if shuffle else None
     if isinstance(part.x, DatasetClient):
         request = PassRequest(size, steps, shuffle_seed, pass_number=first_epoch)

@@ -35,6 +35,15 @@ def as_arrays(name: str, value: Any, converted: Converted) -> Any:
     return _checked(name, converted[id(value)][1])
 
 
+def as_array(value: Any) -> np.ndarray[Any, Any]:
+    """Convert a tensor of any framework and device to NumPy, without a copy where that can be."""
+    if kinds.is_a(value, "torch", "Tensor"):
+        value = value.detach().cpu()
+        if str(value.dtype) == "torch.bfloat16":  # NumPy has none.
+            value = value.float()
+    return np.asarray(value)
+
+
 def _array(name: str, value: Any) -> Any:
     """Convert one array-like. A new kind that `np.asarray` cannot read gets its branch here."""
     if kinds.is_a(value, "pandas", "DataFrame", "Series"):
@@ -44,7 +53,7 @@ def _array(name: str, value: Any) -> Any:
     if not (hasattr(value, "__array__") or isinstance(value, tuple | list | range)):
         raise TypeError(f"`{name}` cannot be {_refusal(value)}")
     try:
-        array = value if isinstance(value, np.memmap) else kinds.as_array(value)
+        array = value if isinstance(value, np.memmap) else as_array(value)
         is_text = array.dtype.kind == "O" and _first_text(array) is not None
         return array.astype("float32") if array.dtype.kind == "O" and not is_text else array
     except (TypeError, ValueError) as error:

@@ -15,7 +15,7 @@ from manyfit.training.engines.steps import StackedSteps, Steps, trying_to_stack
 
 
 class Runner(NamedTuple):
-    """One trial of a group, with the steps that it takes in this pass."""
+    """One trial of a group, with the steps that it takes now."""
 
     compiled: CompiledTrial
     steps: Steps
@@ -25,7 +25,7 @@ class Runner(NamedTuple):
         return self.compiled.trial
 
 
-class GroupPass:
+class GroupLoop:
     """Has the trials take each chunk one by one or, if told so, stacked into one program."""
 
     def __init__(self, runners: Sequence[Runner], control: Control[Any]) -> None:
