@@ -147,7 +147,7 @@ class _Simulated:
             for n in range(workers)
         ]
         self.is_packed, self.started_at = False, time.monotonic()
-        self.serialize = self.serialize_arrays = serialize
+        self.serialize = self.serialize_data = serialize
         self._recording = recording
         self._pending: deque[tuple[int, Iterator[object]]] = deque(
             (slot, iter([messages.Ready()])) for slot in range(workers)

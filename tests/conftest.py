@@ -1,6 +1,9 @@
 import os
+import re
 import signal
 import tempfile
+
+import pytest
 
 from gpus import _stand_in_nvml, machine  # noqa: F401
 
@@ -10,3 +13,14 @@ if "MANYFIT_CACHE_DIR" not in os.environ:  # No test may find what another run h
     os.environ["MANYFIT_CACHE_DIR"] = _cache.name
 # A shell starts a background job with Ctrl-C ignored, which the tests' processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+_ENGINE_ERROR = re.compile(rb'"engine_reason": *"[^"]*((?:tracing|it) raised \w+)')
+
+
+@pytest.fixture(autouse=True)
+def _the_compiled_engine_falls_back_only_by_a_refusal(request, tmp_path):
+    """An error in that engine gives a right model slowly, so no other check would fail."""
+    yield
+    if not request.node.get_closest_marker("engine_may_raise"):
+        records = (file.read_bytes() for file in tmp_path.rglob("trial.json") if file.is_file())
+        assert [found for text in records for found in _ENGINE_ERROR.findall(text)] == []

@@ -4,10 +4,13 @@ import ast
 import graphlib
 import importlib
 import importlib.util
+import multiprocessing
+import sys
 from pathlib import Path
 
 import pytest
 
+import kit
 import manyfit
 from manyfit.system.patching import Patch
 
@@ -51,12 +54,36 @@ def missing_targets(modules):
     return len(patches), missing
 
 
+def attributes_that_objects_lack():
+    """The private attributes that manyfit sets on single objects, which no class declares."""
+    import keras
+
+    model = kit.classifier()
+    model.fit(kit.X[:2], kit.Y[:2], verbose=0)
+    wanted = [(model, "_jit_compile"), (multiprocessing.current_process(), "_identity")]
+    if hasattr(keras, "ops"):
+        callbacks = keras.callbacks.CallbackList([])
+        wanted += [(callbacks, "_async_train"), (callbacks, "_async_test")]
+        wanted += [(keras.callbacks.BackupAndRestore.on_train_begin, "_initial_epoch")]
+    if kit.backend() == "tensorflow":
+        wanted += [(sys.modules["tensorflow"].Variable(0.0), "_handle")]
+        wanted += [
+            (model, "_distribute_strategy" if hasattr(keras, "ops") else "_distribution_strategy")
+        ]
+    # A function counts for the attributes that it sets.
+    names = (
+        owner.__code__.co_names if hasattr(owner, "__code__") else dir(owner) for owner, _ in wanted
+    )
+    return [name for (_, name), known in zip(wanted, names, strict=True) if name not in known]
+
+
 @pytest.mark.every_backend
 @pytest.mark.old_stack
 def test_the_target_of_each_patch_exists():
     modules = [name for name in FILES if name.endswith(".patches")]
     with manyfit.Pool(1, devices="cpu") as pool:  # So that this process imports no framework.
         count, missing = pool.apply(missing_targets, (modules,))
+        missing += pool.apply(attributes_that_objects_lack)
     assert count > 0
     assert missing == []
 

@@ -32,7 +32,7 @@ _ADVICE = {
 
 
 @dataclass
-class _Worker:
+class _WorkerTimes:
     began: float
     starting: float = 0.0
     spent: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -45,8 +45,8 @@ class _Worker:
 class TimeBreakdown:
     def __init__(self, now: float) -> None:
         self._began = now
-        self._workers: dict[int, _Worker] = {}
-        self._worker_of: dict[str, _Worker] = {}
+        self._workers: dict[int, _WorkerTimes] = {}
+        self._worker_of: dict[str, _WorkerTimes] = {}
         #: Why trials ran Keras's own loop.
         self._reasons: Counter[str] = Counter()
 
@@ -54,7 +54,7 @@ class TimeBreakdown:
         match event:
             case progress.WorkerStarted(number, _, seconds):
                 self._began = min(self._began, now - seconds)
-                self._workers.setdefault(number, _Worker(now - seconds)).starting += seconds
+                self._workers.setdefault(number, _WorkerTimes(now - seconds)).starting += seconds
             case progress.TimeSpent(number, spent) if number in self._workers:
                 for activity, seconds in spent.items():
                     self._workers[number].spent[activity] += seconds

@@ -14,17 +14,17 @@ import numpy as np
 from manyfit.runs.names import brief, describe, is_large
 
 
-class _Description(str):
+class _Described(str):
     """Text that is stored in the place of a large value."""
 
 
 def abridged(params: Mapping[str, Any]) -> dict[str, Any]:
     """Replace each large value by its description, since it would be written for each trial."""
-    return {k: _Description(brief(v)) if is_large(v) else v for k, v in params.items()}
+    return {k: _Described(brief(v)) if is_large(v) else v for k, v in params.items()}
 
 
 def encode(value: Any) -> Any:
-    if isinstance(value, _Description):
+    if isinstance(value, _Described):
         return {"$object": str(value)}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return {"$array": encode(value.tolist())}

@@ -12,7 +12,6 @@ import manyfit
 from kit import VALIDATION, X, Y, classifier, mlp
 from manyfit.scheduler import Scheduler, decisions
 from manyfit.training.run import executor_setup, run, trial_table
-from manyfit.training.run.coordinator import Coordinator
 from manyfit.training.run.fit import arguments_of
 from manyfit.training.spec import member_commands as commands
 
@@ -24,15 +23,15 @@ def steer(monkeypatch):
     def steer(**settings):
         decided = []
 
-        class Steered(Coordinator):
-            def _carry_out(self, decision):
-                decided.append(decision)
-                super()._carry_out(decision)
+        class Steered(Scheduler):
+            def __init__(self, *given, **own):
+                super().__init__(*given, **own | settings)
 
-        monkeypatch.setattr(
-            executor_setup, "Scheduler", lambda *a, **own: Scheduler(*a, **own | settings)
-        )
-        monkeypatch.setattr(run, "Coordinator", Steered)
+            def handle(self, *given):
+                decided.extend(new := super().handle(*given))
+                return new
+
+        monkeypatch.setattr(executor_setup, "Scheduler", Steered)
         return decided
 
     return steer

@@ -44,7 +44,7 @@ class Executor(Protocol):
     def serialize(self, obj: object) -> Serialized:
         """Keep an object of the user's so that no trial can change what another gets."""
 
-    def serialize_arrays(self, arrays: object) -> Serialized:
+    def serialize_data(self, arrays: object) -> Serialized:
         """Keep the training data so that all trials read one copy of it."""
 
     def start(self, slot: int, room: int | None = None) -> None:
@@ -116,7 +116,7 @@ class PoolExecutor:
     def serialize(self, obj: object) -> Serialized:
         return serialize(obj)
 
-    def serialize_arrays(self, arrays: object) -> Serialized:
+    def serialize_data(self, arrays: object) -> Serialized:
         return _ReadOnly(serialize(arrays))
 
     def start(self, slot: int, room: int | None = None) -> None:
@@ -203,7 +203,7 @@ class InlineExecutor:
             return _Unserialized(obj)
         return payload if payload.holds_keras else _Unserialized(obj)
 
-    def serialize_arrays(self, arrays: object) -> Serialized:
+    def serialize_data(self, arrays: object) -> Serialized:
         return _Unserialized(arrays)
 
     def start(self, slot: int, room: int | None = None) -> None:

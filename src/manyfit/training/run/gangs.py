@@ -108,8 +108,8 @@ class GangExecutor:
     def serialize(self, obj: object) -> Serialized:
         return self._executor.serialize(obj)
 
-    def serialize_arrays(self, arrays: object) -> Serialized:
-        return self._executor.serialize_arrays(arrays)
+    def serialize_data(self, arrays: object) -> Serialized:
+        return self._executor.serialize_data(arrays)
 
     def start(self, slot: int, room: int | None = None) -> None:
         members = sorted(member for member, own in self._slot_of.items() if own == slot)

@@ -37,7 +37,7 @@ from manyfit.training.spec.messages import Job
 from manyfit.training.spec.options import options_at
 from manyfit.training.spec.order import architecture_of, longest_first
 from manyfit.training.spec.plan import PlannedTrial, Planner, named_models
-from manyfit.training.trainer.shared_state import overlap_of
+from manyfit.training.trainer.shared_state import shared_places_of
 
 
 class Run:
@@ -157,7 +157,7 @@ class Run:
             plan = self.planner.plan(self._first_points)
             _check_batch_sizes(plan, others.get("x"))
             job = Job(
-                data=executor.serialize_arrays(dataclasses.replace(self._data, others={})),
+                data=executor.serialize_data(dataclasses.replace(self._data, others={})),
                 monitor=monitor,
                 requires_monitor=given.monitor is not None or self._decides_by_scores,
                 mode=given.mode,
@@ -167,7 +167,7 @@ class Run:
                 has_many_trials=count > 1,
                 holds_trials=self._coordinator_type.holds_trials,
                 tuning=given.tuning,
-                overlap=overlap_of(given.callbacks, arrays | piped),
+                shared_places=shared_places_of(given.callbacks, arrays | piped),
             )
         self.directory = stack.enter_context(RunDirectory.claim(given.directory, monitor))
         store = stack.enter_context(self._store_type.of(self.directory, given, self._data))

@@ -9,8 +9,8 @@
 On the way, `columns` matches the columns of DataFrames by name, `folds` divides the rows for
 cross-validation, and `nest` walks the tuples, lists and dicts of models with several inputs.
 
-To add a kind of data that holds rows, give it a branch in `conversion._array`. To add one that makes
-its own batches, give it a `kinds.Kind` and a row in `kinds._KINDS`, and a `Source` with a row in
+To add a kind of data that holds rows, give it a branch in `conversion._array`. To add a kind of
+data set, give it a `kinds.Kind` with a row in `kinds._KINDS`, and a `Source` with a row in
 `batches.pipeline.hosting._SOURCES`.
 """
 

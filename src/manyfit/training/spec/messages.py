@@ -51,7 +51,7 @@ class Job:
     #: What `Observed.received` had for the trials that the directory holds.
     received: Mapping[str, str] = field(default_factory=dict)
     #: What the callbacks have in common with the data: see `shared_state.py`.
-    overlap: Mapping[Any, Any] = field(default_factory=dict)
+    shared_places: Mapping[Any, Any] = field(default_factory=dict)
     tuning: Tuning = field(default_factory=Tuning)
 
 

@@ -16,14 +16,14 @@ from manyfit.training.spec import nest
 from manyfit.training.spec.errors import SetupError
 
 #: For a place that the callbacks reach: the data argument that has it too, and the keys it reads.
-Overlap = dict[Path, tuple[str, set[Any]]]
+SharedPlaces = dict[Path, tuple[str, set[Any]]]
 
 
-def overlap_of(callbacks: Any, data: Mapping[str, Any]) -> Overlap:
+def shared_places_of(callbacks: Any, data: Mapping[str, Any]) -> SharedPlaces:
     """Find what the callbacks have in common with these arrays and data sets, by argument."""
     places = _places_of(callbacks)
     places = {p: each for p, each in places.items() if not isinstance(each.owner, GENERATORS)}
-    overlap: Overlap = {}
+    shared_places: SharedPlaces = {}
     for name, value in data.items() if places else ():
         finder = StateFinder()
         keys: dict[int, set[Any]] = {}
@@ -32,19 +32,21 @@ def overlap_of(callbacks: Any, data: Mapping[str, Any]) -> Overlap:
         arrays = [each for each in (*nest.leaves(value), *finder.met.values()) if _is_array(each)]
         for path, place in places.items():
             if _is_array(place.owner) and any(np.may_share_memory(place.owner, a) for a in arrays):
-                overlap[path] = name, {None}
+                shared_places[path] = name, {None}
             elif keys.get(id(place.owner)):
-                overlap[path] = name, keys[id(place.owner)]
-    return overlap
+                shared_places[path] = name, keys[id(place.owner)]
+    return shared_places
 
 
 class SharedState:
-    """Watches the places of an `Overlap` in one trial's copy of the callbacks."""
+    """Watches the places of an `SharedPlaces` in one trial's copy of the callbacks."""
 
-    def __init__(self, callbacks: Any, overlap: Mapping[Path, Any]) -> None:
-        places = _places_of(callbacks) if overlap else {}
+    def __init__(self, callbacks: Any, shared_places: Mapping[Path, Any]) -> None:
+        places = _places_of(callbacks) if shared_places else {}
         self._watched: list[Any] = [
-            (p, p.read(), *overlap[path]) for path, p in places.items() if path in overlap
+            (p, p.read(), *shared_places[path])
+            for path, p in places.items()
+            if path in shared_places
         ]
 
     def check(self) -> None:

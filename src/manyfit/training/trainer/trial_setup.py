@@ -79,7 +79,7 @@ class TrialSetup:
         callbacks = self._callbacks(given)
         callbacks_steer = bool(partition_callbacks(callbacks)[0])
         observer.note_callbacks(callbacks, steer=callbacks_steer)
-        shared_state = SharedState(given if callable(given) else callbacks, job.overlap)
+        shared_state = SharedState(given if callable(given) else callbacks, job.shared_places)
         callbacks = distribution.callbacks_for_this_host(callbacks)
 
         set_seed(spec.seed)  # Last, so that the model is the one that a plain script gets.
