@@ -15,7 +15,7 @@ import pytest
 
 import manyfit
 from leaks import eventually, is_running
-from manyfit.pool.calls import pack_chunk
+from manyfit.pool.calls import serialize_chunk
 from manyfit.serialization import serialize
 
 
@@ -168,14 +168,14 @@ def test_the_items_of_a_long_chunk_do_not_see_each_others_writes_to_small_arrays
     np.testing.assert_equal(lone.starmap(scale, calls, chunksize=70), expected)
 
 
-def test_an_argument_that_all_items_have_is_packed_once_and_still_copied_for_each(lone):
+def test_an_argument_that_all_items_have_is_serialized_once_and_still_copied_for_each(lone):
     def append(common, n):
         common.append(n)
         return common[1:]
 
     common = [bytes(2**20)]
     calls = [(common, n) for n in range(50)]
-    _, payloads = pack_chunk(serialize(append), calls)
+    payloads = serialize_chunk(serialize(append), calls).payloads
     assert sum(payload.size for payload in payloads) < 2 * 2**20
     assert lone.starmap(append, calls, chunksize=50) == [[n] for n in range(50)]
 

@@ -48,7 +48,7 @@ DIAGNOSES = {
 }
 
 
-class WhenUnpacked:
+class WhenDeserialized:
     def __init__(self, way):
         self.way = way
 
@@ -56,15 +56,15 @@ class WhenUnpacked:
         return die, (self.way,)
 
 
-class WhenPacked(WhenUnpacked):
+class WhenSerialized(WhenDeserialized):
     def __reduce__(self):
         die(self.way)
 
 
 MOMENTS = {
-    "unpacking the task": lambda way: (id, WhenUnpacked(way)),
+    "deserializing the task": lambda way: (id, WhenDeserialized(way)),
     "running": lambda way: (die, way),
-    "packing the result": lambda way: (WhenPacked, way),
+    "serializing the result": lambda way: (WhenSerialized, way),
 }
 
 
@@ -92,9 +92,9 @@ def test_a_death_fails_its_own_task_at_once_and_the_worker_is_replaced(pool, tmp
 @pytest.mark.parametrize(
     "call",
     [
-        pytest.param((id, WhenPacked("exception")), id="packing the task"),
+        pytest.param((id, WhenSerialized("exception")), id="serializing the task"),
         *(pytest.param(call("exception"), id=moment) for moment, call in MOMENTS.items()),
-        pytest.param((WhenUnpacked, "exception"), id="unpacking the result"),
+        pytest.param((WhenDeserialized, "exception"), id="deserializing the result"),
     ],
 )
 def test_an_exception_at_any_moment_fails_its_own_task_and_spares_the_worker(lone, call):
@@ -120,9 +120,9 @@ def test_a_crash_says_where_however_many_extension_modules_there_are(lone):
         lone.apply(crash)
 
 
-def test_a_result_that_exits_when_unpacked_does_not_end_the_caller(lone):
+def test_a_result_that_exits_when_deserialized_does_not_end_the_caller(lone):
     with pytest.raises(RuntimeError, match="SystemExit"):
-        lone.apply(WhenUnpacked, ["sys.exit"])
+        lone.apply(WhenDeserialized, ["sys.exit"])
     assert lone.apply(abs, [-1]) == 1
 
 

@@ -22,6 +22,7 @@ from manyfit.pool.threads import PoolThreads
 from manyfit.serialization import serialize
 from manyfit.serialization.inheritance import Inheritance
 from manyfit.workers.launch import LocalWorker
+from manyfit.workers.messages import Apply
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
@@ -232,8 +233,8 @@ def test_join_does_not_wait_for_good_for_a_thread_that_a_task_left(caplog):
 
     threads, pids = PoolThreads(LocalWorker, [], None, grace_to_stop=0.3), []
     threads.add(plan(1, "cpu"))
-    call = serialize((leave_a_thread, (), {}))
-    threads.submit([Task("apply", [call], Inheritance.capture(), "a task", pids.extend)])
+    call = Apply(payloads=[serialize((leave_a_thread, (), {}))])
+    threads.submit([Task(call, Inheritance.capture(), "a task", pids.extend)])
     threads.close()
     threads.join()
     assert not is_running(*pids)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 
 from manyfit.cluster import messages
 from manyfit.cluster.host_channel import HostChannel, Transport
@@ -11,7 +12,7 @@ from manyfit.cluster.replication import ReplicaStore
 from manyfit.cluster.tunnel import AgentTunnel
 from manyfit.cluster.worker_environment import WorkerEnvironment
 from manyfit.cluster.worker_relay import WorkerRelay
-from manyfit.workers.messages import Setup
+from manyfit.workers.messages import Inherit, Start
 
 
 def serve(transport: Transport) -> None:
@@ -63,6 +64,8 @@ class _Agent:
                 self._relays[worker] = WorkerRelay(
                     worker, placement, localized, self._channel, self._environment
                 )
+            case messages.WorkerInherit(worker, inheritance):
+                self._relays[worker].send(Inherit(self._environment.localize(inheritance)))
             case messages.KillWorker(worker) if worker in self._relays:
                 self._relays[worker].kill()
             case messages.FinishWorker(worker, grace):
@@ -70,16 +73,16 @@ class _Agent:
             case messages.HostRequest():
                 self._channel.post(_reply_to(message))
 
-    def _deliver(self, message: messages.WorkerMessage) -> None:
-        relay, detail = self._relays[message.worker], message.detail
-        if isinstance(detail, messages.InheritanceWithModules):
-            detail = self._environment.localize(detail)
-        elif isinstance(detail, Setup):
-            detail = detail._replace(inheritance=relay.inheritance)
+    def _deliver(self, wrapped: messages.WorkerMessage) -> None:
+        relay = self._relays[wrapped.worker]
         try:
-            relay.send(message._replace(detail=detail).unwrap(self._replicas.named))
+            message = wrapped.unwrap(self._replicas.named)
         except MemoryError as error:
-            self._channel.post(messages.WorkerError(message.worker, error))
+            self._channel.post(messages.WorkerError(wrapped.worker, error))
+            return
+        if isinstance(message, Start):
+            message = replace(message, inheritance=relay.inheritance)
+        relay.send(message)
 
 
 def _reply_to(request: messages.HostRequest) -> messages.HostReply:

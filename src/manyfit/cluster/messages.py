@@ -5,6 +5,7 @@
                    <---------------   HostReply
     LaunchWorker   --------------->
     WriteBlock     --------------->   for each block of shared memory that the host lacks
+    WorkerInherit  --------------->
     WorkerMessage  <-------------->   WorkerMessage
                    <---------------   WorkerOutput, WorkerError, `folders.FolderChanges`
                    <---------------   OpenTunnel
@@ -25,7 +26,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from manyfit.serialization import Payload
-from manyfit.workers.messages import Kind, Message
+from manyfit.workers.messages import Header, Message
 
 if TYPE_CHECKING:
     from manyfit.data import Segment
@@ -65,6 +66,13 @@ class LaunchWorker(NamedTuple):
     inheritance: InheritanceWithModules
 
 
+class WorkerInherit(NamedTuple):
+    """An `Inherit` for a worker, with the user's modules that it needs."""
+
+    worker: int
+    inheritance: InheritanceWithModules
+
+
 class WriteBlock(NamedTuple):
     segment: str
     size: int
@@ -82,8 +90,7 @@ class WorkerMessage(NamedTuple):
     """A message between the pool and a worker, with its payloads still serialized."""
 
     worker: int
-    kind: Kind
-    detail: Any
+    header: Header
     #: The frames of each payload, and the ids of its segments.
     payloads: Sequence[tuple[Sequence[Any], Sequence[str]]]
 
@@ -93,11 +100,11 @@ class WorkerMessage(NamedTuple):
             ([pickle.PickleBuffer(frame) for frame in p.frames], [s.id for s in p.segments])
             for p in message.payloads
         ]
-        return cls(worker, message.kind, message.detail, payloads)
+        return cls(worker, message.header(), payloads)
 
     def unwrap(self, segment_named: Callable[[str], Segment]) -> Message:
         payloads = [Payload(frames, map(segment_named, ids)) for frames, ids in self.payloads]
-        return Message(self.kind, payloads, self.detail)
+        return Message.from_header(self.header, payloads)
 
 
 class WorkerError(NamedTuple):

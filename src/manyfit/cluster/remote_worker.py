@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import queue
 import threading
+from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 from manyfit.cluster import messages
@@ -11,10 +13,9 @@ from manyfit.cluster.host_channel import HostChannel
 from manyfit.cluster.replication import Replicator
 from manyfit.cluster.user_modules import ModuleSender
 from manyfit.data import Segment
-from manyfit.serialization.inheritance import Inheritance
 from manyfit.system.process.exit import Exit
 from manyfit.workers.death import Death
-from manyfit.workers.messages import Message, Setup, Undelivered
+from manyfit.workers.messages import Inherit, Message, Start, Undelivered
 from manyfit.workers.output import Printer
 
 
@@ -44,15 +45,14 @@ class RemoteWorker:
             self._replicator.send(payload.segments, is_wanted=lambda: not self.is_gone)
         if self.is_gone:
             raise Undelivered
-        wrapped = messages.WorkerMessage.wrap(self._number, message)
         self._sent += 1
-        if isinstance(message.detail, Inheritance):
-            self._modules.post(message.detail, lambda portable: wrapped._replace(detail=portable))
-        elif isinstance(message.detail, Setup):  # The inheritance went with the launch.
-            bare = message.detail._replace(inheritance=cast("Any", None))
-            self._channel.post(wrapped._replace(detail=bare))
-        else:
-            self._channel.post(wrapped)
+        match message:
+            case Inherit(inheritance):
+                self._modules.post(inheritance, partial(messages.WorkerInherit, self._number))
+                return
+            case Start():  # The inheritance went with the launch.
+                message = replace(message, inheritance=cast("Any", None))
+        self._channel.post(messages.WorkerMessage.wrap(self._number, message))
 
     def receive(self) -> Message:
         item = self._inbox.get()

@@ -14,7 +14,7 @@ from manyfit.serialization.inheritance import Inheritance
 from manyfit.system.process.exit import Exit
 from manyfit.workers.death import Death
 from manyfit.workers.launch import LocalWorker
-from manyfit.workers.messages import Message, Undelivered
+from manyfit.workers.messages import Done, Message, Undelivered
 
 #: A worker that sends more than this at once waits for the channel, as it would for a pipe.
 _LARGE_MESSAGE_BYTES = 1 << 15
@@ -114,7 +114,7 @@ class WorkerRelay:
 
     def _forward(self, message: Message, worker: LocalWorker) -> None:
         worker.drain()  # The run may end with this message, and its logs with it.
-        if message.kind == "done":
+        if isinstance(message, Done):
             self._environment.send_files(self._channel.post)
         size = sum(payload.size for payload in message.payloads)
         self._post(messages.WorkerMessage.wrap(self._number, message), size)

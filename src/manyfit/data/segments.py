@@ -49,7 +49,7 @@ class Segment:
         self.made_here = made_here
         #: False for a shared copy, which is never written again.
         self.may_change = True
-        #: For each `BLOCK`, a number that changes when an array in it is packed; 0 if none was.
+        #: For each `BLOCK`, a number that changes when an array in it is serialized; 0 until then.
         self.stamps = np.full(-(-size // BLOCK), 0 if made_here else -1, np.int64)
         self._memory = memory
         self._writable = False

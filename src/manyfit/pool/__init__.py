@@ -5,7 +5,7 @@
       v                   |           | Task.end
     AsyncResult, Future, IMapIterator, Session
 
-`Pool` packs calls into tasks in the caller's thread. Each slot takes one task at a time, so a
+`Pool` serializes calls into tasks in the caller's thread. Each slot takes one task at a time, so a
 worker's death touches exactly one, and every task ends exactly once.
 
 interface  `Pool`
@@ -13,7 +13,7 @@ access     what the other layers may do with a pool: choose its slots, and open 
 results    `AsyncResult` and `Future`
 streams    `IMapIterator`
 session    a task that keeps its worker, and exchanges messages with it
-calls      packs calls into payloads
+calls      serializes calls into payloads
 task       a request for one worker; `chunk` is a task of several calls
 threads    owns a pool's slots, and its state
 backlog    the tasks that wait

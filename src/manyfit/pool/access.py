@@ -59,7 +59,7 @@ class PoolSlots:
         return session
 
     def submit(self, call: Payload, inheritance: Inheritance, name: str) -> Future[Any]:
-        """Run a packed `(function, args, kwargs)` in any slot, with settings captured earlier."""
+        """Run a serialized `(function, args, kwargs)` in any slot, with these settings."""
         future: Future[Any] = Future(self._pool, self._threads)
         self._threads.submit([FutureTask(future, call, inheritance, name)])
         return future

@@ -1,4 +1,4 @@
-"""Packs the user's calls into payloads."""
+"""Serializes the user's calls into payloads."""
 
 from __future__ import annotations
 
@@ -7,37 +7,38 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from manyfit.serialization import Payload, serialize
-from manyfit.workers.messages import Kind
+from manyfit.workers.messages import Map, MapMode
 
-# Beyond this many calls in a chunk, packing each alone would cost more than most of them run.
-_MOST_PACKED_ALONE = 64
+# Beyond this many calls in a chunk, serializing each alone would cost more than most of them run.
+_MOST_SERIALIZED_ALONE = 64
 # Nor is it worth unpickling more bytes than this, to give each call a copy of the function.
-_MOST_UNPACKED = 1 << 30
-# Arguments of so many bytes are not packed again for each call that has them.
+_MOST_DESERIALIZED = 1 << 30
+# Arguments of so many bytes are not serialized again for each call that has them.
 _HEAVY = 1 << 16
 # Two calls with arguments of their own would take twice the size of one.
 _LITTLE_MORE = 1.5
 
 
-def pack_chunk(function: Payload, calls: Sequence[tuple[Any, ...]]) -> tuple[Kind, list[Payload]]:
-    """Pack the function and then the arguments, in batches that the worker opens one by one.
+def serialize_chunk(function: Payload, calls: Sequence[tuple[Any, ...]]) -> Map:
+    """Serialize the arguments of a chunk, in batches that the worker opens one by one.
 
     Calls in one batch share one copy of the function and of any argument that they have in common,
     and only writes to arrays are undone between them. So each call gets its own, unless they are
     many and hold neither a large array nor a model, or the function's copies would take seconds.
     """
-    is_costly = function.size * len(calls) > _MOST_UNPACKED and not function.holds_keras
-    if is_costly or (len(calls) > _MOST_PACKED_ALONE and _is_light(function)):
+    is_costly = function.size * len(calls) > _MOST_DESERIALIZED and not function.holds_keras
+    if is_costly or (len(calls) > _MOST_SERIALIZED_ALONE and _is_light(function)):
         together = serialize(calls)
         if _is_light(together):
-            return "map_together", [function, together]
+            return Map(MapMode.SHARED, len(calls), payloads=[function, together])
     first = serialize(calls[:1])
     is_heavy = len(calls) > 1 and first.size > _HEAVY and not first.holds_keras
     if is_heavy and _adds_little(first, serialize(calls[:2])):
         together = serialize(calls)
         if _adds_little(first, together):
-            return "map_apart", [function, together, serialize(len(calls))]
-    return "map", [function, first, *(serialize([arguments]) for arguments in calls[1:])]
+            return Map(MapMode.COPIED, len(calls), payloads=[function, together])
+    others = [serialize([arguments]) for arguments in calls[1:]]
+    return Map(MapMode.SEPARATE, len(calls), payloads=[function, first, *others])
 
 
 def checked_chunksize(method: str, chunksize: Any, more: Sequence[object] = ()) -> int:

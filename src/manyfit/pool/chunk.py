@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from manyfit.pool.task import Ending, Task
-from manyfit.serialization import Payload, serialize
 from manyfit.serialization.inheritance import Inheritance
 from manyfit.workers.death import WorkerDied
-from manyfit.workers.messages import Kind
+from manyfit.workers.messages import Map
 
 OnLoss = Callable[[BaseException, list[Any]], None]
 
@@ -26,17 +26,14 @@ class MapChunk(Task):
 
     def __init__(
         self,
-        packed: tuple[Kind, Sequence[Payload]],
+        request: Map,
         inheritance: Inheritance,
         function: str,
         items: range,
         on_end: Callable[[Ending], None],
         on_loss: OnLoss,
     ) -> None:
-        kind, payloads = packed
-        super().__init__(
-            kind, [serialize(0), *payloads], inheritance, _name(function, items), on_end
-        )
+        super().__init__(request, inheritance, _name(function, items), on_end)
         self._function = function
         self._items = items
         self._on_loss: OnLoss | None = on_loss
@@ -82,9 +79,9 @@ class MapChunk(Task):
         """Drop the calls that have begun, and return whether any are left."""
         rest = self._items[begun:]
         with self._lock:
-            if not rest or self._on_loss is None:
+            if not rest or not isinstance(self.request, Map):
                 return False
-            self.payloads = [serialize(begun), *self.payloads[1:]]
+            self.request = replace(self.request, skipped=begun)
         self.name, self._skipped, self.refusals = _name(self._function, rest), begun, 0
         return True
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 from manyfit.cluster import connect
 from manyfit.cluster.allocation import ResourceRequest
 from manyfit.devices import Devices, Placement
-from manyfit.pool.calls import checked_chunksize, name_of, pack_chunk
+from manyfit.pool.calls import checked_chunksize, name_of, serialize_chunk
 from manyfit.pool.chunk import MapChunk
 from manyfit.pool.results import AsyncResult, Callback, Future, FutureTask
 from manyfit.pool.streams import IMapIterator
@@ -20,6 +20,7 @@ from manyfit.pool.threads import PoolThreads
 from manyfit.serialization import Payload, one_submission, serialize
 from manyfit.serialization.inheritance import Inheritance
 from manyfit.workers.launch import LocalWorker
+from manyfit.workers.messages import Apply
 
 if TYPE_CHECKING:
     from manyfit.cluster.host_list import HostList
@@ -66,8 +67,8 @@ class Pool:
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
         request = ResourceRequest(processes, devices, per_gpu, gpus_per_task)
-        packed = [] if initializer is None else [serialize((initializer, tuple(initargs)))]
-        self._start(places_for(request, cluster), packed, maxtasksperchild)
+        payloads = [] if initializer is None else [serialize((initializer, tuple(initargs)))]
+        self._start(places_for(request, cluster), payloads, maxtasksperchild)
 
     def apply(
         self,
@@ -93,11 +94,11 @@ class Pool:
         )
         on_end = partial(result._on_end, 0)
         try:
-            payload = serialize((func, tuple(args), dict(kwds or {})))
+            request = Apply(payloads=[serialize((func, tuple(args), dict(kwds or {})))])
         except Exception as error:
             on_end(error)
         else:
-            result._tasks = [Task("apply", [payload], Inheritance.capture(), name_of(func), on_end)]
+            result._tasks = [Task(request, Inheritance.capture(), name_of(func), on_end)]
             self._threads.submit(result._tasks)
         return result
 
@@ -245,7 +246,7 @@ class Pool:
         try:
             with one_submission():
                 function = serialize(func)
-                packed = [pack_chunk(function, chunk) for chunk in chunks]
+                requests = [serialize_chunk(function, chunk) for chunk in chunks]
         except Exception as error:
             result = AsyncResult(self, self._threads, 1, callback, error_callback, single=False)
             result._on_end(0, error)
@@ -258,7 +259,7 @@ class Pool:
             items = range(start, start + len(chunk))
             on_end = partial(result._on_end, index)
             result._tasks.append(
-                MapChunk(packed[index], inheritance, name, items, on_end, result._on_loss)
+                MapChunk(requests[index], inheritance, name, items, on_end, result._on_loss)
             )
         self._threads.submit(result._tasks)
         return result

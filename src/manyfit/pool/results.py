@@ -17,6 +17,7 @@ from manyfit.serialization import Payload
 from manyfit.serialization.inheritance import Inheritance
 from manyfit.workers.death import WorkerDied
 from manyfit.workers.launch import Worker
+from manyfit.workers.messages import Apply
 
 T = TypeVar("T")
 Callback = Callable[[Any], object] | None
@@ -202,7 +203,7 @@ class FutureTask(Task):
     def __init__(
         self, future: Future[Any], payload: Payload, inheritance: Inheritance, name: str
     ) -> None:
-        super().__init__("apply", [payload], inheritance, name, future._on_end)
+        super().__init__(Apply(payloads=[payload]), inheritance, name, future._on_end)
         self._claim = future._claim
 
     def assign(self, worker: Worker) -> bool:

@@ -13,7 +13,7 @@ from manyfit.serialization import Payload, serialize
 from manyfit.serialization.inheritance import Inheritance
 from manyfit.workers import Port
 from manyfit.workers.launch import Worker
-from manyfit.workers.messages import Message
+from manyfit.workers.messages import OpenSession, Say
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Session(Task):
         placement: Placement | None = None,
     ) -> None:
         payload, inheritance = serialize(serve), Inheritance.for_training()
-        super().__init__("converse", [payload], inheritance, "a trial", self._finish)
+        super().__init__(OpenSession(payloads=[payload]), inheritance, "a trial", self._finish)
         self.slot, self.placement = slot, placement
         self._inbox = inbox
         self._outbox: queue.SimpleQueue[Payload | None] = queue.SimpleQueue()
@@ -47,7 +47,7 @@ class Session(Task):
         self._is_over = False
 
     def send(self, obj: object) -> None:
-        """Pack `obj` now, and deliver it when the worker listens; after the end, drop it."""
+        """Serialize `obj` now, and deliver it when the worker listens; after the end, drop it."""
         if not self._is_over:
             self._outbox.put(serialize(obj))
 
@@ -74,7 +74,7 @@ class Session(Task):
     def _send_all(self, worker: Worker) -> None:
         try:
             while (payload := self._outbox.get()) is not None:
-                worker.send(Message("say", [payload]))
+                worker.send(Say(payloads=[payload]))
                 del payload  # Else its snapshots would stay until the next message.
         except EOFError:
             pass  # The slot learns of it too.

@@ -17,9 +17,10 @@ from manyfit.pool.backlog import Backlog, Terminated
 from manyfit.pool.task import Task
 from manyfit.serialization import Payload
 from manyfit.serialization.inheritance import Inheritance
+from manyfit.workers import messages
 from manyfit.workers.death import Death, HostLost
 from manyfit.workers.launch import Launcher, Worker
-from manyfit.workers.messages import Message, Notice, Outcome, Setup, Undelivered
+from manyfit.workers.messages import Done, Notice, Undelivered
 
 # A worker whose channel has ended is normally gone already, and its own exit status is the cause.
 _GRACE_TO_DIE = 0.5
@@ -122,7 +123,7 @@ class Slot:
             is_last = attempt >= _START_ATTEMPTS
             try:
                 with self._warning_if_overdue():
-                    outcome = self._launch()
+                    done = self._launch()
                 break
             except OSError as error:
                 if is_last:
@@ -138,33 +139,34 @@ class Slot:
                     stage = " or running the initializer" if self._settings.initializer else ""
                     when = f"while starting{stage}, {attempt} times in a row"
                     raise death.error("A worker", when) from None
-        if outcome.failure is not None:
-            raise outcome.failure.exception()
-        for notice in outcome.warnings:
+        if done.failure is not None:
+            raise done.failure.exception()
+        for notice in done.warnings:
             self._settings.warn(notice)
         self._served = 0
 
-    def _launch(self) -> Outcome:
+    def _launch(self) -> Done:
         self._worker = worker = self._settings.launch(self._placement, self._inheritance)
         if self._terminated:
             worker.kill()
-        number, place, legacy = (
+        start = messages.Start(
             next(self._settings.numbers),
-            self._placement,
+            self._placement.devices,
+            self._inheritance,
             tuple(self._taken_items),
+            self._placement.cpu_builds,
+            payloads=self._settings.initializer,
         )
-        setup = Setup(number, place.devices, self._inheritance, legacy, place.cpu_builds)
-        worker.send(Message("start", self._settings.initializer, setup))
-        while (reply := worker.receive()).kind != "done":
-            if reply.kind == "took" and reply.detail is None:  # Too many to hand over.
-                self._taken_items.clear()
-            elif reply.kind == "took":
-                index, item = reply.detail
-                self._taken_items[index : index + 1] = [item]
-            elif reply.kind == "notice":
-                self._warn_or_fail(reply.detail)
-        outcome: Outcome = reply.detail
-        return outcome
+        worker.send(start)
+        while not isinstance(reply := worker.receive(), Done):
+            match reply:
+                case messages.Took(index, item):
+                    self._taken_items[index : index + 1] = [item]
+                case messages.TookTooMany():
+                    self._taken_items.clear()
+                case Notice():
+                    self._warn_or_fail(reply)
+        return reply
 
     @contextmanager
     def _warning_if_overdue(self) -> Iterator[None]:
@@ -202,28 +204,32 @@ class Slot:
             self._inheritance, self._placement = wanted, placement
             self._backlog.put([task], first=True)
             self._retire()
-        elif task.assign(worker):
+        elif (request := task.request) is not None and task.assign(worker):
             self._inheritance = wanted
-            request = Message(task.kind, task.payloads, wanted if changed else None)
-            self._carry_out(task, request, worker)
+            self._carry_out(task, request, worker, inherit=changed)
         else:
             task.abort()
         self.task = None
         return True
 
-    def _carry_out(self, task: Task, request: Message, worker: Worker) -> None:
+    def _carry_out(
+        self, task: Task, request: messages.Request, worker: Worker, *, inherit: bool
+    ) -> None:
         has_answered = False
         sys_exit = None
         try:
+            if inherit:
+                worker.send(messages.Inherit(task.inheritance))
             worker.send(request)
-            while (reply := worker.receive()).kind != "done":
+            while not isinstance(reply := worker.receive(), Done):
                 has_answered = True
-                if reply.kind == "listening":
-                    task.on_listening(worker)
-                elif reply.kind == "exiting":
-                    sys_exit = reply.detail
-                else:
-                    task.on_message(reply.payloads[0])
+                match reply:
+                    case messages.Say():
+                        task.on_message(reply.payloads[0])
+                    case messages.Listening():
+                        task.on_listening(worker)
+                    case messages.Exiting(code):
+                        sys_exit = code
         except EOFError as error:
             self._on_death(task, has_answered or not isinstance(error, Undelivered), sys_exit)
         except Exception as error:  # The worker is in mid-task or the channel in mid-message.
@@ -233,29 +239,27 @@ class Slot:
             task.end(error)
         else:
             task.unassign()
-            outcome: Outcome = reply.detail
-            has_grown = outcome.has_grown and self._settings.may_repeat_initializer
+            has_grown = reply.has_grown and self._settings.may_repeat_initializer
             # An abort has sent its kill already.
-            spent = task.aborted or has_grown or outcome.has_lost_cuda
-            results, failure = self._unpack(reply)
-            if not outcome.has_lost_cuda:
+            spent = task.aborted or has_grown or reply.has_lost_cuda
+            results, failure = self._deserialize(reply)
+            if not reply.has_lost_cuda:
                 task.end(results if failure is None else failure)
-            elif task.on_cuda_lost(results, failure, outcome.begun):
+            elif task.on_cuda_lost(results, failure, reply.begun):
                 self._backlog.put([task], first=True)
             self._served += 1
             if spent or self._served == self._settings.tasks_per_worker:
                 self._retire()
 
-    def _unpack(self, reply: Message) -> tuple[list[Any], BaseException | None]:
+    def _deserialize(self, done: Done) -> tuple[list[Any], BaseException | None]:
         """Return the results of a task's calls, and the error that has ended them."""
-        outcome: Outcome = reply.detail
-        for framework in outcome.fell_back:
+        for framework in done.fell_back:
             tell_of_cpu_build(framework)
         try:
-            for notice in outcome.warnings:
+            for notice in done.warnings:
                 self._settings.warn(notice)
-            results = [result for payload in reply.payloads for result in payload.open()]
-            return results, None if outcome.failure is None else outcome.failure.exception()
+            results = [result for payload in done.payloads for result in payload.open()]
+            return results, None if done.failure is None else done.failure.exception()
         except Exception as error:
             return [], error
         except BaseException as error:  # Unpickling ran code that asked the caller to exit.
@@ -275,7 +279,7 @@ class Slot:
             who = f"The worker for {task.name_at(begun)} (on {self._placement.label})"
             when = "while running it" if taken else "while reading it"
             error = death.error(who, when, sys_exit=sys_exit)
-            if any(payload.holds_proxy for payload in task.payloads):
+            if task.request and any(payload.holds_proxy for payload in task.request.payloads):
                 error.args = (f"{error}\n{_NOT_PUT_BACK}",)
             if task.survives(error, begun):
                 self._backlog.put([task], first=True)
@@ -286,7 +290,7 @@ class Slot:
         if self._worker is None:
             return
         with suppress(EOFError):
-            self._worker.send(Message("stop"))
+            self._worker.send(messages.Stop())
         began, grace = time.monotonic(), self._settings.grace_to_stop
         self._reap(grace)
         if time.monotonic() - began > grace:

@@ -12,7 +12,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
-from manyfit.pool.calls import name_of, pack_chunk
+from manyfit.pool.calls import name_of, serialize_chunk
 from manyfit.pool.chunk import MapChunk
 from manyfit.pool.task import Ending, Task
 from manyfit.pool.threads import PoolThreads
@@ -202,11 +202,11 @@ class _Stream:
         return True
 
     def _task(self, function: Any, inheritance: Any, name: str, index: int, chunk: Any) -> Task:
-        packed = pack_chunk(function, [(item,) for item in chunk])
+        request = serialize_chunk(function, [(item,) for item in chunk])
         start = index * self._chunksize
         on_end, on_loss = partial(self._on_end, index), partial(self._on_loss, index)
         return MapChunk(
-            packed, inheritance, name, range(start, start + len(chunk)), on_end, on_loss
+            request, inheritance, name, range(start, start + len(chunk)), on_end, on_loss
         )
 
     def _submit(self, make_task: Callable[[int, list[Any]], Task], index: int, chunk: Any) -> None:

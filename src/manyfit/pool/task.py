@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any
 
@@ -12,7 +12,7 @@ from manyfit.serialization import Payload
 from manyfit.serialization.inheritance import Inheritance
 from manyfit.workers.death import WorkerDied
 from manyfit.workers.launch import Worker
-from manyfit.workers.messages import Kind
+from manyfit.workers.messages import Request
 
 Ending = list[Any] | BaseException
 """What a task's calls returned, or why they did not."""
@@ -26,14 +26,13 @@ class Task:
 
     def __init__(
         self,
-        kind: Kind,
-        payloads: Sequence[Payload],
+        request: Request,
         inheritance: Inheritance,
         name: str,
         on_end: Callable[[Ending], None],
     ) -> None:
-        self.kind = kind
-        self.payloads = payloads
+        #: None once the task has ended, which frees the payloads.
+        self.request: Request | None = request
         self.inheritance = inheritance
         self.name = name
         self.refusals = 0
@@ -91,6 +90,6 @@ class Task:
         """End the task, from any thread. Only the first call counts."""
         with self._lock:
             on_end, self._on_end = self._on_end, None
-            self.payloads = ()
+            self.request = None
         if on_end is not None:
             on_end(ending)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from manyfit.devices.cuda_errors import cuda_is_broken, is_sticky
@@ -11,50 +11,44 @@ from manyfit.serialization.definitions import withdraw_functions
 from manyfit.serialization.inheritance import reset_after_task
 from manyfit.serialization.registered import withdraw_modules
 from manyfit.system.process import progress_counter
-
-#: Takes a task's payloads, and gives its results: in each payload, a list of them.
-Action = Callable[[Sequence[Payload]], Iterable[Payload]]
+from manyfit.workers.messages import Map, MapMode
 
 
-def _apply(payloads: Sequence[Payload]) -> list[Payload]:
+def call(payload: Payload) -> Payload:
     try:
-        function, arguments, keywords = payloads[0].open()
-        return [_serialize_results([function(*arguments, **keywords)])]
+        function, arguments, keywords = payload.open()
+        return _serialize_results([function(*arguments, **keywords)])
     finally:
         clean_up()
 
 
-# The payloads of a chunk begin with the number of calls to skip, and the function. The bookmark
-# counts the calls that have begun, so that after a death the caller knows which have not.
+def call_each(chunk: Map) -> Iterator[Payload]:
+    """Make a chunk's calls, and yield their results.
 
-
-def _map(payloads: Sequence[Payload]) -> Iterator[Payload]:
-    """Make a chunk's calls. Each has a payload, and gets its own copy of the function."""
-    skipped, function, *calls = payloads
-    for n in _while_cuda_works(range(skipped.open(), len(calls))):
-        yield _call_alone(n, function, calls[n], 0)
-
-
-def _map_apart(payloads: Sequence[Payload]) -> Iterator[Payload]:
-    """Make a chunk's calls from one payload. Each gets its own copy of everything.
-
-    The last payload holds the number of calls.
+    The progress counter holds how many have begun, so after a death the caller knows the rest.
     """
-    skipped, function, calls, count = payloads
-    for n in _while_cuda_works(range(skipped.open(), count.open())):
-        yield _call_alone(n, function, calls, n)
+    function, *calls = chunk.payloads
+    numbers = range(chunk.skipped, chunk.count)
+    match chunk.mode:
+        case MapMode.SEPARATE:
+            for n in _while_cuda_works(numbers):
+                yield _call_alone(n, function, calls[n], 0)
+        case MapMode.COPIED:
+            for n in _while_cuda_works(numbers):
+                yield _call_alone(n, function, calls[0], n)
+        case MapMode.SHARED:
+            yield from _call_sharing(chunk.skipped, function, calls[0])
 
 
-def _map_together(payloads: Sequence[Payload]) -> Iterator[Payload]:
-    """Make a chunk's calls from one payload. They share one copy of it and of the function.
+def _call_sharing(first: int, function: Payload, calls: Payload) -> Iterator[Payload]:
+    """Make calls that share one copy of the function and of their arguments.
 
     After a write to an array in that copy, each further call gets its own. To put the array back
     would not do: a flag beside it may say that it has been filled.
     """
-    skipped, function, calls = payloads
     finished: list[Payload] = []
     try:
-        rest = _call_until_a_write(skipped.open(), function, calls, finished)
+        rest = _call_until_a_write(first, function, calls, finished)
     except BaseException:
         yield from finished
         raise
@@ -106,14 +100,6 @@ def _while_cuda_works(calls: range) -> Iterator[int]:
         yield n
         if cuda_is_broken():
             return
-
-
-ACTIONS: dict[str, Action] = {
-    "apply": _apply,
-    "map": _map,
-    "map_apart": _map_apart,
-    "map_together": _map_together,
-}
 
 
 def clean_up() -> None:

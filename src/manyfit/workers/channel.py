@@ -1,7 +1,8 @@
 """Messages over a link.
 
-On the wire: a header with its length, which holds the small frames and describes the rest; the
-descriptors of shared memory; and the large frames, straight from their buffers.
+On the wire: an envelope with its length, which holds the message's header and small frames and
+describes the rest; the descriptors of shared memory; and the large frames, straight from their
+buffers.
 """
 
 from __future__ import annotations
@@ -12,19 +13,17 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from manyfit.serialization import Payload
-from manyfit.workers.messages import Message, Outcome, Undelivered
+from manyfit.workers.messages import Message, Undelivered
 
 if TYPE_CHECKING:
     from manyfit.data import Segment
     from manyfit.system.process.link import Link
 
 _LENGTH_BYTES = 8
-# A header is padded to this size, so that one read takes most messages whole and none too much.
+# An envelope is padded to this size, so that one read takes most messages whole and none too much.
 _BLOCK = 1024
-# Copying a frame of up to this size into the header costs less than another write.
+# Copying a frame of up to this size into the envelope costs less than another write.
 _SMALL_FRAME = 1 << 16
-# This outcome travels as None, since naming a class costs more than the rest of a small header.
-_PLAIN_SUCCESS = Outcome(None, [], False)
 
 
 class Channel:
@@ -52,13 +51,10 @@ class Channel:
             else:
                 descriptors.append(segment.descriptor)
 
-        detail = (
-            None if message.kind == "done" and message.detail == _PLAIN_SUCCESS else message.detail
-        )
-        header = pickle.dumps((message.kind, detail, layout, memory), 5)
-        header = len(header).to_bytes(_LENGTH_BYTES, "little") + header
+        envelope = pickle.dumps((message.header(), layout, memory), 5)
+        envelope = len(envelope).to_bytes(_LENGTH_BYTES, "little") + envelope
         try:
-            self._write(memoryview(header.ljust(_BLOCK)))
+            self._write(memoryview(envelope.ljust(_BLOCK)))
             if descriptors:
                 self._link.write_descriptors(descriptors)
             for frame in large:
@@ -69,8 +65,8 @@ class Channel:
     def receive(self) -> Message:
         block = self._read(_BLOCK)
         beyond = _LENGTH_BYTES + int.from_bytes(block[:_LENGTH_BYTES], "little") - _BLOCK
-        header = block[_LENGTH_BYTES:] + (self._read(beyond) if beyond > 0 else b"")
-        kind, detail, layout, memory = pickle.loads(header)
+        envelope = block[_LENGTH_BYTES:] + (self._read(beyond) if beyond > 0 else b"")
+        header, layout, memory = pickle.loads(envelope)
         segments = self._adopt(memory) if memory else {}
         payloads = []
         for frames, names in layout:
@@ -78,9 +74,7 @@ class Channel:
                 if type(frame) is int:
                     frames[index] = self._read(frame)
             payloads.append(Payload(frames, map(segments.__getitem__, names)))
-        return Message(
-            kind, payloads, _PLAIN_SUCCESS if detail is None and kind == "done" else detail
-        )
+        return Message.from_header(header, payloads)
 
     def readable(self, within: float = 0) -> bool:
         return self._link.readable(within)

@@ -17,7 +17,7 @@ from functools import partialmethod
 from typing import Any
 
 from manyfit.workers import patches
-from manyfit.workers.messages import Message, Notice
+from manyfit.workers.messages import Message, Notice, Took, TookTooMany
 
 _PATCHES = {
     "multiprocessing.managers": patches.PROXY_CALL,
@@ -62,7 +62,7 @@ def replaying_queue_items(
         index, count = count, count + 1
         if index >= _MOST_ITEMS:
             if index == _MOST_ITEMS:
-                send(Message("took"))
+                send(TookTooMany())
             return original(proxy, method, args, kwds)
         can_replay = index < len(taken_before)
         try:
@@ -72,10 +72,10 @@ def replaying_queue_items(
                 (True, _SECONDS_BEFORE_REPLAY if can_replay else _SECONDS_BEFORE_WARNING),
             )
         except queue.Empty:
-            send(Message("notice", detail=_REPLAYED if can_replay else _WAITING))
+            send(_REPLAYED if can_replay else _WAITING)
             item = pickle.loads(taken_before[index]) if can_replay else original(proxy, "get")
         with suppress(pickle.PicklingError, TypeError):
-            send(Message("took", detail=(index, pickle.dumps(item))))
+            send(Took(index, pickle.dumps(item)))
         return item
 
     with ExitStack() as stack:

@@ -11,7 +11,7 @@ from manyfit.system.process.child import start_interpreter
 from manyfit.system.process.ranks import without_rank_variables
 from manyfit.workers.channel import Channel
 from manyfit.workers.death import Death
-from manyfit.workers.messages import Message, Messenger
+from manyfit.workers.messages import Done, Message, Messenger
 from manyfit.workers.mps_clients import MpsClient
 from manyfit.workers.output import Forwarder, Sink
 
@@ -19,7 +19,7 @@ from manyfit.workers.output import Forwarder, Sink
 class Worker(Messenger, Protocol):
     """A process that answers as `messages` describes, and cannot outlive its caller.
 
-    What it prints reaches the caller's streams before the "done" message that follows it.
+    What it prints reaches the caller's streams before the `Done` that follows it.
     """
 
     def kill(self) -> None:
@@ -58,7 +58,7 @@ class LocalWorker:
 
     def receive(self) -> Message:
         message = self._channel.receive()
-        if message.kind == "done":
+        if isinstance(message, Done):
             self._output.catch_up()
             self._channel.release_segments()
         return message

@@ -8,7 +8,7 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
@@ -16,12 +16,12 @@ from manyfit.devices.cuda_errors import cuda_is_broken
 from manyfit.serialization import Failure, Payload
 from manyfit.serialization.inheritance import take_warnings
 from manyfit.system.process import progress_counter
-from manyfit.workers.calls import ACTIONS, Action, clean_up
+from manyfit.workers import messages
+from manyfit.workers.calls import call, call_each, clean_up
 from manyfit.workers.channel import Channel
 from manyfit.workers.context import Context, using
 from manyfit.workers.gpu_check import fell_back
 from manyfit.workers.growth import Growth
-from manyfit.workers.messages import Message, Notice, Outcome, Setup
 from manyfit.workers.nesting import behave_like_a_pool_worker
 from manyfit.workers.pin import Pin
 from manyfit.workers.port import Port
@@ -45,14 +45,15 @@ def main(link: Link) -> NoReturn:
     code = 0
     try:
         start = channel.receive()
-        with using(Context(start.detail.devices)):
-            _Worker(channel, start.detail).serve(start)
+        assert isinstance(start, messages.Start)
+        with using(Context(start.devices)):
+            _Worker(channel, start).serve(start)
     except EOFError:
         pass  # The caller is gone, or this is a task's forked child that ran on past its task.
     except SystemExit as request:
         code = request.code if isinstance(request.code, int) else int(request.code is not None)
         with suppress(EOFError):
-            channel.send(Message("exiting", detail=repr(request.code)))
+            channel.send(messages.Exiting(repr(request.code)))
     except BaseException:
         code = 1
         sys.excepthook(*sys.exc_info())
@@ -61,26 +62,25 @@ def main(link: Link) -> NoReturn:
 
 
 class _Worker:
-    def __init__(self, channel: Channel, setup: Setup) -> None:
+    def __init__(self, channel: Channel, start: messages.Start) -> None:
         self._channel = channel
-        self._inheritance = setup.inheritance
-        self._taken_before = setup.taken_before
-        self._pin = Pin(setup.devices, setup.cpu_builds)
+        self._inheritance = start.inheritance
+        self._pin = Pin(start.devices, start.cpu_builds)
         self._growth = Growth()
         self._had_segments = False
-        behave_like_a_pool_worker(setup.number)
+        behave_like_a_pool_worker(start.number)
         repair_frameworks()
 
-    def serve(self, start: Message) -> None:
-        _, failure = self._attempt(self._initialize, start.payloads)
-        self._channel.send(Message("done", detail=Outcome(failure, self._warnings())))
+    def serve(self, start: messages.Start) -> None:
+        _, failure = self._attempt(start)
+        self._channel.send(messages.Done(failure, self._warnings()))
         while self._handle(self._receive()):
             pass
         # As at any interpreter's exit: threads finish, and files and logs are written.
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
 
-    def _receive(self) -> Message:
+    def _receive(self) -> messages.Message:
         # A function that came by value is a cycle, and would hold its arrays' memory while we idle.
         if self._had_segments and not self._channel.readable(_IDLE_AFTER):
             gc.collect()
@@ -90,33 +90,42 @@ class _Worker:
             self._had_segments |= bool(payload.segments)
         return message
 
-    def _handle(self, message: Message) -> bool:
-        """Answer a message, and return whether to wait for another."""
-        if message.kind == "stop":
-            return False
-        if message.kind == "say":
-            return True  # It was sent to a session that has ended meanwhile.
-        self._channel.release_segments()
-        if message.detail is not None:
-            self._inheritance = message.detail
-        action = self._run_session if message.kind == "converse" else ACTIONS[message.kind]
-        results, failure = self._attempt(action, message.payloads)
-        has_grown = self._growth.is_excessive(in_transit=(*message.payloads, *results))
-        has_lost_cuda = failure.is_sticky if failure else cuda_is_broken()
-        # Before the answer, or the bookmark could be read as the next task's.
-        begun = progress_counter.set_to(0) if message.kind.startswith("map") else 0
-        outcome = Outcome(failure, self._warnings(), has_grown, has_lost_cuda, begun, (*fell_back,))
-        self._channel.send(Message("done", results, outcome))
+    def _handle(self, message: messages.Message) -> bool:
+        """Act on a message, and return whether to wait for another."""
+        match message:
+            case messages.Apply() | messages.Map() | messages.OpenSession():
+                self._answer(message)
+            case messages.Inherit(inheritance):
+                self._inheritance = inheritance
+            case messages.Say():
+                pass  # It was sent to a session that has ended meanwhile.
+            case messages.Stop():
+                return False
         return True
 
+    def _answer(self, request: messages.Request) -> None:
+        self._channel.release_segments()
+        results, failure = self._attempt(request)
+        done = messages.Done(
+            payloads=results,
+            failure=failure,
+            has_grown=self._growth.is_excessive(in_transit=(*request.payloads, *results)),
+            has_lost_cuda=failure.is_sticky if failure else cuda_is_broken(),
+            # Reset before the answer, or the count could be read as the next task's.
+            begun=progress_counter.set_to(0) if isinstance(request, messages.Map) else 0,
+            warnings=self._warnings(),
+            fell_back=(*fell_back,),
+        )
+        self._channel.send(done)
+
     def _attempt(
-        self, action: Action, payloads: Sequence[Payload]
+        self, request: messages.Start | messages.Request
     ) -> tuple[list[Payload], Failure | None]:
         results: list[Payload] = []
         try:
             _reopen_closed_streams()
             self._inheritance.apply()
-            for result in action(payloads):
+            for result in self._run(request):
                 results.append(result)  # One by one, to keep those that precede an error.
             return results, None
         except SystemExit:
@@ -127,29 +136,38 @@ class _Worker:
         finally:
             _flush_streams()
 
-    def _warnings(self) -> list[Notice]:
-        notices = [Notice(text, text) for text in take_warnings()]
+    def _run(self, request: messages.Start | messages.Request) -> Iterable[Payload]:
+        match request:
+            case messages.Apply():
+                return [call(request.payloads[0])]
+            case messages.Map():
+                return call_each(request)
+            case messages.OpenSession():
+                self._run_session(request.payloads[0])
+            case messages.Start() if request.payloads:
+                self._initialize(request)
+        return []
+
+    def _warnings(self) -> list[messages.Notice]:
+        notices = [messages.Notice(text, text) for text in take_warnings()]
         if overruled := self._pin.after_task():
-            notices.append(Notice("pin", overruled))
+            notices.append(messages.Notice("pin", overruled))
         return notices
 
-    def _initialize(self, payloads: Sequence[Payload]) -> list[Payload]:
-        for payload in payloads:
-            from manyfit.workers.device_queue import replaying_queue_items
+    def _initialize(self, start: messages.Start) -> None:
+        from manyfit.workers.device_queue import replaying_queue_items
 
-            initializer, arguments = payload.open(persistent=True)
-            with replaying_queue_items(self._taken_before, self._channel.send):
-                initializer(*arguments)
-        return []
+        initializer, arguments = start.payloads[0].open(persistent=True)
+        with replaying_queue_items(start.taken_before, self._channel.send):
+            initializer(*arguments)
 
-    def _run_session(self, payloads: Sequence[Payload]) -> list[Payload]:
+    def _run_session(self, serve: Payload) -> None:
         self._had_segments = True  # They may come with any message.
-        self._channel.send(Message("listening"))
+        self._channel.send(messages.Listening())
         try:
-            payloads[0].open()(Port(self._channel))
+            serve.open()(Port(self._channel))
         finally:
             clean_up()
-        return []
 
 
 def _open_streams() -> None:

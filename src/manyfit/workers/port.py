@@ -6,7 +6,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from manyfit.serialization import serialize
-from manyfit.workers.messages import Message
+from manyfit.workers.messages import Say
 
 if TYPE_CHECKING:
     from manyfit.workers.channel import Channel
@@ -20,7 +20,7 @@ class Port:
         self._sending = threading.Lock()
 
     def send(self, obj: object) -> None:
-        message = Message("say", [serialize(obj, share_large=False)])
+        message = Say(payloads=[serialize(obj, share_large=False)])
         with self._sending:
             self._channel.send(message)
 
