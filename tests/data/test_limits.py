@@ -27,7 +27,6 @@ CGROUPS = {
         "memory/memory.stat": f"total_inactive_file {88 * MIB}",
     },
 }
-WITHOUT_MEMFD = "from manyfit.system import memory; memory._memfd = lambda name: None"
 
 
 def run_after(mount, script):
@@ -103,7 +102,8 @@ def test_running_out_of_descriptors_is_named():
 def test_without_memfd_a_file_serves_and_a_full_disk_is_no_bus_error(tmp_path):
     """This is the way that macOS takes."""
     script = f"""
-        {WITHOUT_MEMFD}
+        from manyfit.system.huge_pages import libc
+        libc().memfd_create = lambda *_: -1
         os.environ["TMPDIR"] = {str(tmp_path)!r}
         with manyfit.Pool(1) as pool:
             print(pool.map(np.sum, [np.ones(2**18), manyfit.share(np.ones(2**18))]) == [2**18] * 2)
@@ -165,7 +165,8 @@ def test_memory_that_the_system_refuses_is_no_bus_error_in_load_or_allocate(tmp_
         import warnings
         from manyfit.data import allocate
         warnings.simplefilter("ignore")
-        {WITHOUT_MEMFD}
+        from manyfit.system.huge_pages import libc
+        libc().memfd_create = lambda *_: -1
         os.environ["TMPDIR"] = {str(small)!r}
         for _ in range(2):
             x = allocate((2**22,), "float64")

@@ -3,13 +3,14 @@
 import os
 import shutil
 import subprocess
+import threading
 import time
 
 import pytest
 
 import manyfit
-from leaks import eventually, is_running, no_leaks  # noqa: F401
-from manyfit.workers import mps_clients
+from leaks import eventually, is_running, no_leaks, stretched  # noqa: F401
+from manyfit.workers.mps_clients import MpsClient
 
 CONTROL = """#!/bin/sh
 cd "$CUDA_MPS_PIPE_DIRECTORY"
@@ -59,9 +60,11 @@ def test_the_numbers_of_a_daemon_outside_the_container_are_not_trusted(daemon):
     assert not (folder / "terminated").exists()
 
 
-def test_a_daemon_that_hangs_does_not_keep_a_worker_alive(daemon, monkeypatch):
-    folder, server = daemon
-    monkeypatch.setattr(mps_clients, "_ANSWER_TIMEOUT", 0.2)
+def test_a_daemon_that_hangs_does_not_keep_a_worker_alive(daemon):
+    folder, _ = daemon
     (folder / "hangs").touch()
-    kill_a_busy_worker(folder, server)
-    assert not (folder / "terminated").exists()
+    client = MpsClient({**os.environ, "CUDA_MPS_PIPE_DIRECTORY": str(folder)}, timeout=0.2)
+    killed, began = threading.Event(), time.monotonic()
+    client.disconnect_then(killed.set)
+    assert killed.wait(stretched(5))
+    assert time.monotonic() - began >= 0.2  # So the daemon was asked, and did hang.

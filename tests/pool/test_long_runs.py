@@ -12,7 +12,6 @@ import pytest
 import manyfit
 from leaks import eventually
 from manyfit.system.process.usage import private_memory
-from manyfit.workers import growth
 
 MIB = 2**20
 
@@ -98,13 +97,10 @@ def test_a_worker_that_has_grown_is_replaced_between_tasks(lone):
 
 
 def test_an_initializers_data_shared_arrays_and_large_results_are_no_growth():
-    def prepare():
-        growth._LEAST_GROWTH = 64 * MIB
-        hoard(100)
-
     shared = manyfit.share(np.ones(100 * MIB, np.uint8))
-    with manyfit.Pool(1, prepare) as pool:
+    with manyfit.Pool(1, hoard, [100]) as pool:
         worker = pool.apply(os.getpid)
+        pool.apply(hoard, [448])  # Any 100 MiB that counted would now pass the limit of 512.
         assert pool.apply(np.count_nonzero, [shared]) == 100 * MIB
         assert len(pool.apply(lambda: b"x" * (100 * MIB))) == 100 * MIB
         assert pool.apply(os.getpid) == worker

@@ -21,8 +21,9 @@ _ANSWER_TIMEOUT = 3.0
 class MpsClient:
     """The connection to MPS of the worker that is started with `environment`."""
 
-    def __init__(self, environment: Mapping[str, str]) -> None:
+    def __init__(self, environment: Mapping[str, str], timeout: float = _ANSWER_TIMEOUT) -> None:
         self.environment = {**environment, _MARK: os.urandom(8).hex()}
+        self._timeout = timeout
         self._disconnecting = threading.Lock()
         self._disconnected = threading.Event()
 
@@ -49,7 +50,7 @@ class MpsClient:
     def wait(self) -> None:
         """Wait until a disconnection that has begun is over."""
         if self._disconnecting.locked():
-            self._disconnected.wait(2 * _ANSWER_TIMEOUT)
+            self._disconnected.wait(2 * self._timeout)
 
     def _terminate_contexts(self) -> None:
         # A server that is not seen under its number is outside this container, and so are the
@@ -64,7 +65,7 @@ class MpsClient:
             input=f"{command}\n".encode(),
             env=self.environment,
             capture_output=True,
-            timeout=_ANSWER_TIMEOUT,
+            timeout=self._timeout,
         )
         return [int(word) for word in answer.stdout.split() if word.isdigit()]
 
