@@ -20,6 +20,8 @@ from manyfit.decoding.folders import class_folders
 
 _HELD_OUT = re.compile("validation|valid|val|testing|test|eval|dev")
 _TRAINING = re.compile("training|train")
+#: A message that lists more names than this is hard to read.
+_MOST_LISTED = 5
 _SAME_NAMES = (
     "pass the same `class_names` for both: `class_names=train.class_names`, where "
     "`train = manyfit.images(...)`."
@@ -118,9 +120,9 @@ def spread_evenly(labels: NDArray[Any]) -> NDArray[np.intp]:
     return shuffled[np.argsort(places, kind="stable")]
 
 
-def listing(names: Sequence[object], most: int = 5) -> str:
-    shown = ", ".join(map(repr, names[:most]))
-    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+def listing(names: Sequence[object]) -> str:
+    shown = ", ".join(map(repr, names[:_MOST_LISTED]))
+    return shown if len(names) <= _MOST_LISTED else f"{shown} and {len(names) - _MOST_LISTED} more"
 
 
 def _training_folders(folder: str) -> Iterator[tuple[str, list[str]]]:

@@ -134,11 +134,8 @@ class PoolThreads:
         self.callbacks.finish(None)
         self._clean_up()
 
-    def terminate(self, seconds: float = _SECONDS_TO_TERMINATE) -> None:
-        """Kill the workers and end every task.
-
-        The user's code may hold up a thread, which is waited for no longer than `seconds`.
-        """
+    def terminate(self) -> None:
+        """Kill the workers and end every task."""
         if self.owner != os.getpid():
             return  # A fork of the caller is exiting.
         with self.lock:
@@ -148,7 +145,7 @@ class PoolThreads:
         for slot in self._slots:
             slot.terminate()
         self._notify_listeners()
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + _SECONDS_TO_TERMINATE
         for slot in self._slots:
             _join(slot.thread, max(0, deadline - time.monotonic()))
             if (task := slot.task) is not None:
