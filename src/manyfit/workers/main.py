@@ -106,15 +106,18 @@ class _Worker:
     def _answer(self, request: messages.Request) -> None:
         self._channel.release_segments()
         results, failure = self._attempt(request)
+        has_grown = self._growth.is_excessive(in_transit=(*request.payloads, *results))
+        has_lost_cuda = failure.is_sticky if failure else cuda_is_broken()
+        # Before the answer, or the count could be read as the next task's.
+        begun = progress_counter.set_to(0) if type(request) is messages.Map else 0
         done = messages.Done(
+            failure,
+            self._warnings(),
+            has_grown,
+            has_lost_cuda,
+            begun,
+            (*fell_back,),
             payloads=results,
-            failure=failure,
-            has_grown=self._growth.is_excessive(in_transit=(*request.payloads, *results)),
-            has_lost_cuda=failure.is_sticky if failure else cuda_is_broken(),
-            # Reset before the answer, or the count could be read as the next task's.
-            begun=progress_counter.set_to(0) if isinstance(request, messages.Map) else 0,
-            warnings=self._warnings(),
-            fell_back=(*fell_back,),
         )
         self._channel.send(done)
 

@@ -34,8 +34,8 @@ class Message:
     payloads: Sequence[Payload] = field(default=(), kw_only=True)
 
     def header(self) -> Header:
-        names: tuple[str, ...] = self.__match_args__
-        return _CLASSES.index(type(self)), [getattr(self, name) for name in names]
+        _payloads, *fields = vars(self).values()
+        return _NUMBERS[type(self)], fields
 
     @staticmethod
     def from_header(header: Header, payloads: Sequence[Payload]) -> Message:
@@ -145,6 +145,7 @@ class Stop(Message):
 
 Request = Apply | Map | OpenSession
 _CLASSES = Message.__subclasses__()
+_NUMBERS = {cls: number for number, cls in enumerate(_CLASSES)}
 
 
 class Undelivered(EOFError):
