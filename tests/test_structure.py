@@ -42,6 +42,7 @@ def missing_targets(modules):
 
     stack = {keras.backend.backend(), "keras3" if hasattr(keras, "ops") else "keras2"}
     values = (value for name in modules for value in vars(importlib.import_module(name)).values())
+    values = (each for v in values for each in (v.values() if isinstance(v, dict) else [v]))
     patches = [value for value in values if isinstance(value, Patch)]
     missing = []
     for patch in patches:

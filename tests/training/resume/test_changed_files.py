@@ -1,5 +1,6 @@
 """A second call is refused if a file that the directory's trials read holds something else."""
 
+import glob
 import json
 import os
 import shutil
@@ -37,8 +38,21 @@ def hdf5(shop):
 
 
 def query(shop):
-    with closing(sqlite3.connect(f"{shop}.db")) as database:
+    """Reads a file that only SQLite's own C code knows of."""
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.execute("attach ? as shops", [f"{shop}.db"])
         return ZEROS + database.execute("select value from shop").fetchone()[0]
+
+
+def connected(level):
+    with closing(sqlite3.connect("file:north.db?mode=ro", uri=True)) as database:
+        return line(level + database.execute("select value from shop").fetchone()[0])
+
+
+def read_by_tensorflow(level):
+    import tensorflow as tf
+
+    return line(level + len(set(tf.io.read_file("north.txt").numpy())))
 
 
 def lines(joined=False):
@@ -71,6 +85,8 @@ class Unseen(keras.utils.PyDataset):
 READERS = {
     "a data function": lambda: (line, {"x": ONES, "y": lambda: text("north")}, "north.txt"),
     "the builder": lambda: (lambda level: line(level + hdf5("north")), {}, "north.h5"),
+    "SQLite": lambda: (connected, {}, "north.db"),
+    "tf.io": lambda: (read_by_tensorflow, {}, "north.txt"),
     "after": lambda: (line, {"after": lambda model: {"sum": text("north").sum()}}, "north.txt"),
     "tf.data": lambda: (line, {"x": lines(), "y": None}, "north.txt"),
     "a function's tf.data": lambda: (line, {"x": lambda: lines(True), "y": None}, "north.txt"),
@@ -99,6 +115,30 @@ def test_other_contents_are_refused_and_the_same_ones_written_anew_are_not(fit, 
     with pytest.raises(ValueError, match=f"trained otherwise: .*{READERS[reader]()[2]}"):
         call(1, 2, 3)
     assert len(manyfit.open_run("run")) == 2
+
+
+@pytest.mark.parametrize(
+    ("find", "sees_the_south"),
+    [
+        (lambda: glob.glob("data/north*.txt"), False),
+        (lambda: Path("data").rglob("north*.txt"), False),
+        (lambda: [f"data/{name}" for name in os.listdir("data")], True),
+    ],
+)
+def test_a_file_that_a_trial_would_now_find_too_is_a_change(fit, find, sees_the_south):
+    def call(*points):
+        build = lambda level: line(level + sum(np.loadtxt(path) for path in find()))  # noqa: E731
+        return fit(build, ONES, ZEROS, params=levels(*points), directory="run")
+
+    Path("data").mkdir()
+    Path("data/north1.txt").write_text("1")
+    call(1)
+    if not sees_the_south:
+        Path("data/south.txt").write_text("1")
+    call(1, 2)
+    Path("data/north2.txt").write_text("1")
+    with pytest.raises(ValueError, match=r"north2\.txt"):
+        call(1, 2, 3)
 
 
 def test_a_file_that_a_parameter_names_counts_however_it_is_read(fit):

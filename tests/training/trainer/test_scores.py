@@ -168,7 +168,7 @@ def test_a_negated_error_is_maximized_and_its_winner_kept(fit):
 
 def tuned_then_scored(model):
     model.set_weights([np.full((1, 1), 0.5)])
-    return {"own_loss": float(np.mean(np.square(model(ONES))))}
+    return {"own_loss": float(np.mean(keras.ops.convert_to_numpy(model(ONES)) ** 2))}
 
 
 def scored_then_tuned(model):
@@ -183,8 +183,31 @@ def scored_twice(model):
     return {"before": before, "own_loss": model.evaluate(ONES, ZEROS, verbose=0)}
 
 
+def called_then_tuned(model):
+    score = float(np.mean(keras.ops.convert_to_numpy(model(ONES)) ** 2))
+    model.set_weights([np.full((1, 1), 0.5)])
+    return {"own_loss": score}
+
+
+def tuned_beside_a_baseline(model):
+    return {"before": model.evaluate(ONES, ZEROS, verbose=0)} | tuned_then_scored(model)
+
+
+def test_a_score_that_may_be_of_the_old_or_the_new_weights_is_refused(fit):
+    def after(model):
+        return scored_then_tuned(model) | {"pruned": float(model.predict(ONES, verbose=0).sum())}
+
+    with pytest.raises(ValueError, match="unclear which weights 'own_loss' describes"):
+        fit(line(2), ONES, ZEROS, after=after, monitor="own_loss")
+
+
+@pytest.mark.every_backend
 @pytest.mark.parametrize(
-    ("after", "loss"), [(tuned_then_scored, 0.25), (scored_then_tuned, 4), (scored_twice, 0.25)]
+    ("after", "loss"),
+    [
+        *[(after, 4) for after in (scored_then_tuned, called_then_tuned)],
+        *[(after, 0.25) for after in (tuned_then_scored, scored_twice, tuned_beside_a_baseline)],
+    ],
 )
 def test_a_score_from_after_describes_the_saved_weights(fit, after, loss):
     model, data = line(2), (ONES, ZEROS)

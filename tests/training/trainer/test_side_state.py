@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -157,10 +158,12 @@ def settings(tmp_path, monkeypatch):
 def test_each_member_sees_the_globals_that_its_own_builder_left(pool, settings, way):
     def build(lr, tag):
         settings.RATE = settings.TABLE["rate"] = settings.Config.rate = lr
+        os.environ["RATE_OF_THE_MEMBER"] = str(lr)
         return line(2)
 
     def schedule(epoch, lr):
-        return (settings.RATE + settings.TABLE["rate"] + settings.Config.rate) / 3
+        in_modules = settings.RATE + settings.TABLE["rate"] + settings.Config.rate
+        return (in_modules + float(os.environ["RATE_OF_THE_MEMBER"])) / 4
 
     rates = [0.05, 0.05, 0.01, 0.001]
     points = [{"lr": lr, "tag": n} for n, lr in enumerate(rates)]

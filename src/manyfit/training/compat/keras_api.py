@@ -170,7 +170,7 @@ def noting_xla_left_open() -> Iterator[None]:
 
         return compile
 
-    with patches.COMPILE.applied(noting):
+    with patches.COMPILE.applied(noting, keras.Model):
         yield
 
 

@@ -3,7 +3,7 @@
 from manyfit.system.patching import Patch
 
 COMPILE = Patch(
-    "keras.src.trainers.trainer:Trainer.compile",
+    "keras:Model.compile",
     'Keras keeps no note of whether `jit_compile` was left on "auto".',
     requires=("keras3",),
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import glob
 import os
 import stat
 import sys
@@ -15,17 +16,18 @@ from typing import Any, Literal
 
 from manyfit.serialization.inheritance import when_imported
 from manyfit.serialization.module_origin import is_installed
-from manyfit.training.inspection.patches import HDF5_FILE, TENSORFLOW_FILE
+from manyfit.training.inspection.patches import HDF5_FILE, TENSORFLOW_FILE, TENSORFLOW_READ_FILE
 from manyfit.training.spec.messages import FileUse, Stamp
 
-Mode = Literal["r", "r+", "w"]
+#: How a file is opened. With "list", the path is a pattern, as in `FileUse.listed`.
+Mode = Literal["r", "r+", "w", "list"]
 
 _CODE = (*all_suffixes(), ".pyc")
 _SYSTEM = ("/proc/", "/sys/", "/dev/pts/", "/etc/")
 #: What these modules open is code, a log, or their own settings.
 _IGNORED_MODULES = (
     *("importlib._bootstrap", "importlib.metadata", "linecache", "logging"),
-    *("manyfit.devices", "manyfit.system", "manyfit.runs"),
+    *("manyfit.devices", "manyfit.system", "manyfit.runs", "manyfit.training.resume"),
     *("mlflow", "wandb", "optuna", "comet_ml", "neptune", "clearml", "tensorboard"),
 )
 #: A longer text is no path on any system.
@@ -43,7 +45,7 @@ class FileLog:
         self.ignored_modules: tuple[str, ...] = _IGNORED_MODULES
         self._lock = threading.RLock()
         self._seen: set[tuple[str, Mode]] = set()
-        self._untaken = FileUse({}, set())
+        self._untaken = FileUse({}, set(), set())
         #: The files that were opened for update. They count as read only until they change.
         self._writable: dict[str, Stamp | None] = {}
 
@@ -68,8 +70,8 @@ class FileLog:
             for path in [path for path, was in self._writable.items() if stamp_of(path) != was]:
                 self._untaken.written.add(path)
                 del self._writable[path]
-            untaken, self._untaken = self._untaken, FileUse({}, set())
-        return FileUse(untaken.read, set(filter(os.path.exists, untaken.written)))
+            untaken, self._untaken = self._untaken, FileUse({}, set(), set())
+        return untaken._replace(written=set(filter(os.path.exists, untaken.written)))
 
     def on_open(self, path: str, mode: Mode) -> None:
         """Log a file, unless an ignored thread opens it or an ignored module reads it."""
@@ -89,6 +91,9 @@ class FileLog:
             if (path, mode) in self._seen:
                 return
             self._seen.add((path, mode))
+            if mode == "list":
+                self._untaken.listed.add(path)
+                return
             stamp = None if mode == "w" else stamp_of(path)
             if stamp:
                 self._untaken.read.setdefault(
@@ -116,6 +121,7 @@ def _install() -> None:
     sys.addaudithook(_audit)
     when_imported("h5py", lambda h5py: HDF5_FILE.install(_reporting, h5py.File))
     when_imported("tensorflow", lambda tf: TENSORFLOW_FILE.install(_reporting, tf.io.gfile.GFile))
+    when_imported("tensorflow", lambda tf: TENSORFLOW_READ_FILE.install(_reporting_reads, tf.io))
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -127,6 +133,17 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
             _report(path, "r+" if flags & os.O_RDWR else "r")
     elif event == "os.rename":
         _report(arguments[1], "w")
+    elif not _listening:
+        return
+    elif event == "sqlite3.connect":
+        _report(os.fsdecode(arguments[0]).removeprefix("file:").partition("?")[0], "r+")
+    elif event == "glob.glob":
+        _report(arguments[0], "list")
+    elif event in ("pathlib.Path.glob", "pathlib.Path.rglob"):
+        below = "**" if event.endswith("rglob") else ""
+        _report(os.path.join(glob.escape(str(arguments[0])), below, arguments[1]), "list")
+    elif event in ("os.listdir", "os.scandir") and isinstance(arguments[0], str | PurePath):
+        _report(os.path.join(glob.escape(str(arguments[0])), ""), "list")
 
 
 def _reporting(stock: Callable[..., None]) -> Callable[..., None]:
@@ -138,6 +155,18 @@ def _reporting(stock: Callable[..., None]) -> Callable[..., None]:
         stock(self, name, mode, *args, **kwargs)
 
     return __init__
+
+
+def _reporting_reads(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a `tf.io.read_file` that first reports a file whose name is known."""
+
+    @functools.wraps(stock)
+    def read_file(filename: Any, *args: Any, **kwargs: Any) -> Any:
+        _report(filename.numpy() if hasattr(filename, "_numpy") else filename, "r")
+        return stock(filename, *args, **kwargs)
+
+    vars(read_file)["autograph_info__"] = None  # TensorFlow is to run it as it is written.
+    return read_file
 
 
 def _report(path: Any, mode: Mode) -> None:

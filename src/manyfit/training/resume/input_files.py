@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import glob
 import os
 import zlib
 from collections import defaultdict
@@ -40,7 +41,7 @@ class InputFiles:
         self._thread.shutdown(cancel_futures=True)
 
     def add(self, trial: int | None, use: FileUse) -> None:
-        if use.read or use.written:
+        if any(use):
             self._records[trial].append(self._thread.submit(self._record, use))
 
     def add_named(self, texts: Iterable[str]) -> None:
@@ -73,6 +74,13 @@ class InputFiles:
                 continue
             if now and (now[0] != stamp[0] or self._digest(path, method) != digest):
                 changed.add(path)
+        listed = {(key, *then) for each in records for key, then in each.get("listed", {}).items()}
+        for pattern, *then in listed:
+            found = {
+                path for path in self._matching(pattern) if os.path.abspath(path) not in written
+            }
+            if found:  # Else the folder may have been moved.
+                changed |= found ^ {path for path in then if os.path.abspath(path) not in written}
         return sorted(changed)
 
     def _record(self, use: FileUse) -> str | None:
@@ -90,7 +98,33 @@ class InputFiles:
         written = sorted(path for path in use.written if not self._is_of_the_run(path))
         if not (read or written):
             return None
-        return attachments.attach(self._run, {"read": read, "written": written})
+        return attachments.attach(
+            self._run, {"read": read, "written": written, "listed": self._listings(use)}
+        )
+
+    def _listings(self, use: FileUse) -> dict[str, list[str]]:
+        """Return the files of each pattern by which a trial has found what it read.
+
+        The code may choose among the files of a whole folder, which counts only if it read all.
+        """
+        read = set(map(os.path.abspath, use.read))
+        listings: dict[str, list[str]] = {}
+        matched: set[str] = set()
+        for pattern in sorted(use.listed, key=lambda pattern: pattern.endswith(os.sep)):
+            found = self._matching(pattern)
+            paths = set(map(os.path.abspath, found))
+            if paths & read and not (
+                pattern.endswith(os.sep) and (paths - read or paths & matched)
+            ):
+                listings[pattern] = found
+                matched |= paths
+        return listings
+
+    def _matching(self, pattern: str) -> list[str]:
+        paths = glob.glob(pattern + "*" * pattern.endswith(os.sep), recursive=True)
+        return sorted(
+            path for path in paths if os.path.isfile(path) and not self._is_of_the_run(path)
+        )
 
     def _is_of_the_run(self, path: str) -> bool:
         """Return whether manyfit writes the file. The run's folder may hold the user's too."""

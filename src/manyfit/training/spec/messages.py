@@ -130,6 +130,8 @@ class FileUse(NamedTuple):
     read: dict[str, Stamp]
     #: Absolute paths.
     written: set[str]
+    #: The patterns by which files were looked for. One that ends in a separator is a whole folder.
+    listed: set[str]
 
 
 @dataclass(frozen=True)

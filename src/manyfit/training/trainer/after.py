@@ -8,7 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from manyfit.training.compat import keras_api
+from manyfit.training.compat.keras_api import keras, to_numpy
+from manyfit.training.compat.model_state import saved_weights_of
 from manyfit.training.spec import nest
+from manyfit.training.spec.errors import SetupError
 from manyfit.training.trainer import patches
 from manyfit.training.trainer.scorer import digest_of_weights
 
@@ -19,9 +22,12 @@ class AfterResult(NamedTuple):
     scores_new_weights: bool
 
 
-class _Measurement(NamedTuple):
-    method: str
-    weights: bytes
+class _Use(NamedTuple):
+    """One use of the model that a score may come from."""
+
+    #: The sums of the weights, which tell two sets of them apart for less than a call costs.
+    weights: str
+    #: The metrics that the use returned, if it was an evaluation.
     numbers: list[float]
 
 
@@ -30,38 +36,63 @@ def call_after(after: Callable[[Any], Any], model: Any, monitor: str) -> AfterRe
 
     A function that changes the weights may score them before that, or afterwards.
     """
-    old = digest_of_weights(model)
-    with _noting_measurements(model) as measurements:
+    digest, old = digest_of_weights(model), _sums_of_weights(model)
+    with _noting_uses(model) as uses:
         metrics = _as_metrics(after(model))
-    if monitor not in metrics or (new := digest_of_weights(model)) == old:
+    if monitor not in metrics or digest_of_weights(model) == digest:
         return AfterResult(metrics, scores_new_weights=False)
-    score = metrics[monitor]
-    giving_the_score = [m for m in measurements if type(score) is float and score in m.numbers]
-    scored = {m.weights for m in giving_the_score or measurements if m.method != "fit"}
+    numbers = [value for value in metrics.values() if isinstance(value, float)]
+    score, new = metrics[monitor], _sums_of_weights(model)
+    exact = [use for use in uses if isinstance(score, float) and score in use.numbers]
+    # An evaluation that has given another of the metrics is accounted for.
+    unexplained = [use for use in uses if not any(number in numbers for number in use.numbers)]
+    scored = {use.weights for use in exact or unexplained or uses}
+    if old in scored and new in scored and not exact:
+        raise SetupError(
+            "`after` changes the weights and runs the model both before and after that, so it is "
+            f"unclear which weights {monitor!r} describes. Run the other weights on a copy of the "
+            "model, such as one from `keras.models.clone_model` and `set_weights`."
+        )
     return AfterResult(metrics, scores_new_weights=new in scored or old not in scored)
 
 
 @contextlib.contextmanager
-def _noting_measurements(model: Any) -> Iterator[list[_Measurement]]:
-    """Yield a list that gets each call of the model's `evaluate`, `predict` and `fit`."""
-    measurements: list[_Measurement] = []
+def _noting_uses(model: Any) -> Iterator[list[_Use]]:
+    """Yield a list that gets each evaluation, prediction and call of the model outside training."""
+    uses: list[_Use] = []
+    depth = 0
 
-    def measure(name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = method(*args, **kwargs)
-        leaves = nest.leaves(getattr(result, "history", result))
-        numbers = [leaf for leaf in leaves if isinstance(leaf, float)]
-        measurements.append(_Measurement(name, digest_of_weights(model), numbers))
-        return result
+    def noting(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            nonlocal depth
+            if self is not model or depth:
+                return stock(self, *args, **kwargs)
+            depth += 1
+            try:
+                result = stock(self, *args, **kwargs)
+            finally:
+                depth -= 1
+            if name not in ("fit", "train_on_batch") and kwargs.get("training") is not True:
+                numbers = [leaf for leaf in nest.leaves(result) if isinstance(leaf, float)]
+                with contextlib.suppress(
+                    Exception
+                ):  # In a traced function, weights have no values.
+                    uses.append(_Use(_sums_of_weights(model), numbers))
+            return result
 
-    def noting(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.wraps(method)(functools.partial(measure, name, method))
+        vars(method)["autograph_info__"] = None  # TensorFlow is to run it as it is written.
+        return method
 
-    with (
-        patches.EVALUATE.applied(functools.partial(noting, "evaluate"), model),
-        patches.PREDICT.applied(functools.partial(noting, "predict"), model),
-        patches.FIT.applied(functools.partial(noting, "fit"), model),
-    ):
-        yield measurements
+    with contextlib.ExitStack() as stack:
+        for name, patch in patches.USES_OF_A_MODEL.items():
+            stack.enter_context(patch.applied(functools.partial(noting, name), keras.Model))
+        yield uses
+
+
+def _sums_of_weights(model: Any) -> str:
+    sums = (to_numpy(weight).sum(dtype="float64") for weight in saved_weights_of(model))
+    return repr([*map(float, sums)])
 
 
 def _as_metrics(returned: Any) -> dict[str, Any]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
 from manyfit.training.inspection.state_finder import (
     ABSENT,
     GENERATORS,
+    Entries,
     Opaque,
     Place,
     StateFinder,
@@ -25,14 +27,17 @@ class TrialGlobals:
     Args:
         code: The user's functions and objects.
         is_inline: Whether the trial runs in the caller, whose own changes and logs must stay.
+        with_environment: Whether the environment variables count among the globals.
     """
 
-    def __init__(self, code: Any, *, is_inline: bool) -> None:
+    def __init__(self, code: Any, *, is_inline: bool, with_environment: bool) -> None:
         self._code, self._is_inline = code, is_inline
         self._own: dict[Place, Values] = {}
         #: The values that the trial found as it entered, or None while it is outside.
         self._outside: dict[Place, Values] | None = None
         self._find_places()
+        if with_environment:
+            self._own[Entries(os.environ)] = {}
 
     def on_built(self) -> None:
         """Add the globals of modules that the builder has imported. Call it inside `entered`."""

@@ -6,7 +6,10 @@ IMPORT = Patch(
     "builtins:__import__", "Put off the imports that Keras makes only in case they are needed."
 )
 
-# These are patched on one model, while its `after` runs.
-EVALUATE = Patch("keras:Model.evaluate", "Learn which weights the score of `after` describes.")
-PREDICT = Patch("keras:Model.predict", "Learn which weights the score of `after` describes.")
-FIT = Patch("keras:Model.fit", "Learn whether the score of `after` comes from a training.")
+USES_OF_A_MODEL = {
+    name: Patch(f"keras:Model.{name}", "Learn which weights the score of `after` describes.")
+    for name in (
+        *("__call__", "predict", "predict_on_batch", "evaluate", "test_on_batch"),
+        *("fit", "train_on_batch"),
+    )
+}

@@ -89,7 +89,8 @@ class TrialSetup:
         if own_globals:
             own_globals.on_built()
         distribution.adopt(model)
-        train = train.prepare(model, for_snapshot=snapshot is not None)
+        with distribution.building():
+            train = train.prepare(model, for_snapshot=snapshot is not None)
         _make_variables(model, train, for_snapshot=snapshot is not None)
 
         after = recipe.arguments["after"]
@@ -115,11 +116,12 @@ class TrialSetup:
         )
 
     def _keep_globals_apart(self, recipe: Recipe) -> TrialGlobals | None:
+        alternates = self._job.holds_trials or self._job.engine == "fused"
         # The caller's own process keeps what a trial does to it, unless trials alternate there.
-        if self._is_inline and not (self._job.holds_trials or self._job.engine == "fused"):
+        if self._is_inline and not alternates:
             return None
         code = recipe.model, *recipe.arguments.values()
-        own_globals = TrialGlobals(code, is_inline=self._is_inline)
+        own_globals = TrialGlobals(code, is_inline=self._is_inline, with_environment=alternates)
         self._state.include(own_globals.entered)
         return own_globals
 
