@@ -65,17 +65,13 @@ def attributes_that_objects_lack():
     if hasattr(keras, "ops"):
         callbacks = keras.callbacks.CallbackList([])
         wanted += [(callbacks, "_async_train"), (callbacks, "_async_test")]
-        wanted += [(keras.callbacks.BackupAndRestore.on_train_begin, "_initial_epoch")]
+        wanted += [(model, "_initial_epoch")]
     if kit.backend() == "tensorflow":
         wanted += [(sys.modules["tensorflow"].Variable(0.0), "_handle")]
         wanted += [
             (model, "_distribute_strategy" if hasattr(keras, "ops") else "_distribution_strategy")
         ]
-    # A function counts for the attributes that it sets.
-    names = (
-        owner.__code__.co_names if hasattr(owner, "__code__") else dir(owner) for owner, _ in wanted
-    )
-    return [name for (_, name), known in zip(wanted, names, strict=True) if name not in known]
+    return [name for owner, name in wanted if not hasattr(owner, name)]
 
 
 @pytest.mark.every_backend

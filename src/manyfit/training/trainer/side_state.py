@@ -72,6 +72,9 @@ class SideState:
         #: By id, the objects whose state this takes care of.
         self.objects = finder.met
         self._first = {path: place.read() for path, place in self._places.items()}
+        #: The places that `restore` has written, and those that had changed before it did.
+        self._restored: set[tuple[Path, Any]] = set()
+        self._set_by_building: set[tuple[Path, Any]] = set()
         self._pinned: list[tuple[Place, Any, Any, Any]] | None = None
         #: Keras's step functions, if they are known to have been traced with the first values.
         self._traced_at_first: tuple[Any, Any] | None = None
@@ -118,11 +121,13 @@ class SideState:
         """
         with self.unpinned():
             for path, key, _, _ in self._changes().restorable:
+                self._set_by_building.add((path, key))
                 if key in self._first[path]:
                     self._places[path].write(key, self._first[path][key])
             for path, key, first, value in changes:
                 if path in self._places and first == _digest(self._first[path].get(key, ABSENT)):
                     self._places[path].write(key, value)
+                    self._restored.add((path, key))
 
     def pin(self) -> None:
         """Give the values that a step reads only once their first values, until `unpin`."""
@@ -133,10 +138,15 @@ class SideState:
             for path, place, key, value in differences
             if path in self._of_model
             and self._is_traced(place)
-            and self._first[path].get(key) is not None
+            and key in self._first[path]
+            and (self._first[path][key] is not None or self._was_restored(path, key))
         ]
         for place, key, _, first in self._pinned:
             place.write(key, first)
+
+    def _was_restored(self, path: Path, key: Any) -> bool:
+        """Tell a callback's value from one that a layer gave an empty attribute as it was built."""
+        return (path, key) in self._restored - self._set_by_building
 
     def unpin(self) -> None:
         pinned, self._pinned = self._pinned or [], None
