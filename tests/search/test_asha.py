@@ -26,7 +26,7 @@ class Sweep:
             arguments={},
             options=given.options,
             names_model=False,
-            pack=lambda value: value,
+            serialize=lambda value: value,
         )
         self._plans = {}
 

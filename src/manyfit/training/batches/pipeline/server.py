@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 
 from manyfit.cluster import tunnel
@@ -21,7 +22,8 @@ class Pipeline:
 
     def __init__(self, source: Source, limits: Limits | None = None, trials: int = 0) -> None:
         self.passes = Passes(source, limits or Limits(), trials)
-        self._server = LoopbackServer(self._serve, "manyfit-pipeline")
+        # No method of this object, whose cycle would keep the data set in memory after the run.
+        self._server = LoopbackServer(functools.partial(_serve, self.passes), "manyfit-pipeline")
         self.client = DatasetClient(
             self._server.endpoint,
             tunnel.host_id(),
@@ -37,16 +39,17 @@ class Pipeline:
         for thread in threads:
             thread.join(max(deadline - time.monotonic(), 0))
 
-    def _serve(self, connection: SocketConnection) -> None:
-        """Answer one connection, until it is closed and so raises `OSError`."""
-        hello: Hello = connection.recv()
-        if hello.request is None:
-            with self.passes.training(hello.reader):
-                connection.send_bytes(b"")
-                connection.recv_bytes()
-            return
-        with self.passes.reading(hello) as cursor:
+
+def _serve(passes: Passes, connection: SocketConnection) -> None:
+    """Answer one connection, until it is closed and so raises `OSError`."""
+    hello: Hello = connection.recv()
+    if hello.request is None:
+        with passes.training(hello.reader):
             connection.send_bytes(b"")
-            while True:
-                connection.recv_bytes()
-                connection.send_bytes(self.passes.take(cursor))
+            connection.recv_bytes()
+        return
+    with passes.reading(hello) as cursor:
+        connection.send_bytes(b"")
+        while True:
+            connection.recv_bytes()
+            connection.send_bytes(passes.take(cursor))
