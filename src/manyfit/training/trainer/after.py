@@ -63,14 +63,18 @@ def _noting_uses(model: Any) -> Iterator[list[_Use]]:
     depth = 0
 
     def noting(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
+        is_inherited = name not in vars(keras.Model)
+
         @functools.wraps(stock)
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             nonlocal depth
+            # An inherited method is looked up each time, since a distribution may patch it too.
+            call = getattr(super(keras.Model, self), name) if is_inherited else stock.__get__(self)
             if self is not model or depth:
-                return stock(self, *args, **kwargs)
+                return call(*args, **kwargs)
             depth += 1
             try:
-                result = stock(self, *args, **kwargs)
+                result = call(*args, **kwargs)
             finally:
                 depth -= 1
             if name not in ("fit", "train_on_batch") and kwargs.get("training") is not True:

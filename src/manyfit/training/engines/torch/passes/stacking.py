@@ -24,6 +24,7 @@ _TOLERANCE = 0.01
 #: A stacked tensor lies in memory as `vmap` has left it.
 _FOR_ANY_LAYOUT = {
     aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
     aten.clone.default: lambda tensor, memory_format=None: tensor.clone(),
 }
 
@@ -95,7 +96,10 @@ def stack(
     tape = Tape(stacked, [*batch, *drawn], most_bytes)
     with torch.no_grad(), tape, _without_remarks():
         shared = [leaf.expand(width, *leaf.shape) for leaf in batch]
-        gradients = torch.vmap(of_one)(stacked, shared, drawn)
+        try:
+            gradients = torch.vmap(of_one)(stacked, shared, drawn)
+        except RuntimeError as error:  # An operation has no batched form, or memory is short.
+            raise Unsupported(str(error).splitlines()[0]) from error
     if not (_agree(gradients, [wanted[n] for n in trained]) and _agree(stacked, after)):
         raise Unsupported("a stack's step gave another result than the step")
     return Program(Recording(*tape.function(gradients), alone.keeps_workspaces), masks, trained)
