@@ -13,7 +13,7 @@ import manyfit
 SMALL = {"params": levels(1, 2), "steps_per_epoch": 1, "verbose": 0}
 
 
-class Batches(keras.utils.PyDataset):
+class Batches(keras.utils.Sequence):
     def __init__(self, x):
         super().__init__()
         self.x = x

@@ -112,7 +112,7 @@ def test_arrays_reach_a_step_as_in_keras(fit, x, y, weights):
     assert_steps_get_the_same(fit, lambda: {**data, "batch_size": 4})
 
 
-class Indexed(keras.utils.PyDataset):
+class Indexed(keras.utils.Sequence):
     def __init__(self, batch):
         super().__init__()
         self.batch = batch

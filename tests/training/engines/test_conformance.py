@@ -14,7 +14,7 @@ pytestmark = pytest.mark.every_backend
 VALIDATION = X[64:], Y[64:]
 
 
-class Batches(keras.utils.PyDataset):
+class Batches(keras.utils.Sequence):
     def __len__(self):
         return 4
 

@@ -68,7 +68,7 @@ def generated(shop="north"):
     yield ONES, text(shop)
 
 
-class Unseen(keras.utils.PyDataset):
+class Unseen(keras.utils.Sequence):
     """Reads its file as an image decoder would, past Python."""
 
     def __init__(self, paths):

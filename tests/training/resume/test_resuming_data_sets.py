@@ -29,7 +29,7 @@ def tf_dataset():
     )
 
 
-class Curriculum(keras.utils.PyDataset):
+class Curriculum(keras.utils.Sequence):
     level = 0
 
     def __len__(self):
