@@ -4,11 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from levels import line
-from sklearn import model_selection
 
 import kit
 import manyfit
 from kit import X, Y, mlp
+
+model_selection = pytest.importorskip("sklearn.model_selection")
 
 GROUPS = np.arange(12) % 4
 ROWS = np.arange(12.0)[:, None]

@@ -12,6 +12,7 @@ from manyfit.system.patching import Patch
 FINALIZING_OF_THE_WEIGHTS = Patch(
     "keras:optimizers.Optimizer.finalize_variable_values",
     "At its end, `Model.fit` overwrites the weights with their moving average. A pause is no end.",
+    requires=("keras3",),
 )
 LOWERING_RULES_FOR_CPUS = Patch(
     "jax._src.interpreters.mlir:_platform_specific_lowerings",
