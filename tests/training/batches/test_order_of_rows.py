@@ -43,6 +43,15 @@ def test_the_order_follows_from_the_seed_and_the_epoch_alone():
     assert order(3) not in (order(4), order(3, seed=1))
 
 
+def test_a_batch_is_aligned_for_jax_and_a_row_beyond_the_array_is_an_error():
+    batches = batches_of(np.arange(8, dtype="float32"))
+    gathered = [batches.gather(np.array([row, -1])) for row in range(8)]
+    assert [batch.tolist() for batch in gathered] == [[row, 7] for row in range(8)]
+    assert {batch.ctypes.data % 64 for batch in gathered} == {0}
+    with pytest.raises(IndexError):
+        batches.gather(np.array([8]))
+
+
 @pytest.mark.parametrize("untidy", [np.asarray, np.asfortranarray, lambda x: x[::2], np.float64])
 def test_a_batch_copies_only_its_own_rows(untidy):
     batches = batches_of(untidy(np.ones((2000, 1000), "float32")))

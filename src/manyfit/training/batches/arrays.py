@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from manyfit.data import ALIGNMENT
 from manyfit.system.stopwatch import spending
 from manyfit.training.batches import array_adapter, gpu_feed
 from manyfit.training.batches.base import Batches, Chunk, Position, Upload
@@ -239,9 +240,7 @@ class ArrayBatches(Batches):
         return nest.leaves(self.gather(rows))
 
     def _take(self, array: Any, rows: Indices) -> Any:
-        # `take` is faster, but would first copy the whole of an array that is not contiguous.
-        is_tidy = array.flags.c_contiguous and array.flags.aligned
-        taken = np.asarray(array).take(rows, axis=0) if is_tidy else np.asarray(array)[rows]
+        taken = _rows_of(np.asarray(array), rows)
         if array.dtype.kind in "OSU":
             texts = [t.decode() if isinstance(t, bytes) else t for t in taken.flat]
             return np.array(texts, str).reshape(taken.shape)
@@ -259,6 +258,18 @@ def weights_of(y: Any, class_weight: Mapping[Any, float], floatx: str) -> Any:
     for label, weight in class_weight.items():
         weights[classes == int(label)] = weight
     return weights
+
+
+def _rows_of(array: Any, rows: Indices) -> Any:
+    """Copy rows into memory that is aligned so that JAX reads it in place on a CPU."""
+    # `take` is faster, but would first copy the whole of an array that is not contiguous.
+    is_tidy = array.flags.c_contiguous and array.flags.aligned and array.dtype.kind in "biuf"
+    if not (is_tidy and -len(array) <= rows.min() and rows.max() < len(array)):
+        return array[rows]
+    shape = (*rows.shape, *array.shape[1:])
+    memory = np.empty(math.prod(shape) * array.itemsize + ALIGNMENT, np.uint8)
+    out = np.ndarray(shape, array.dtype, memory, offset=-memory.ctypes.data % ALIGNMENT)
+    return array.take(rows, axis=0, out=out, mode="wrap")  # The default mode would copy twice.
 
 
 def _address(array: Any) -> tuple[Any, ...]:
