@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import threading
@@ -12,6 +13,7 @@ from typing import Any
 
 from manyfit.cluster import tunnel
 from manyfit.cluster.loopback import Endpoint, SocketConnection
+from manyfit.training.batches.chunks import Chunk, chunked
 from manyfit.training.batches.pipeline import encoding
 from manyfit.training.batches.pipeline.messages import Hello, PassRequest
 
@@ -65,6 +67,11 @@ class BatchReader:
             # Without the lock, since the garbage collector may be the caller.
             self._connections.pop(connection, None)
             connection.close()
+
+    def chunks(self, request: PassRequest) -> Generator[Chunk, None, None]:
+        """Yield the batches of one pass, many at a time. Their arrays must not be written to."""
+        with contextlib.closing(self.read(request)) as batches:
+            yield from chunked(batches, 64)
 
     def end_passes(self) -> None:
         """Abandon the passes that are being read, so that no more batches are kept for them."""

@@ -23,7 +23,8 @@ from manyfit.training.engines.compiled_trial import Check, CompiledTrial
 from manyfit.training.engines.steps import Steps
 from manyfit.training.engines.torch import cuda
 from manyfit.training.engines.torch.passes import stacking
-from manyfit.training.engines.torch.purity import only_known_code
+from manyfit.training.engines.torch.purity import only_repeatable_code
+from manyfit.training.engines.torch.reads import Reads
 from manyfit.training.engines.torch.recording import Player, Recording
 from manyfit.training.engines.torch.tape import Tape
 from manyfit.training.engines.torch.undoing import outcome, undone
@@ -103,6 +104,7 @@ class TorchTrace:
         variables = [*variables_of(model), *model.metrics_variables]
         self._variables = list({id(variable): variable for variable in variables}.values())
         state, self._batch = self._values(), [*map(self.upload, nest.leaves(batch))]
+        self._reads = Reads(model)
         tape = Tape(state, self._batch, self._most_bytes)
         with undone(state):
             self._record(model, phase, nest.with_leaves(batch, self._batch), tape)
@@ -118,6 +120,9 @@ class TorchTrace:
                 self._recording.bound()([value.detach() for value in state], self._batch)
             if outcome(state) != recorded:
                 raise Unsupported("a replay of the step gave another result than the step")
+
+    def is_current(self) -> bool:
+        return self._reads.are_unchanged()
 
     def compile(self, length: int, width: int = 1) -> stacking.Program | None:
         """Return None for one model, which plays its own recording."""
@@ -155,7 +160,7 @@ class TorchTrace:
         step, mode = getattr(model, f"{phase}_step"), torch.is_grad_enabled() and self._trains
         model.train(self._trains)
         try:
-            with torch.set_grad_enabled(mode), tape, only_known_code(tape):
+            with torch.set_grad_enabled(mode), tape, only_repeatable_code(tape, self._reads):
                 self.log_names = set(step(data))
         except Exception:
             if tape.refusal is None:

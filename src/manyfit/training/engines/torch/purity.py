@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from manyfit.training.compat.keras_api import keras
+from manyfit.training.engines.torch.reads import Reads
 from manyfit.training.engines.torch.tape import READS_VALUES, Tape
 
 _LIBRARIES = {"keras", "torch", "numpy", "optree", "ml_dtypes", "manyfit", "typing_extensions"}
@@ -28,7 +29,7 @@ class _Halt(BaseException):
 
 
 @contextlib.contextmanager
-def only_known_code(tape: Tape) -> Iterator[None]:
+def only_repeatable_code(tape: Tape, reads: Reads) -> Iterator[None]:
     """End the block before the first line of unknown code has run, and set `tape.refusal`."""
 
     def watch(frame: FrameType, event: str, argument: Any) -> None:
