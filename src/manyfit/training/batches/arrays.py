@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from manyfit.data import ALIGNMENT
 from manyfit.system.stopwatch import spending
 from manyfit.training.batches import array_adapter, gpu_feed
-from manyfit.training.batches.base import Batches, Chunk, Position, Upload
+from manyfit.training.batches.base import Batches, ChunkRequest, ChunkSource, Position, Upload
+from manyfit.training.batches.chunks import Chunk, aligned_empty, batches_to_a_chunk
 from manyfit.training.compat.keras_api import IS_KERAS_2, is_on_a_gpu
 from manyfit.training.spec import nest
 from manyfit.training.spec.inputs import Part
@@ -28,7 +28,7 @@ Indices = np.ndarray[Any, np.dtype[Any]]
 
 
 @dataclass(frozen=True, eq=False)
-class ArrayBatches(Batches):
+class ArrayBatches(Batches, ChunkSource):
     """Some rows of arrays, in batches. This is its own `ChunkSource`."""
 
     part: Part
@@ -41,6 +41,8 @@ class ArrayBatches(Batches):
     seed: int = 0
     first_epoch: int = 0
     class_weight: Mapping[Any, float] | None = None
+    #: True for validation data, whose every epoch is its first.
+    restarts: bool = False
     tuning: Tuning = field(default_factory=Tuning)
 
     @functools.cached_property
@@ -76,9 +78,7 @@ class ArrayBatches(Batches):
             lists_as=self.lists_as,
         )
         if self.class_weight is not None:
-            flat = y.reshape(rows.size, *part.y.shape[1:])
-            weight = weights_of(flat, self.class_weight, self.floatx)
-            weight = weight.reshape(rows.shape + weight.shape[1:])
+            weight = weights_of(y, self.class_weight, self.floatx, rows.ndim)
         if y is None:
             return (x,) if isinstance(x, tuple | list) else x
         return (x, y) if weight is None else (x, y, weight)
@@ -147,25 +147,25 @@ class ArrayBatches(Batches):
     def steps_per_epoch(self) -> int:
         return min(self.steps or self.count, self.count)
 
-    def samples(self) -> dict[int, Any]:
-        return {size: self.sample(size) for size in self._batch_sizes}
+    def samples(self) -> list[Any]:
+        return [self.sample(size) for size in self._batch_sizes]
 
-    def head(self, count: int) -> ArrayBatches:
-        part = replace(self.part, rows=self.rows[: count * self.batch_size])
-        return replace(self, part=part, steps=None, shuffle=False, first_epoch=0)
+    def starts_a_loader(self, epoch: int) -> bool:
+        return self.restarts or not self.steps or epoch == self.first_epoch
 
     def ends_a_pass(self, epoch: int) -> bool:
-        return self._start_of(epoch + 1)[1] == 0
+        return self._start_of(epoch)[1] + self.steps_per_epoch >= self.count
 
-    def chunks(
-        self, epoch: int, lengths: Mapping[int, int], upload: Upload, *, may_stay_on_gpu: bool
-    ) -> Iterator[Chunk]:
+    def chunks(self, request: ChunkRequest) -> Iterator[Chunk]:
+        upload = request.upload
         if not is_on_a_gpu():
-            return self._cut(epoch, lengths, self._leaves_of)
-        if may_stay_on_gpu and (copy := self._copy_on_gpu(upload)):
+            return self._cut(request, self.rows_of_epoch(request.epoch), self._leaves_of)
+        if request.may_stay_on_gpu and (copy := self._copy_on_gpu(upload)):
             by_position = replace(self, part=replace(self.part, rows=range(len(self.rows))))
-            return by_position._cut(epoch, lengths, lambda rows: gpu_feed.take(copy, upload(rows)))
-        uploaded = self._cut(epoch, lengths, lambda rows: [*map(upload, self._leaves_of(rows))])
+            places = by_position.rows_of_epoch(request.epoch)
+            return self._cut(request, places, lambda rows: gpu_feed.take(copy, upload(rows)))
+        rows = self.rows_of_epoch(request.epoch)
+        uploaded = self._cut(request, rows, lambda rows: [*map(upload, self._leaves_of(rows))])
         return gpu_feed.prefetched(uploaded)
 
     @property
@@ -191,27 +191,30 @@ class ArrayBatches(Batches):
         As in Keras, with `steps` an epoch goes on where the last one stopped, and the one that
         reaches the end of the data is cut short.
         """
-        steps = self.steps_per_epoch
-        passes, position = divmod(epoch - self.first_epoch, math.ceil(self.count / steps))
+        steps, epochs = self.steps_per_epoch, 0 if self.restarts else epoch - self.first_epoch
+        passes, position = divmod(epochs, math.ceil(self.count / steps))
         return self.first_epoch + passes, position * steps
 
     def _cut(
-        self, epoch: int, lengths: Mapping[int, int], gather: Callable[[Indices], list[Any]]
+        self, request: ChunkRequest, rows: Indices, gather: Callable[[Indices], list[Any]]
     ) -> Iterator[Chunk]:
-        rows = self.rows_of_epoch(epoch)
         whole = len(rows) - len(rows) % self.batch_size
         for part in filter(
             np.size, (rows[:whole].reshape(-1, self.batch_size), rows[None, whole:])
         ):
-            size, length = part.shape[1], lengths[part.shape[1]]
+            size = part.shape[1]
+            one, length = Chunk.of(self.sample(size)), 1
+            if size == self.batch_size and self.steps_per_epoch > 1:
+                length = batches_to_a_chunk(one.batch(0), request.longest)
             for start in range(0, len(part), length):
                 batches = part[start : start + length]
-                yield Chunk(size, len(batches), gather(np.resize(batches, (length, size))))
+                leaves = gather(np.resize(batches, (length, size)))
+                yield replace(one, leaves=leaves, count=len(batches))
 
     def _copy_on_gpu(self, upload: Upload) -> list[Any] | None:
         arrays = nest.leaves((self.part.x, self.part.y, self.part.sample_weight))
-        if any(array.flags.writeable for array in arrays):
-            return None  # A callback may change them.
+        if any(array.flags.writeable or array.dtype.kind in "OSU" for array in arrays):
+            return None  # A callback may change them, or they are text.
         step = max(1, self.tuning.upload_bytes // self._row_bytes)
         pieces = (
             [*map(upload, self._leaves_of(self.rows[start : start + step]))]
@@ -249,9 +252,9 @@ class ArrayBatches(Batches):
         return np.ascontiguousarray(taken, dtype)
 
 
-def weights_of(y: Any, class_weight: Mapping[Any, float], floatx: str) -> Any:
+def weights_of(y: Any, class_weight: Mapping[Any, float], floatx: str, row_axes: int = 1) -> Any:
     """Return the weight of each label in a batch: one for a row, a pixel or a time step."""
-    if y.ndim > 1:
+    if y.ndim > row_axes:
         y = y.argmax(axis=-1) if y.shape[-1] > 1 else y[..., 0]
     classes = np.round(y.astype("float64"))
     weights = np.ones(y.shape, floatx)
@@ -266,9 +269,7 @@ def _rows_of(array: Any, rows: Indices) -> Any:
     is_tidy = array.flags.c_contiguous and array.flags.aligned and array.dtype.kind in "biuf"
     if not (is_tidy and -len(array) <= rows.min() and rows.max() < len(array)):
         return array[rows]
-    shape = (*rows.shape, *array.shape[1:])
-    memory = np.empty(math.prod(shape) * array.itemsize + ALIGNMENT, np.uint8)
-    out = np.ndarray(shape, array.dtype, memory, offset=-memory.ctypes.data % ALIGNMENT)
+    out = aligned_empty((*rows.shape, *array.shape[1:]), array.dtype)
     return array.take(rows, axis=0, out=out, mode="wrap")  # The default mode would copy twice.
 
 

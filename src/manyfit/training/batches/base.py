@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
+
+from manyfit.training.batches.chunks import Chunk
 
 #: Keyword arguments for one of Keras's loops. They are valid inside the block.
 KerasArguments = AbstractContextManager[dict[str, Any]]
@@ -14,42 +16,60 @@ Upload = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
-class Chunk:
-    """Consecutive batches of one size, along a new first axis. Those after `count` are padding."""
+class ChunkRequest:
+    """Asks a `ChunkSource` for the batches of one epoch."""
 
-    batch_size: int
-    count: int
-    leaves: list[Any]
+    #: For validation data, the validations that came before.
+    epoch: int
+    #: The most batches in a chunk.
+    longest: int
+    upload: Upload
+    may_stay_on_gpu: bool = True
+    #: False if the user's code runs between the steps, and may steer the data set.
+    may_read_ahead: bool = True
+    #: Hears of a step for which Keras would be about to read a batch, where that makes a difference.
+    announce: Callable[[int], None] = lambda step: None
 
 
 class ChunkSource(Protocol):
-    """Batches in the form that the compiled engine reads: many at a time, and of known shapes."""
+    """Batches in the form that the compiled engine reads: many at a time."""
 
     @property
     def key(self) -> Hashable:
         """A value that two live sources share only if they give the same batches."""
 
     @property
-    def batch_size(self) -> int:
-        """The rows of a whole batch."""
-
-    @property
     def steps_per_epoch(self) -> int:
-        """The most batches that an epoch has."""
+        """The most batches that an epoch has, or is reckoned to have."""
 
-    def samples(self) -> Mapping[int, Any]:
-        """Return one batch of each size that occurs, by size, the largest first."""
+    def samples(self) -> Sequence[Any]:
+        """Return a batch of each form that is known without moving the data, the usual one first."""
 
-    def head(self, count: int) -> Batches:
-        """Return the first few batches, in no special order, as data of their own."""
+    def chunks(self, request: ChunkRequest) -> Iterator[Chunk]:
+        """Yield an epoch's batches."""
+
+    def open(self, model: Any, position: Position) -> None:
+        """Do to the data what `fit` or `evaluate` does before its first callback."""
+        return
+
+    def starts_a_loader(self, epoch: int) -> bool:
+        """Tell whether PyTorch's `fit` would start a `DataLoader` here, where this starts none."""
+        return False
 
     def ends_a_pass(self, epoch: int) -> bool:
-        """Tell whether an epoch reaches the end of the data. A validation is epoch 0."""
+        """Tell the same of the end of the epoch that has just been read."""
+        return False
 
-    def chunks(
-        self, epoch: int, lengths: Mapping[int, int], upload: Upload, *, may_stay_on_gpu: bool
-    ) -> Iterator[Chunk]:
-        """Yield an epoch's batches. `lengths` has the batches of a chunk, by their size."""
+    def follow(self, leader: ChunkSource, epoch: int) -> None:
+        """Move along as a source with the same key reads this epoch for both."""
+        return
+
+    def pause(self) -> None:
+        """Let go of what others may wait for, since the next epoch is some time away."""
+        return
+
+    def close(self) -> None:
+        return
 
 
 class Position(Protocol):

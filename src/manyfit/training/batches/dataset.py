@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from manyfit.training.batches.base import Batches, Position
+from manyfit.training.batches.base import Batches, ChunkSource, Position
 from manyfit.training.batches.fast_forward import FastForward
 from manyfit.training.compat.keras_api import keras
 from manyfit.training.spec.inputs import Part
@@ -28,6 +29,7 @@ class DatasetBatches(Batches):
         *,
         shuffle: bool | str,
         first_epoch: int,
+        restarts: bool,
         class_weight: Mapping[Any, float] | None,
         drawn: int,
     ) -> None:
@@ -37,6 +39,7 @@ class DatasetBatches(Batches):
         self._shuffle = (is_sequence or part.y is not None) and shuffle
         self._hook = part.x.on_epoch_end if is_sequence else None
         self._fast_forward = FastForward(first_epoch)
+        self._first_epoch = None if restarts else first_epoch
         self._drawn = [drawn]
         if kind_of(part.x) is Kind.GENERATOR:  # Keras takes a generator, and no other iterator.
             part = replace(part, x=_going_on(part.x, self._drawn))
@@ -53,15 +56,22 @@ class DatasetBatches(Batches):
     def steps(self) -> int | None:
         return self._steps
 
+    @functools.cached_property
+    def chunk_source(self) -> ChunkSource | None:
+        if kind_of(self._part.x) in (None, Kind.OTHER):
+            return None
+        from manyfit.training.batches.dataset_chunks import DatasetChunks  # Only on Keras 3.
+
+        return DatasetChunks(self, self._arguments() | self._options(), self._first_epoch)
+
     @property
     def drawn(self) -> int:
         return self._drawn[0]
 
     @contextlib.contextmanager
     def for_training(self, model: Any, position: Position) -> Iterator[dict[str, Any]]:
-        options = {"class_weight": self._class_weight, "shuffle": self._shuffle}
         with self._fast_forward.around_fit(position, self, self._hook):
-            yield {**self._arguments(), **options, "steps_per_epoch": self.steps}
+            yield self._arguments() | self._options()
 
     @contextlib.contextmanager
     def for_validation(self, model: Any) -> Iterator[dict[str, Any]]:
@@ -76,6 +86,10 @@ class DatasetBatches(Batches):
     def _arguments(self) -> dict[str, Any]:
         part, size = self._part, self._batch_size
         return {"x": part.x, "y": part.y, "sample_weight": part.sample_weight, "batch_size": size}
+
+    def _options(self) -> dict[str, Any]:
+        weights, steps = self._class_weight, self._steps
+        return {"class_weight": weights, "shuffle": self._shuffle, "steps_per_epoch": steps}
 
 
 def _going_on(batches: Iterator[Any], drawn: list[int]) -> Iterator[Any]:

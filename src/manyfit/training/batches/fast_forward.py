@@ -48,12 +48,13 @@ def _skip_in_next_fit(stack: contextlib.ExitStack, epochs: int, reads_every_batc
         iterator.reset()
         with spending("input"):
             for _ in range(epochs):
-                _skip_an_epoch(iterator, reads_every_batch)
+                skip_an_epoch(iterator, reads_every_batch)
 
     stack.enter_context(patches.RESET_OF_THE_EPOCH_ITERATOR.applied(lambda stock: reset))
 
 
-def _skip_an_epoch(iterator: Any, reads_every_batch: bool) -> None:
+def skip_an_epoch(iterator: Any, reads_every_batch: bool) -> None:
+    """Move Keras's `EpochIterator` on by an epoch."""
     # On JAX, Keras stacks the batches of one execution where its adapters take `super_batch`.
     is_stacked = BACKEND == "jax" and _stacks_executions(iterator.data_adapter)
     with iterator.catch_stop_iteration():

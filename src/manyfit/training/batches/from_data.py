@@ -36,17 +36,18 @@ def batches_of(
     seed: int = 0,
     first_epoch: int = 0,
     class_weight: Mapping[Any, float] | None = None,
+    restarts: bool = False,
     drawn: int = 0,
     tuning: Tuning = Tuning(),  # noqa: B008  It is frozen.
 ) -> Batches:
-    """Return the `Batches` that suit the kind of `part.x`."""
+    """Return the `Batches` that suit the kind of `part.x`. Validation data `restarts`."""
     size, shuffle_seed = batch_size or _DEFAULT_BATCH_SIZE, seed if shuffle else None
     if isinstance(part.x, DatasetClient):
         request = PassRequest(size, steps, shuffle_seed, pass_number=first_epoch)
-        return StreamBatches(part.x, request, class_weight)
+        return StreamBatches(part.x, request, class_weight, restarts=restarts)
     if kind_of(part.x) in (Kind.TORCH_ROWS, Kind.TORCH_STREAM):
         part = replace(part, x=_torch_loader(part.x, size, shuffle_seed))
-    order: dict[str, Any] = {"shuffle": shuffle, "first_epoch": first_epoch}
+    order: dict[str, Any] = {"shuffle": shuffle, "first_epoch": first_epoch, "restarts": restarts}
     if part.rows is None:
         return DatasetBatches(
             part, batch_size, steps, class_weight=class_weight, drawn=drawn, **order
@@ -84,7 +85,7 @@ def batches_of_trial(
         options["validation_batch_size"] or options["batch_size"],
         options["validation_steps"],
     )
-    return training, batches_of(validation, size, steps, drawn=validation_drawn, tuning=tuning)
+    return training, batches_of(validation, size, steps, restarts=True, drawn=validation_drawn, tuning=tuning)
 
 
 def parts_of(

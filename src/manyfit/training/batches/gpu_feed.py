@@ -14,7 +14,7 @@ from typing import Any
 from manyfit.devices import limits
 from manyfit.devices.gpus import visible_gpus
 from manyfit.system.stopwatch import spending
-from manyfit.training.batches.base import Chunk
+from manyfit.training.batches.chunks import Chunk
 from manyfit.training.compat.keras_api import keras
 
 #: The share of the worker's GPU memory for all copies. A copy takes twice its size as it is joined.

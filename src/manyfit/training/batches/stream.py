@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import pickle
 import sys
@@ -14,7 +15,8 @@ import numpy as np
 
 from manyfit.system.stopwatch import spending
 from manyfit.training.batches.arrays import weights_of
-from manyfit.training.batches.base import Batches, Position
+from manyfit.training.batches.base import Batches, ChunkSource, Position
+from manyfit.training.batches.chunks import Chunk, form_of, layout_of
 from manyfit.training.batches.fast_forward import FastForward
 from manyfit.training.batches.pipeline import BatchReader, DatasetClient, PassRequest
 from manyfit.training.batches.pipeline.messages import EPOCH_BEGIN, EPOCH_END
@@ -32,15 +34,17 @@ class StreamBatches(Batches):
     """One trial's reading of a data set that a pipeline runs."""
 
     def __init__(
-        self, client: DatasetClient, request: PassRequest, class_weight: Mapping[Any, float] | None
+        self, client: DatasetClient, request: PassRequest, class_weight: Mapping[Any, float] | None, *, restarts: bool = False
     ) -> None:
         assert request.batch_size is not None
         self._count = client.batches_in_a_pass(request.batch_size)
-        self.is_torch = client.is_torch
+        self.is_torch, self.restarts = client.is_torch, restarts
         #: The request for the next pass.
         self.request = request
         self._client, self._class_weight = client, class_weight
-        self._reader = BatchReader(client)
+        self._own_reader: BatchReader | None = BatchReader(client)
+        #: Equal for streams that give the same batches.
+        self.key = repr((client.endpoint.port, request, class_weight))
         self._fast_forward = FastForward(request.pass_number)
         self._signature: Any = None
         self._error: BaseException | None = None
@@ -54,10 +58,17 @@ class StreamBatches(Batches):
     def steps(self) -> int | None:
         return self.request.steps
 
+    @functools.cached_property
+    def chunk_source(self) -> ChunkSource | None:
+        from manyfit.training.batches.stream_chunks import StreamChunks  # Only on Keras 3.
+
+        source = StreamChunks(self)
+        return source if form_of(source.samples()[0]) else None
+
     def prepare(self, model: Any, *, for_snapshot: bool) -> StreamBatches:
         """Build a model of Keras 2 on a real batch, since its graph would know only the ranks."""
         if IS_KERAS_2 and not model.built and (for_snapshot or not self._client.signature):
-            tensors = nest.map_leaves(_as_tensor, inputs_in(self._peek()))
+            tensors = nest.map_leaves(_as_tensor, inputs_in(self.peek()[0]))
             with contextlib.suppress(NotImplementedError):  # It has a `train_step`, and no `call`.
                 model.distribute_strategy.run(lambda: model(tensors, training=False))
         return self
@@ -78,18 +89,42 @@ class StreamBatches(Batches):
         with self._for_keras() as x:
             yield {"x": x}
 
-    # For the adapter:
+    # For the adapter and the chunks:
 
     def end_passes(self) -> None:
-        self._reader.end_passes()
+        if self._own_reader is not None:
+            self._own_reader.end_passes()
+
+    def disconnect(self) -> None:
+        """Tell the pipeline that it need keep no batches for this trial."""
+        if self._own_reader is not None:
+            self._own_reader.disconnect()
+
+    def give_up_reader(self) -> BatchReader:
+        """Return the reader, whose passes this stream then leaves alone."""
+        reader, self._own_reader = self._reader, None
+        return reader
+
+    def peek(self) -> list[Any]:
+        """Return the first two batches."""
+        with contextlib.closing(self.batches(is_peek=True)) as batches:
+            return list(itertools.islice(batches, 2))
+
+    def prepared_chunk(self, chunk: Chunk) -> Chunk:
+        if chunk.form is None:
+            return Chunk.of(self._prepared(chunk.batch(0)))
+        stacked = self._prepared(nest.with_leaves(chunk.layout, chunk.leaves), row_axes=2)
+        first = nest.map_leaves(lambda leaf: leaf[0, ...], stacked)
+        return Chunk(layout_of(stacked), nest.leaves(stacked), chunk.count, form_of(first))
 
     def note(self, hook: str) -> None:
         """Have the pipeline call one of the data set's hooks before the next pass."""
         self.request = dataclasses.replace(self.request, hooks=self.request.hooks + hook)
 
     def batches(
-        self, number: int | None = None, *, is_peek: bool = False
+        self, number: int | None = None, *, is_peek: bool = False, stacked: bool = False
     ) -> Generator[Any, None, None]:
+        """Yield a pass batch by batch or, `stacked`, many batches along a new first axis."""
         request = (
             self.request
             if number is None
@@ -99,12 +134,14 @@ class StreamBatches(Batches):
             self.request = dataclasses.replace(request, pass_number=request.pass_number + 1)
         is_empty = True
         try:
-            with contextlib.closing(self._reader.read(request, is_peek=is_peek)) as batches:
+            reader, prepare = self._reader, self._stacked if stacked else self._prepared
+            read = reader.chunks(request) if stacked else reader.read(request, is_peek=is_peek)
+            with contextlib.closing(read) as batches:
                 while True:
                     with spending("input"):
                         if (batch := next(batches, _END)) is _END:
                             break
-                        batch = self._prepared(batch)
+                        batch = prepare(batch)
                     is_empty = False
                     yield batch
             if is_empty and is_peek:
@@ -113,12 +150,22 @@ class StreamBatches(Batches):
             self._error, self._cause = error, error.__cause__
             raise
 
-    def tf_dataset(self, batches: Callable[[], Iterator[Any]]) -> Any:
+    def tf_dataset(self, batches: Callable[[bool], Iterator[Any]]) -> Any:
+        """Return a data set of `batches(stacked)`. Each call into Python takes longer than a step."""
         import tensorflow as tf
 
-        if self._signature is None:
-            self._peek()
-        return tf.data.Dataset.from_generator(batches, output_signature=self._signature)
+        self._signature = signature = self._signature or self._signature_of(self.peek())
+        stacked = all(type(spec) is tf.TensorSpec for spec in tf.nest.flatten(signature))
+        if stacked:
+            signature = tf.nest.map_structure(lambda spec: spec._batch(None), signature)
+        read = functools.partial(batches, stacked)
+        dataset = tf.data.Dataset.from_generator(read, output_signature=signature)
+        return dataset.unbatch() if stacked else dataset
+
+    @property
+    def _reader(self) -> BatchReader:
+        self._own_reader = self._own_reader or BatchReader(self._client)
+        return self._own_reader
 
     @contextlib.contextmanager
     def _for_keras(self, position: Position | None = None) -> Iterator[Any]:
@@ -136,29 +183,21 @@ class StreamBatches(Batches):
 
     @contextlib.contextmanager
     def _leaving(self) -> Iterator[None]:
-        """Tell the pipeline afterwards that it need keep no batches for this trial."""
         try:
             yield
         finally:
-            self._reader.disconnect()
+            self.disconnect()
 
     def _note_an_epoch(self) -> None:
         self.note(EPOCH_END + EPOCH_BEGIN if self.request.hooks else EPOCH_BEGIN)
-
-    def _peek(self) -> Any:
-        """Return the first batch, and learn the signature from it."""
-        with contextlib.closing(self.batches(is_peek=True)) as batches:
-            first = list(itertools.islice(batches, 2))
-        self._signature = self._signature_of(first)
-        return first[0]
 
     def _for_keras_2(self) -> Any:
         """Return a `tf.data.Dataset`, which notes the hooks' calls as Keras 2 would make them."""
         import tensorflow as tf
 
-        def batches() -> Iterator[Any]:
+        def batches(stacked: bool) -> Iterator[Any]:
             self._note_an_epoch()
-            return self.batches()
+            return self.batches(stacked=stacked)
 
         dataset = self.tf_dataset(batches)
         if self.count is not None:
@@ -168,7 +207,11 @@ class StreamBatches(Batches):
             dataset = dataset.take(length).apply(tf.data.experimental.assert_cardinality(length))
         return dataset.prefetch(1)
 
-    def _prepared(self, batch: Any) -> Any:
+    def _stacked(self, chunk: Any) -> Any:
+        chunk = self.prepared_chunk(chunk).part(0, chunk.count)
+        return nest.with_leaves(chunk.layout, chunk.leaves)
+
+    def _prepared(self, batch: Any, row_axes: int = 1) -> Any:
         if self._class_weight is not None:
             x, y, weight = keras.utils.unpack_x_y_sample_weight(batch)
             if weight is not None or not hasattr(y, "ndim"):
@@ -176,7 +219,7 @@ class StreamBatches(Batches):
                     "`class_weight` needs batches of (x, y), with one array as y. Have the data "
                     "set give (x, y, sample_weight) instead."
                 )
-            batch = x, y, weights_of(y, self._class_weight, keras.backend.floatx())
+            batch = x, y, weights_of(y, self._class_weight, keras.backend.floatx(), row_axes)
         if IS_KERAS_2 and not self._client.signature:
             batch = nest.map_leaves(_as_floatx, batch)
         if BACKEND == "tensorflow":
@@ -214,11 +257,11 @@ if not IS_KERAS_2:
             self._is_peeking = True
             self._has_paused = position is not None and bool(stream.request.hooks)
 
-        def generator(self) -> Iterator[Any]:
+        def generator(self, stacked: bool = False) -> Iterator[Any]:
             """Yield a pass lazily, since Keras makes iterators that it never reads."""
             # With `steps`, Keras begins a pass when the last one ends, not when an epoch does.
             number = self._position.epoch if self._position and not self._stream.steps else None
-            yield from self._stream.batches(number, is_peek=self._is_peeking)
+            yield from self._stream.batches(number, is_peek=self._is_peeking, stacked=stacked)
 
         def get_tf_dataset(self) -> Any:
             return self._stream.tf_dataset(self.generator).prefetch(1)
