@@ -2,6 +2,7 @@
 
 segments         the pieces of shared memory
 handles          where an array lies in a segment, which is all that travels to a worker
+locators         how a process opens a segment of another, with no link to pass it over
 sharing          `share`; `sliding_windows` keeps overlapping views small
 shared_copies    the copy by which a large plain array travels
 allocation       empty shared arrays, in memory or on disk
@@ -14,6 +15,7 @@ threaded_ranges  reading and reserving with several threads
 from manyfit.data.allocation import allocate, for_filling
 from manyfit.data.handles import Handle, explain_read_only, freeze, handle_of, is_foreign_shared
 from manyfit.data.loading import load
+from manyfit.data.locators import Locator
 from manyfit.data.segments import ALIGNMENT, Segment
 from manyfit.data.shared_copies import release_shared_copies, shared_copy_of
 from manyfit.data.sharing import share
@@ -21,6 +23,7 @@ from manyfit.data.sharing import share
 __all__ = [
     "ALIGNMENT",
     "Handle",
+    "Locator",
     "Segment",
     "allocate",
     "explain_read_only",

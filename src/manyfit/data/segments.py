@@ -11,6 +11,7 @@ import errno
 import itertools
 import mmap
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
@@ -20,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyfit.data.threaded_ranges import for_each_range
+from manyfit.system import huge_pages
 from manyfit.system.memory import Memory, available_memory, format_bytes
 
 #: Below this, asking how much memory is free takes longer than filling it.
@@ -97,6 +99,13 @@ class Segment:
         return segment
 
     @classmethod
+    def for_writing(cls, size: int, file: IO[bytes] | None = None) -> Segment:
+        """Create a segment, in memory or in an empty `file`, that takes room as it is written."""
+        id = _new_id()
+        with _refusal_explained(size):
+            return cls(id, size, Memory.create(id, size, file), made_here=True)
+
+    @classmethod
     def of_file(cls, path: str) -> Segment:
         """Create a read-only segment that shows a whole file."""
         id, size = _new_id(), os.path.getsize(path)
@@ -172,6 +181,11 @@ class Segment:
     def write(self, offset: int, data: memoryview) -> None:
         with _refusal_explained(self.size):
             self._memory.write(offset, data)
+
+    def prefer_huge_pages(self, size: int) -> None:
+        """Ask for pages that are quick to fill and to map, for the start of a new segment."""
+        if sys.platform == "linux" and self.descriptor is not None and huge_pages.suit(size):
+            huge_pages.request(self.descriptor, 0, size)
 
     def stamp(self, start: int, stop: int) -> None:
         """Note that these bytes are on their way to a worker, which may be on another host."""

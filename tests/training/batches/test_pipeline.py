@@ -66,9 +66,9 @@ def test_each_batch_is_made_once_however_far_a_reader_lags(start, limits):
     dataset = Reshuffling()
     pipeline = start(Source(dataset), limits)
     fast, slow = BatchReader(pipeline.client), BatchReader(pipeline.client)
-    passes = [read(fast) for _ in range(3)]
+    passes = [read(fast, pass_number=n) for n in range(3)]
     assert pipeline.passes.store.memory < limits.memory + 2 * BATCH_BYTES
-    assert [read(slow) for _ in range(3)] == passes
+    assert [read(slow, pass_number=n) for n in range(3)] == passes
     assert [sorted(each) for each in passes] == [ALL] * 3
     assert passes[0] != passes[1] != passes[2]
     assert dataset.made == 3 * len(ALL)
@@ -79,10 +79,73 @@ def test_the_first_pass_is_kept_for_a_worker_that_is_still_starting(start):
     assert read(BatchReader(pipeline.client)) == read(BatchReader(pipeline.client))
 
 
+def epochs(reader, count, **request):
+    """Read passes as a trial does, and leave."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(reader.disconnect)
+        return [read(reader, pass_number=number, **request) for number in range(count)]
+
+
+@pytest.mark.parametrize("limits", [Limits(), DISK])
+def test_trials_that_start_one_after_another_get_the_same_passes(start, limits):
+    dataset = Reshuffling()
+    client = start(Source(dataset), limits, 3).client
+    first, second, third = (epochs(BatchReader(client), count) for count in (3, 4, 4))
+    assert first == second[:3] != [first[0]] * 3
+    assert second == third
+    assert dataset.made == 4 * len(ALL)
+
+
+def test_a_trial_that_starts_in_a_later_epoch_gets_that_epochs_pass(start):
+    client = start(Source(Reshuffling()), DISK, 2).client
+    assert epochs(BatchReader(client), 3)[2] == read(BatchReader(client), pass_number=2)
+
+
+def test_the_earliest_passes_are_kept_when_not_all_fit(start):
+    limits = Limits(50 * BATCH_BYTES, 90 * BATCH_BYTES)
+    client = start(Source(Reshuffling()), limits, 3).client
+    first, *others = (epochs(BatchReader(client), 6) for _ in range(3))
+    for other in others:
+        assert other[:2] == first[:2]
+        assert other[5] != first[5]
+        assert [sorted(each) for each in other] == [ALL] * 6
+
+
+def test_trials_in_different_epochs_share_the_passes_that_cannot_be_kept(start):
+    dataset = Reshuffling()
+    client = start(Source(dataset), Limits(100 * BATCH_BYTES, 0), 9).client
+    readers = {0: BatchReader(client), 5: BatchReader(client), 10: BatchReader(client)}
+    seen = {begins: [] for begins in readers}
+    for now in range(30):
+        for begins, reader in readers.items():
+            if now >= begins:
+                seen[begins].append(tuple(read(reader, pass_number=now - begins)))
+    assert all(len(set(each)) == len(each) for each in seen.values())
+    assert dataset.made <= 40 * len(ALL)  # They read 75 passes.
+
+
+def test_a_pass_that_proves_too_long_to_keep_is_the_last_to_go_to_disk(start):
+    pipeline = start(Source(Reshuffling()), Limits(10 * BATCH_BYTES, 10 * BATCH_BYTES), 2)
+    reader = BatchReader(pipeline.client)
+    assert sorted(read(reader)) == ALL
+    assert {pipeline.passes.store.disk for _ in reader.read(PassRequest(pass_number=1))} == {0}
+
+
+def test_nothing_goes_to_disk_for_trials_that_have_left_or_will_never_come(start):
+    pipeline = start(Source(Reshuffling()), DISK, 4)
+    pipeline.client.excuse(2)
+    BatchReader(pipeline.client).disconnect()
+    readers = pipeline.passes._claims.readers
+    assert eventually(lambda: not any(each.is_training for each in readers.values()))
+    batches = BatchReader(pipeline.client).read(PassRequest())
+    assert {pipeline.passes.store.disk for _ in batches} == {0}
+
+
 def test_a_pass_that_nobody_else_will_read_never_goes_to_disk(start):
     pipeline = start(Source(Reshuffling()), DISK)
     reader = BatchReader(pipeline.client)
-    assert {pipeline.passes.store.disk for _ in range(2) for _ in reader.read(PassRequest())} == {0}
+    requests = [PassRequest(pass_number=n) for n in range(2)]
+    assert {pipeline.passes.store.disk for each in requests for _ in reader.read(each)} == {0}
 
 
 def test_it_works_ahead_but_not_far(start):
@@ -90,8 +153,8 @@ def test_it_works_ahead_but_not_far(start):
     pipeline = start(OneShot(made.append(n) or batch(n) for n in itertools.count()))
     batches = BatchReader(pipeline.client).read(PassRequest(steps=10))
     assert numbers(batches, 30) == list(range(30))
-    assert eventually(lambda: len(made) > 40)
-    assert not eventually(lambda: len(made) > 50, within=0.1)
+    assert eventually(lambda: len(made) >= 50)
+    assert not eventually(lambda: len(made) > 60, within=0.1)
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -106,9 +169,9 @@ def test_readers_that_come_lag_and_go_at_random_get_whole_passes(start, limits, 
         chance = random.Random(f"{seed} {number}")
         reader, pace = BatchReader(pipeline.client), chance.choice([0, 0.001])
         read(reader, chance.randrange(1, 30))  # As one that is stopped half-way.
-        for _ in range(chance.randrange(1, 4)):
+        for epoch in range(chance.randrange(1, 4)):
             seen = []
-            for each in reader.read(PassRequest()):
+            for each in reader.read(PassRequest(pass_number=epoch)):
                 seen += numbers([each])
                 assert store.memory < limits.memory + 10 * BATCH_BYTES
                 assert store.disk <= limits.disk

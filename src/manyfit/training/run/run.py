@@ -20,7 +20,7 @@ from manyfit.display import watching
 from manyfit.runs import Results, RunDirectory, journal, logs, progress
 from manyfit.scheduler import events
 from manyfit.serialization import one_submission
-from manyfit.training.batches.pipeline import pipelines_for
+from manyfit.training.batches.pipeline import DatasetClient, pipelines_for
 from manyfit.training.pruning.pruner import Pruner
 from manyfit.training.pruning.registry import pruner_for
 from manyfit.training.resume.generations import GenerationStore
@@ -144,6 +144,7 @@ class Run:
         executor = self.executor = stack.enter_context(start_executor(count, given))
         served = stack.enter_context(pipelines_for(others, given.callbacks, per_point, count))
         piped = {name: value for name, value in others.items() if served[name] is not value}
+        self._pipelines: list[DatasetClient] = [served[name] for name in piped]
         with one_submission():
             self.planner = Planner(
                 self._models,
@@ -204,6 +205,8 @@ class Run:
         numbers = self.trial_table.add(plan)
         kept = self.trial_table.results_among(numbers)
         due = {n: self.trial_table[n].planned for n in numbers if n not in kept}
+        for pipeline in self._pipelines if kept else ():
+            pipeline.excuse(len(kept))
         for n, trial in kept.items():
             self._pruner.on_kept(self.trial_table[n].planned, trial, self.directory.monitor)
         epochs = {p.spec.name: 0 if self._holds else p.spec.options["epochs"] for p in due.values()}

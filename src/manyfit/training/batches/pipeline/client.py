@@ -7,15 +7,18 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from manyfit.cluster import tunnel
 from manyfit.cluster.loopback import Endpoint, SocketConnection
-from manyfit.training.batches.chunks import Chunk, chunked
+from manyfit.training.batches.chunks import Chunk, aligned_empty
 from manyfit.training.batches.pipeline import encoding
-from manyfit.training.batches.pipeline.messages import Hello, PassRequest
+from manyfit.training.batches.pipeline.messages import BYTES, NEXT, Hello, PassRequest, Place
 
 _UNREACHABLE = (
     "This trial cannot reach the process that runs its data set, which may have run out of "
@@ -40,6 +43,12 @@ class DatasetClient:
             return math.ceil(self.length / batch_size)
         return self.length
 
+    def excuse(self, trials: int) -> None:
+        """Tell the pipeline that so many of its trials will not come, and need no pass kept."""
+        with tunnel.connect(self.endpoint, self.host_id) as connection:
+            connection.send(Hello("", absent=trials))
+            connection.recv_bytes()
+
 
 class BatchReader:
     """Reads passes for one trial. While it is connected, the pipeline keeps batches for it."""
@@ -53,25 +62,18 @@ class BatchReader:
         self._connect(Hello(self._name))
 
     def read(self, request: PassRequest, *, is_peek: bool = False) -> Generator[Any, None, None]:
-        """Yield the batches of one pass."""
-        if not self._connections:
-            self._connect(Hello(self._name))
-        connection = self._connect(Hello(self._name, request, is_peek))
-        try:
-            # Ask for two batches at first, so that one is always on its way.
-            count = 1 if is_peek else 2
-            while (message := self._ask(connection, count)) != encoding.END_OF_PASS:
-                yield encoding.decode(message)
-                count = 1
-        finally:
-            # Without the lock, since the garbage collector may be the caller.
-            self._connections.pop(connection, None)
-            connection.close()
+        """Yield the batches of one pass. Their arrays are the caller's own."""
+        with self._pass(request, is_peek) as connection:
+            for chunk in self._chunks_on(connection, is_peek):
+                for index in range(chunk.count):
+                    if connection not in self._connections:
+                        return
+                    yield encoding.own_batch(chunk, index)
 
     def chunks(self, request: PassRequest) -> Generator[Chunk, None, None]:
         """Yield the batches of one pass, many at a time. Their arrays must not be written to."""
-        with contextlib.closing(self.read(request)) as batches:
-            yield from chunked(batches, 64)
+        with self._pass(request, is_peek=False) as connection:
+            yield from self._chunks_on(connection, is_peek=False)
 
     def end_passes(self) -> None:
         """Abandon the passes that are being read, so that no more batches are kept for them."""
@@ -86,16 +88,45 @@ class BatchReader:
         with self._lock:
             _close_all(self._connections)
 
-    def _ask(self, connection: SocketConnection, count: int) -> bytes:
-        """Ask for `count` more messages, and return the next one that arrives."""
+    @contextlib.contextmanager
+    def _pass(self, request: PassRequest, is_peek: bool) -> Iterator[SocketConnection]:
+        if not self._connections:
+            self._connect(Hello(self._name))
+        connection = self._connect(Hello(self._name, request, is_peek))
         try:
-            for _ in range(count):
-                connection.send_bytes(b"")
-            return connection.recv_bytes()
+            yield connection
+        finally:
+            # Without the lock, since the garbage collector may be the caller.
+            self._connections.pop(connection, None)
+            connection.close()
+
+    def _chunks_on(self, connection: SocketConnection, is_peek: bool) -> Iterator[Chunk]:
+        try:
+            connection.send_bytes(NEXT)
+            while isinstance(answer := connection.recv(), Place):
+                chunk = encoding.decode(self._bytes_at(answer, connection))
+                if is_peek:
+                    yield chunk
+                connection.send_bytes(NEXT)
+                if not is_peek:  # The next one is on its way meanwhile.
+                    yield chunk
         except OSError as error:
             if connection not in self._connections:  # The pass was abandoned.
-                return encoding.END_OF_PASS
+                return
             raise RuntimeError(_UNREACHABLE) from error
+        if answer is not None:
+            raise answer.exception()
+
+    def _bytes_at(self, place: Place, connection: SocketConnection) -> NDArray[np.uint8]:
+        """Map a chunk and what follows it or, where that cannot be done, have it sent."""
+        if tunnel.host_id() in (None, self._client.host_id):
+            with contextlib.suppress(OSError):
+                return place.locator.open().peek()[place.offset :]
+        connection.send_bytes(BYTES)
+        sent = np.frombuffer(connection.recv_bytes(), np.uint8)
+        data: NDArray[np.uint8] = aligned_empty(sent.shape, np.uint8)
+        data[:] = sent
+        return data
 
     def _connect(self, hello: Hello) -> SocketConnection:
         with self._lock:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from manyfit.training.batches.pipeline.dataset_copies import DatasetTemplate
-from manyfit.training.batches.pipeline.encoding import decode, encode
+from manyfit.training.batches.pipeline.encoding import copy_of
 from manyfit.training.batches.pipeline.messages import EPOCH_BEGIN, EPOCH_END, PassRequest
 from manyfit.training.batches.pipeline.sources import BatchIterator, Source
 from manyfit.training.inspection.state_finder import GENERATORS, StateFinder
@@ -110,7 +110,7 @@ class KerasDataset(Source):
             length = _length(copy.dataset)
             for count, batch in enumerate(made, 1):
                 if count == length:
-                    held_back.append(decode(encode(batch)))  # The hook may shuffle what it views.
+                    held_back.append(copy_of(batch))  # The hook may shuffle what it views.
                 else:
                     yield batch
         yield from held_back

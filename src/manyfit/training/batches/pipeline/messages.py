@@ -3,15 +3,23 @@
     trial                               pipeline
     Hello             -------------->
                       <--------------   an empty message, once the trial is registered
-    an empty message  -------------->
-                      <--------------   a batch, the end of the pass, or a `Failure`
+    NEXT              -------------->
+                      <--------------   a chunk's `Place`, None after the last, or a `Failure`
+    BYTES             -------------->   (only from a trial that cannot map that place)
+                      <--------------   that chunk
 
-The last two repeat. A trial leaves by closing its connection, so one that is killed leaves too.
+The last four repeat. The pipeline keeps a place open until the following `NEXT`.
+A trial leaves by closing its connection, so one that is killed leaves too.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from manyfit.data import Locator
+
+NEXT, BYTES = b"n", b"b"
 
 #: The calls of a data set's `on_epoch_begin` and `on_epoch_end`, as letters of `PassRequest.hooks`.
 EPOCH_BEGIN, EPOCH_END = "b", "e"
@@ -27,6 +35,7 @@ class PassRequest:
     steps: int | None = None
     #: The seed and `pass_number` decide the order. None does not shuffle.
     seed: int | None = None
+    #: Trials that ask for one number get the same batches, if there is room to keep them.
     pass_number: int = 0
     #: The hooks that Keras would have called by now, had the trial a data set of its own.
     hooks: str = ""
@@ -49,3 +58,12 @@ class Hello:
     request: PassRequest | None = None
     #: True for a look at the first batches, after which the trial may still train on that pass.
     is_peek: bool = False
+    #: So many trials that the pipeline expects will never connect.
+    absent: int = 0
+
+
+class Place(NamedTuple):
+    """Where a chunk lies in the pipeline's memory or files."""
+
+    locator: Locator
+    offset: int

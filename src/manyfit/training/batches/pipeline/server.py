@@ -7,11 +7,12 @@ import time
 
 from manyfit.cluster import tunnel
 from manyfit.cluster.loopback import LoopbackServer, SocketConnection
+from manyfit.data import Locator
 from manyfit.training.batches.pipeline.client import DatasetClient
-from manyfit.training.batches.pipeline.messages import Hello
+from manyfit.training.batches.pipeline.messages import BYTES, Hello, Place
 from manyfit.training.batches.pipeline.passes import Passes
 from manyfit.training.batches.pipeline.sources import Source
-from manyfit.training.batches.pipeline.store import Limits
+from manyfit.training.batches.pipeline.store import Limits, StoredChunk
 
 #: Seconds. A data set that is stuck in the middle of a batch cannot be interrupted, and is left.
 _CLOSE_TIMEOUT = 3.0
@@ -44,12 +45,18 @@ def _serve(passes: Passes, connection: SocketConnection) -> None:
     """Answer one connection, until it is closed and so raises `OSError`."""
     hello: Hello = connection.recv()
     if hello.request is None:
-        with passes.training(hello.reader):
+        with passes.training(hello):
             connection.send_bytes(b"")
             connection.recv_bytes()
         return
     with passes.reading(hello) as cursor:
         connection.send_bytes(b"")
+        taken = None
         while True:
-            connection.recv_bytes()
-            connection.send_bytes(passes.take(cursor))
+            if connection.recv_bytes() == BYTES:
+                assert isinstance(taken, StoredChunk)
+                connection.send_bytes(taken.bytes())
+            elif isinstance(taken := passes.take(cursor), StoredChunk):
+                connection.send(Place(Locator.of(taken.segment), taken.offset))
+            else:
+                connection.send(taken)

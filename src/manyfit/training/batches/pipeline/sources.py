@@ -12,6 +12,7 @@ from typing import Any
 import cloudpickle
 
 from manyfit.training.batches.pipeline.messages import EPOCH_END, PassRequest
+from manyfit.training.spec import nest
 
 BatchIterator = Generator[Any, None, None]
 
@@ -65,6 +66,28 @@ class TensorFlowDataset(Source):
         self.length = size if size >= 0 else None
         self.is_infinite = size == sys.modules["tensorflow"].data.INFINITE_CARDINALITY
         self.signature = cloudpickle.dumps(dataset.element_spec)
+
+    def batches(self, request: PassRequest) -> BatchIterator:
+        """Call the iterator's operation itself, since `next` takes three times as long."""
+        tf, iterator = sys.modules["tensorflow"], iter(self.dataset)
+        specs = nest.leaves(spec := self.dataset.element_spec)
+        is_dense = all(type(each) is tf.TensorSpec for each in specs)
+        if not (is_dense and hasattr(iterator, "_iterator_resource")):
+            yield from iterator
+            return
+        specs = tf.nest.flatten(spec)
+        numbers = tf.nest.pack_sequence_as(spec, list(range(len(specs))))
+        arguments = {
+            "iterator": iterator._iterator_resource,
+            "output_types": [each.dtype for each in specs],
+            "output_shapes": [each.shape for each in specs],
+        }
+        while True:
+            try:
+                tensors = tf.raw_ops.IteratorGetNext(**arguments)
+            except tf.errors.OutOfRangeError:
+                return
+            yield nest.map_leaves(tensors.__getitem__, numbers)
 
 
 class TorchLoader(Source):

@@ -1,16 +1,26 @@
-"""Stores a pipeline's batches: so many bytes in memory, and the oldest on disk."""
+"""Stores a pipeline's chunks in segments that readers map: so many bytes in memory, then on disk.
+
+A segment is written once from front to back, and let go when all its chunks are. So nothing ever
+changes under a reader, whose mapping keeps the segment for as long as it likes.
+"""
 
 from __future__ import annotations
 
+import functools
 import shutil
 import tempfile
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import IO
 
-#: About what Python needs to keep track of a batch, however small.
-_OVERHEAD = 256
-#: The disk limit is split over so many files, since space comes back a file at a time.
-_FILES = 32
+from manyfit.data import Segment
+from manyfit.training.batches.chunks import CHUNK_BYTES
+from manyfit.training.batches.pipeline.encoding import aligned
+
+#: Each limit is split over so many segments, since room comes back a segment at a time.
+SEGMENTS = 16
+#: Chunks of so many bytes soon fill a segment, which may as well get its pages at once.
+_LARGE = 2**20
 
 
 @dataclass(frozen=True)
@@ -21,100 +31,92 @@ class Limits:
     disk: int = 8 * 2**30
     #: The seconds for which a trial that reads nothing may hold up others, once both are full.
     stall_timeout: float = 300.0
+    #: The seconds for which a trial waits for a chunk to fill, before it takes what is there.
+    patience: float = 0.2
 
 
-@dataclass(eq=False)
-class _File:
-    """A temporary file that no crash leaves behind: nameless, or on Windows deleted on close."""
-
-    stream: IO[bytes]
-    size: int = 0
-    batches: int = 0
-
-
-@dataclass(eq=False)
-class StoredBatch:
+@dataclass(frozen=True)
+class StoredChunk:
+    segment: Segment
+    offset: int
     size: int
-    place: bytes | tuple[_File, int]
+
+    def bytes(self) -> memoryview:
+        return self.segment.peek()[self.offset : self.offset + self.size].data
 
 
-class BatchStore:
-    """Holds encoded batches. Its user must call it from one thread at a time."""
+class ChunkStore:
+    """Holds encoded chunks. Its user must call it from one thread at a time."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._in_memory: dict[StoredBatch, None] = {}
-        self._files: list[_File] = []
-        self._disk_limit: int | None = None
-        self.memory = 0
+        #: The bytes that have been written to each segment, the oldest first.
+        self._in_memory: dict[Segment, int] = {}
+        self._on_disk: dict[Segment, int] = {}
+        self._chunks: Counter[Segment] = Counter()
+        self._last_size = 0
+        self.memory = self.disk = 0
 
     @property
-    def disk(self) -> int:
-        return sum(file.size for file in self._files)
+    def is_memory_full(self) -> bool:
+        return self.memory > self._limits.memory
 
     @property
     def is_full(self) -> bool:
-        return self.memory > self._limits.memory
+        return self.is_memory_full and self.disk + self._last_size > self._disk_limit
 
-    def put(self, data: bytes) -> StoredBatch:
-        batch = StoredBatch(len(data), data)
-        self._in_memory[batch] = None
-        self.memory += batch.size + _OVERHEAD
-        return batch
+    def put(self, pieces: Sequence[memoryview]) -> StoredChunk:
+        """Store a chunk. With no room anywhere, it goes into memory all the same."""
+        size = self._last_size = sum(aligned(len(piece)) for piece in pieces)
+        if self.is_memory_full and not self.is_full:
+            try:
+                chunk = self._write(pieces, size, self._on_disk, self._disk_limit)
+            except (OSError, MemoryError):  # The disk is full after all, or is read-only.
+                self._disk_limit = self.disk
+            else:
+                self.disk += size
+                return chunk
+        chunk = self._write(pieces, size, self._in_memory, self._limits.memory)
+        self.memory += size
+        return chunk
 
-    def get(self, batch: StoredBatch) -> bytes:
-        if isinstance(batch.place, bytes):
-            return batch.place
-        file, offset = batch.place
-        file.stream.seek(offset)
-        pieces, missing = [], batch.size
-        while missing and (piece := file.stream.read(missing)):
-            pieces.append(piece)
-            missing -= len(piece)
-        return b"".join(pieces)
+    def discard(self, chunk: StoredChunk) -> None:
+        self._chunks[chunk.segment] -= 1
+        if not self._chunks[chunk.segment]:
+            del self._chunks[chunk.segment]
+            self.memory -= self._in_memory.pop(chunk.segment, 0)
+            self.disk -= self._on_disk.pop(chunk.segment, 0)
 
-    def discard(self, batch: StoredBatch) -> None:
-        if isinstance(batch.place, bytes):
-            del self._in_memory[batch]
-            self.memory -= batch.size + _OVERHEAD
-            return
-        file, _ = batch.place
-        file.batches -= 1
-        self._close_if_empty(file)
-
-    def spill(self) -> None:
-        """Move batches to disk until the memory is no longer full, or the disk is too."""
+    @functools.cached_property
+    def _disk_limit(self) -> int:
         try:
-            if self._disk_limit is None:
-                free = shutil.disk_usage(tempfile.gettempdir()).free
-                self._disk_limit = min(self._limits.disk, free // 4)
-            while self.is_full:
-                batch = next(iter(self._in_memory))
-                if self.disk + batch.size > self._disk_limit:
-                    return
-                self._write(batch, file_size=self._disk_limit // _FILES)
-        except OSError:  # The disk is full after all, or is read-only.
-            self._disk_limit = self.disk
-
-    def _write(self, batch: StoredBatch, file_size: int) -> None:
-        assert isinstance(batch.place, bytes)
-        if not self._files or self._files[-1].size >= file_size:
-            # Unbuffered, so that a full disk shows in the write that it spoils.
-            self._files.append(_File(tempfile.TemporaryFile(buffering=0, prefix="manyfit-")))  # noqa: SIM115
-        file, rest = self._files[-1], memoryview(batch.place)
-        try:
-            file.stream.seek(file.size)
-            while rest:
-                rest = rest[file.stream.write(rest) :]
+            return min(self._limits.disk, shutil.disk_usage(tempfile.gettempdir()).free // 4)
         except OSError:
-            self._close_if_empty(file)
-            raise
-        self.discard(batch)
-        batch.place = file, file.size
-        file.size += batch.size
-        file.batches += 1
+            return 0
 
-    def _close_if_empty(self, file: _File) -> None:
-        if file.batches == 0:
-            self._files.remove(file)
-            file.stream.close()
+    def _write(
+        self, pieces: Sequence[memoryview], size: int, segments: dict[Segment, int], limit: int
+    ) -> StoredChunk:
+        share = limit // SEGMENTS
+        segment, start = next(reversed(segments.items()), (None, 0))
+        if segment is None or start >= share or start + size > segment.size:
+            # The last chunk may begin just within the share, and its padding needs room as well.
+            room = share + max(size, CHUNK_BYTES)
+            segment, start = _new_segment(room, on_disk=segments is self._on_disk), 0
+            if segments is self._in_memory and size >= _LARGE:
+                segment.prefer_huge_pages(max(share, size))
+        offset = start
+        for piece in pieces:
+            segment.write(offset, piece)
+            offset += aligned(len(piece))
+        segments[segment] = offset
+        self._chunks[segment] += 1
+        return StoredChunk(segment, start, size)
+
+
+def _new_segment(size: int, *, on_disk: bool) -> Segment:
+    if not on_disk:
+        return Segment.for_writing(size)
+    # No crash leaves this file behind: it has no name, or on Windows is deleted on close.
+    with tempfile.TemporaryFile(prefix="manyfit-") as file:
+        return Segment.for_writing(size, file)
