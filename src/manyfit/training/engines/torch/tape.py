@@ -10,11 +10,12 @@ from typing import Any, NoReturn
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from manyfit.training.engines.torch.users_code import culprit
 from manyfit.training.engines.tracing import Unsupported
 
 aten = torch.ops.aten
 READS_VALUES = "the step reads a tensor's value in Python"
-_FOREIGN = "the step changes a tensor that is not one of the model's variables"
+FOREIGN = "the step changes a tensor that is not one of the model's variables"
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,11 @@ class Tape(TorchDispatchMode):
         self._varying = set(map(_storage, [*state, *batch]))
         self._written: set[int] = set()
         self._borrowed: set[int] = set()
+        self.state = state
+        #: By id, the trainable tensors outside the state, each with the gradient that it had.
+        self.strangers: dict[int, tuple[Any, Any]] = {}
+        #: By id, the tensors that the step must not use, and why.
+        self.forbidden: dict[int, str] = {}
         #: The seed of Keras's latest generator, and the generator's name.
         self._generator: tuple[int, str] | None = None
 
@@ -60,8 +66,12 @@ class Tape(TorchDispatchMode):
         return self._generator is not None
 
     def refuse(self, reason: str) -> NoReturn:
-        self.refusal = self.refusal or reason
-        raise Unsupported(reason)
+        self.refusal = self.refusal or reason + culprit(sys._getframe())
+        raise Unsupported(self.refusal)
+
+    def is_constant(self, tensor: Any) -> bool:
+        """Tell whether the step has made a tensor, and would make the same of any batch."""
+        return id(tensor) in self._names and _storage(tensor) not in self._varying
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -75,8 +85,10 @@ class Tape(TorchDispatchMode):
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         inputs = _tensors([args, list(kwargs.values())])
         varies = is_random or any(_storage(tensor) in self._varying for tensor in inputs)
-        if op is aten._local_scalar_dense.default and varies:
+        if op is aten._local_scalar_dense.default and _is_seeding():
             return self._seed(args[0], texts[0])
+        if op is aten._local_scalar_dense.default and varies:
+            self.refuse(READS_VALUES)
         if op.namespace != "aten":
             self.refuse(f"the operation {op} is not PyTorch's own")
         if varies and _depends_on_values(op, args):
@@ -85,7 +97,7 @@ class Tape(TorchDispatchMode):
         if written & self._batch_storages:
             self.refuse("the step writes to its batch")
         if written & self._borrowed:
-            self.refuse(_FOREIGN)
+            self.refuse(FOREIGN)
         result = op(*args, **kwargs)
         self._written |= written
         if varies:
@@ -94,6 +106,16 @@ class Tape(TorchDispatchMode):
             self._names[id(result)] = texts[0], result
         else:
             self._add(op, texts, reads, result, has_effect=is_random or bool(written))
+        return result
+
+    def narrow(self, tensor: Any, axis: int, start: Any, length: int) -> Any:
+        """Record a slice whose start is a tensor. Autograd must have no use for it."""
+        reads: set[str] = set()
+        texts = [self._text(value, reads) for value in (tensor, axis, start, length)]
+        with torch._C._DisableTorchDispatch():
+            result = _narrowed(tensor, axis, start, length)
+        self._varying.add(_storage(result))
+        self._add(_narrowed, texts, reads, result, has_effect=False)
         return result
 
     def function(self, results: Sequence[Any]) -> tuple[str, list[Any]]:
@@ -134,11 +156,6 @@ class Tape(TorchDispatchMode):
 
     def _seed(self, tensor: Any, name: str) -> Any:
         """Record the one value that may be read: the seed for one of Keras's seeded draws."""
-        frame: Any = sys._getframe()
-        while frame and not frame.f_globals.get("__name__", "").startswith("keras."):
-            frame = frame.f_back
-        if frame is None or frame.f_code.co_name != "torch_seed_generator":
-            self.refuse(READS_VALUES)
         function, generator = self._give(_generator_for), f"g{len(self._lines)}"
         self._lines.append(_Line(f"{generator} = {function}({name})", {function, name}, {}, True))
         self._generator = _generator_for(tensor).initial_seed(), generator
@@ -164,8 +181,12 @@ class Tape(TorchDispatchMode):
         """Name a tensor from before the step, such as a penalty's factor. It may only be read."""
         storage = _storage(tensor)
         is_made_here = storage in self._varying | self._written and storage not in self._borrowed
-        if tensor.requires_grad or is_made_here:
-            self.refuse(_FOREIGN)
+        if id(tensor) in self.forbidden:
+            self.refuse(self.forbidden[id(tensor)])
+        if not tensor.is_leaf or is_made_here:
+            self.refuse(FOREIGN)
+        if tensor.requires_grad and id(tensor) not in self.strangers:
+            self.strangers[id(tensor)], tensor.grad = (tensor, tensor.grad), None
         self._borrowed.add(storage)
         self._varying.add(storage)
         return self._give(tensor)
@@ -193,6 +214,17 @@ class Tape(TorchDispatchMode):
         name = f"c{len(self._given)}"
         self._given[name] = value
         return name
+
+
+def _is_seeding() -> bool:
+    frame: Any = sys._getframe()
+    while frame and not frame.f_globals.get("__name__", "").startswith("keras."):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name == "torch_seed_generator"
+
+
+def _narrowed(tensor: Any, axis: int, start: Any, length: int) -> Any:
+    return tensor.narrow(axis, int(start), length)
 
 
 def _generator_for(seed: Any) -> Any:
