@@ -59,7 +59,7 @@ OPTIMIZERS = [
     lambda c: optimizers.Adagrad(c / 5, use_ema=True, ema_momentum=c),
     lambda c: optimizers.SGD(c / 5, gradient_accumulation_steps=2),
 ]
-COUNTING, ACCUMULATING = BLOCKS[5], OPTIMIZERS[5]
+ACCUMULATING = OPTIMIZERS[5]
 METRICS = [
     dict,
     lambda: {"metrics": ["accuracy"]},
@@ -114,8 +114,8 @@ def test_every_engine_matches_the_oracle_or_says_why_it_is_keras(seed):
         assert trials[1].engine == "fused"
     wanted = kit.stock(trials[0], build, **options)
     tolerance = 1e-3 if oddity == "mixed precision" else 2e-5
-    # On PyTorch the user's own code, and a branch on a tensor, run in Python in every step.
-    needs_python = oddity or COUNTING in blocks or optimizer is ACCUMULATING
+    # On PyTorch a branch on a tensor runs in Python in every step.
+    needs_python = oddity == "mixed precision" or optimizer is ACCUMULATING
     is_stock = oddity == "per batch" or bool(kit.backend() == "torch" and needs_python)
     for trial in trials:
         assert (trial.engine == "keras") == is_stock, trial.engine_reason

@@ -147,7 +147,7 @@ def test_builders_that_differ_only_in_a_closures_constant_share_no_program(make)
     trials = manyfit.fit(build, x, y, params=points, shuffle=False, processes=0, verbose=0)
     assert trials[0].history != trials[1].history
     for trial in trials:
-        assert trial.engine == ("keras" if kit.backend() == "torch" else kit.fast_engine())
+        assert trial.engine == kit.fast_engine()
         wanted = stock(trial, lambda t=trial: build(**t.params), x, y)
         kit.assert_same_history(trial.history, wanted.history.history)
 
@@ -230,7 +230,7 @@ def torch_module(name, *arguments):
 @pytest.mark.parametrize(
     ("make", "optimizer", "reason"),
     [
-        (Warming, {}, "call` is not Keras's own code"),
+        (Warming, {}, "changes `calls`, in `"),
         (lambda: torch_module("BatchNorm1d", 8), {}, "not one of the model's variables"),
         (layers.Identity, {"gradient_accumulation_steps": 2}, "reads a tensor's value"),
         (lambda: torch_module("Dropout", 0.4), {}, None),
@@ -281,7 +281,8 @@ def test_a_recording_given_up_after_it_has_changed_the_weights_is_undone(monkeyp
 
     monkeypatch.setattr(Tape, "function", function)
     (trial,) = manyfit.fit(mlp, X, Y, shuffle=False, processes=0, verbose=0, epochs=2)
-    assert (trial.engine, trial.engine_reason) == ("keras", "too late")
+    assert trial.engine == "keras"
+    assert trial.engine_reason.startswith("too late")
     assert_matches(trial, stock(trial, mlp, epochs=2))
 
 

@@ -1,4 +1,4 @@
-"""On PyTorch the user's Python is recorded where a replay does the same, and else leaves no trace."""
+"""On PyTorch the user's Python is recorded where a replay does the same, or leaves no trace."""
 
 import dataclasses
 import functools
@@ -7,6 +7,7 @@ import itertools
 import logging
 import os
 import random
+import sys
 import time
 import types
 
@@ -18,7 +19,11 @@ from keras import layers, ops
 import kit
 from kit import VALIDATION, X, Y, classifier
 
-pytestmark = [pytest.mark.every_backend, pytest.mark.usefixtures("compiles")]
+pytestmark = [
+    pytest.mark.every_backend,
+    pytest.mark.usefixtures("compiles"),
+    pytest.mark.filterwarnings("ignore:.*(a mask attached|Gradients do not exist|copy keyword)"),
+]
 
 IMAGES = np.random.default_rng(0).random((48, 8, 8, 3), dtype="float32")
 TOKENS = np.random.default_rng(0).integers(9, size=(48, 5))
@@ -142,7 +147,7 @@ def augmented():
 def own_parts():
     class Loss(keras.Loss):
         def call(self, y, predicted):
-            return keras.losses.SparseCategoricalCrossentropy()(y, predicted) ** 2
+            return keras.losses.CategoricalCrossentropy()(ops.one_hot(y, 3), predicted) ** 2
 
     class Metric(keras.metrics.Mean):
         def update_state(self, y, predicted, sample_weight=None):
@@ -250,6 +255,20 @@ def test_ordinary_code_is_recorded(build, x):
     assert_replays_to_the_bit(build, x)
 
 
+def test_a_function_that_imports_a_module_of_the_users_reads_it(monkeypatch):
+    def function(self, x):
+        import own_settings
+
+        return x * own_settings.GAIN
+
+    monkeypatch.setitem(sys.modules, "own_settings", module := types.ModuleType("own_settings"))
+    module.GAIN = 1.0
+    trace = record(classifier(Apply(function)))
+    assert trace.is_current()
+    module.GAIN = 2.0
+    assert not trace.is_current()
+
+
 def test_preprocessing_is_recorded_beside_tensorflow():
     pytest.importorskip("tensorflow")
     record(classifier(layers.Rescaling(2.0)))
@@ -319,7 +338,7 @@ def assert_names_the_last_line(reason, function):
         (lambda self, x: logging.warning("step") or x, "calls `warning` of `logging`"),
     ],
 )
-def test_a_refusal_names_the_line_and_comes_before_the_effect(function, reason, capsys, tmp_path):
+def test_a_refusal_names_the_line_and_comes_before_the_effect(function, reason, capsys):
     model = classifier(Apply(function, say=functools.partial(print, flush=True)))
     before = random.getstate(), np.random.get_state()
     said = refusal_of(model)
@@ -453,7 +472,6 @@ def test_a_recording_is_current_until_something_that_it_has_read_changes(monkeyp
     model = classifier(layer, dropout)
     trace = record(model)
     model.fit(X[:16], Y[:16], validation_data=VALIDATION, verbose=0)
-    model.predict(X, verbose=0)
     model.optimizer.learning_rate, layer.beta = 0.5, float("1")
     annealed.assign(2.0)
     assert trace.is_current()

@@ -4,26 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from manyfit.training.engines.torch.tape import FOREIGN, Tape
+from manyfit.training.engines.torch.users_code import culprit
 
 _CARRIES = "the step keeps the gradients of the step before, for want of a `zero_grad()`"
 
 
 @contextlib.contextmanager
 def without_carried_gradients(tape: Tape) -> Iterator[None]:
-    """Give each weight a gradient as if from an earlier step, and see whether the step clears it."""
+    """Give each weight a gradient as if from an earlier step, and see if the step clears it."""
     weights = [value for value in tape.state if value.requires_grad and torch.is_grad_enabled()]
-    uncleared: list[Any] = []
+    uncleared: list[tuple[Any, str]] = []
 
     def before_adding(weight: Any, gradients: Any) -> None:
         if id(weight.grad) in tape.forbidden:
             weight.grad = None
-            uncleared.append(weight)
+            uncleared.append((weight, culprit(sys._getframe())))
 
     with torch._C._DisableTorchDispatch():
         earlier = [torch.empty_like(weight) for weight in weights]
@@ -40,13 +42,14 @@ def without_carried_gradients(tape: Tape) -> Iterator[None]:
                     weight.grad = None
             tape.forbidden.clear()
             _release_strangers(tape)
-    if any(weight.grad is not None for weight in uncleared):
-        tape.refusal = tape.refusal or _CARRIES
+    for weight, line in uncleared:
+        if weight.grad is not None:
+            tape.refusal = tape.refusal or _CARRIES + line
 
 
 def _release_strangers(tape: Tape) -> None:
     """Give back their gradients. A single number is a factor, whose gradient nobody wants."""
-    for tensor, gradient in tape.strangers.values():
+    for tensor, gradient, use in tape.strangers.values():
         if tensor.grad is not None and tensor.numel() > 1:
-            tape.refusal = tape.refusal or FOREIGN
+            tape.refusal = tape.refusal or FOREIGN + use
         tensor.grad = gradient

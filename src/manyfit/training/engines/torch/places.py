@@ -1,4 +1,4 @@
-"""The kinds of place that hold Python's state. Each remembers its contents, and can restore them."""
+"""The kinds of place that hold Python's state. Each remembers its contents, to restore them."""
 
 from __future__ import annotations
 

@@ -43,7 +43,10 @@ _PURE = FRAMEWORKS | {
     *("typing", "warnings", "weakref", "argparse", "copyreg"),
 }
 _DRAWS = "the step draws a random number in Python"
-_MAKES_A_VARIABLE = next(k for k in keras.Variable.__mro__ if "__init__" in vars(k)).__init__
+#: How a refusal begins that may not recur once Keras has taken a step.
+MAKES_A_VARIABLE = "the step makes a variable"
+_VARIABLE = next(kind for kind in keras.Variable.__mro__ if "__init__" in vars(kind))
+_MAKERS = _VARIABLE.__init__.__code__, keras.random.SeedGenerator.__init__.__code__
 #: Where Keras asks the other backends whether they are tracing.
 _QUESTIONS = "in_tf_graph", "is_in_jax_tracing_scope"
 
@@ -105,8 +108,8 @@ class _Watcher:
 
     def _on_call(self, frame: FrameType) -> None:
         code, package, caller = frame.f_code, package_in(frame), frame.f_back
-        if code is _MAKES_A_VARIABLE.__code__:
-            self._halt("the step makes a variable", frame)
+        if code in _MAKERS:
+            self._halt(MAKES_A_VARIABLE, frame)
         if package in ("random", "secrets"):
             self._halt(_DRAWS, frame)
         if _is_aside(frame):
@@ -163,7 +166,7 @@ def _only_computes(frame: FrameType) -> bool:
 
 
 def _is_for_the_user(caller: FrameType | None) -> bool:
-    """Tell whether the caller is the user's code, or the standard library's that this has called."""
+    """Tell whether the caller is the user's code, or the standard library on its behalf."""
     packages = (package_in(frame) for frame in step_frames(caller))
     return is_users(next((p for p in packages if p not in sys.stdlib_module_names), "manyfit"))
 

@@ -50,7 +50,7 @@ _CONSTANTS = (
     *(range, slice, re.Pattern, types.EllipsisType, types.NotImplementedType, types.UnionType),
     *(types.GenericAlias, types.MemberDescriptorType, types.GetSetDescriptorType, CodeType),
     *(types.WrapperDescriptorType, types.MethodDescriptorType, keras.KerasTensor),
-    *(np.ufunc, inspect.Signature),
+    *(np.ufunc, inspect.Signature, type(vars(inspect.Attribute)["name"])),  # A tuple's field.
 )
 #: The attributes in which Python's own wrappers keep what they call.
 _WRAPPERS: dict[type, tuple[str, ...]] = {
@@ -65,6 +65,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     type(functools.cache(len)): ("__wrapped__",),
     np.random.Generator: ("bit_generator",),
 }
+_METHODS = {FunctionType, *_WRAPPERS}
 
 
 class _Names:
@@ -104,10 +105,14 @@ class Reach:
         #: Keras's objects are read by any code, the user's other ones only by the user's.
         self._any, self._users, self._loaded = _Names(), _Names(), _Names()
         self._globals: dict[int, _Names] = {}
-        #: `Model.fit` sets the `training` of these.
-        self._modules = set(map(id, model.modules()))
+        self._imports: set[str] = set()
+        #: `Model.fit` sets the `training` of these, or their wrapper does.
+        wrappers = [
+            w for w in model._flatten_layers() if isinstance(w, keras.layers.TorchModuleWrapper)
+        ]
+        self._modules = {id(module) for each in (model, *wrappers) for module in each.modules()}
         self._any.add(["train_step", "test_step"])
-        self._follow([("model", model), ("random", np.random.get_state.__self__)])
+        self._follow([("model", model), ("random", np.random.get_state)])
         tracker = global_state.GLOBAL_STATE_TRACKER
         self.places.append(places.Slot(tracker, "global_seed_generator", "global_seed_generator"))
         settings = keras.config.floatx.__globals__
@@ -131,6 +136,8 @@ class Reach:
             for inner in code.co_consts:
                 if isinstance(inner, CodeType):
                     self._functions.setdefault(id(inner), [])
+            for name in mentions.imports:
+                self._imports |= _meanings_of(name, frame.f_globals.get("__package__") or "")
             self.follow_imports()
         else:
             self._loaded.used |= names
@@ -141,9 +148,7 @@ class Reach:
 
     def follow_imports(self) -> None:
         """Follow the modules that the user's functions import as they run."""
-        if names := {name for mentions in self.code.values() for name in mentions.imports}:
-            modules = list(sys.modules.items())
-            self._follow(m for m in modules if m[0] in names or m[0].rpartition(".")[2] in names)
+        self._follow((name, sys.modules.get(name)) for name in self._imports)
 
     def is_loaded(self, name: str) -> bool:
         return name in self._loaded
@@ -179,7 +184,7 @@ class Reach:
         elif isinstance(value, type):
             if is_users(value.__module__):
                 yield from self._in_namespace(vars(value), self._any, value)
-                yield from ((n, m) for n, m in vars(value).items() if hasattr(type(m), "__get__"))
+                yield from ((n, m) for n, m in vars(value).items() if type(m) in _METHODS)
                 yield from ((name, base) for base in (*value.__bases__, kind))
         elif isinstance(value, FunctionType):
             yield from self._in_function(value)
@@ -276,3 +281,10 @@ class Reach:
         arguments = reversed(code.co_varnames[: code.co_argcount])
         yield from zip(arguments, reversed(function.__defaults__ or ()), strict=False)
         yield from (function.__kwdefaults__ or {}).items()
+
+
+def _meanings_of(name: str, package: str) -> set[str]:
+    """Return the modules that an import of a name may give, be it absolute or relative."""
+    parts = package.split(".")
+    relative = (".".join([*parts[:n], name]).strip(".") for n in range(len(parts) + 1))
+    return {name.partition(".")[0], *relative}

@@ -92,4 +92,4 @@ class _Glance:
         except KeyError:
             return False
         are_same = all(map(operator.is_, objects, self._objects))
-        return are_same and not any([place.changes() for place in self._others])
+        return are_same and not any(place.changes() for place in self._others)

@@ -15,6 +15,7 @@ from manyfit.training.engines.tracing import Unsupported
 
 aten = torch.ops.aten
 READS_VALUES = "the step reads a tensor's value in Python"
+_TOO_LARGE = "the step is too large to gain from being recorded"
 FOREIGN = "the step changes a tensor that is not one of the model's variables"
 
 
@@ -54,8 +55,8 @@ class Tape(TorchDispatchMode):
         self._written: set[int] = set()
         self._borrowed: set[int] = set()
         self.state = state
-        #: By id, the trainable tensors outside the state, each with the gradient that it had.
-        self.strangers: dict[int, tuple[Any, Any]] = {}
+        #: By id, the trainable tensors outside the state, with their gradients and first uses.
+        self.strangers: dict[int, tuple[Any, Any, str]] = {}
         #: By id, the tensors that the step must not use, and why.
         self.forbidden: dict[int, str] = {}
         #: The seed of Keras's latest generator, and the generator's name.
@@ -186,7 +187,8 @@ class Tape(TorchDispatchMode):
         if not tensor.is_leaf or is_made_here:
             self.refuse(FOREIGN)
         if tensor.requires_grad and id(tensor) not in self.strangers:
-            self.strangers[id(tensor)], tensor.grad = (tensor, tensor.grad), None
+            self.strangers[id(tensor)] = tensor, tensor.grad, culprit(sys._getframe())
+            tensor.grad = None
         self._borrowed.add(storage)
         self._varying.add(storage)
         return self._give(tensor)
@@ -205,7 +207,8 @@ class Tape(TorchDispatchMode):
             self._held.add(storage)
             self.bytes += tensor.untyped_storage().nbytes()
             if self.bytes > self._most_bytes:
-                self.refuse("the step is too large to gain from being recorded")
+                self.refusal = self.refusal or _TOO_LARGE  # No one line is at fault.
+                self.refuse(_TOO_LARGE)
         self._count += 1
         self._names[id(tensor)] = f"t{self._count}", tensor
         return f"t{self._count}"

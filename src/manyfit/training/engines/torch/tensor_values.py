@@ -23,7 +23,7 @@ def exports_values(method: Any, tape: Tape) -> bool:
 
 
 class HiddenReads(TorchFunctionMode):
-    """Refuses such as `torch.tensor([a, b])`, which reads the tensors in a list."""
+    """Refuses such as `torch.tensor([a, b])`, and does without the needless reads of two others."""
 
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
@@ -32,6 +32,8 @@ class HiddenReads(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name == "__getitem__" and self._is_a_random_crop(*args):
             return self._crop(*args)
+        if func is torch.nn.functional.one_hot:
+            return self._one_hot(*args, **kwargs)
         if name in _EXPORTS or (name in _CONVERSIONS and self._is_hidden()):
             self._check(args[0])
         elif func in _CONSTRUCTORS:
@@ -49,6 +51,13 @@ class HiddenReads(TorchFunctionMode):
     def _is_hidden() -> bool:
         """Tell whether PyTorch has switched the tape off, as it does in `torch.Tensor([a, b])`."""
         return bool(torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python))
+
+    @staticmethod
+    def _one_hot(tensor: Any, num_classes: int = -1) -> Any:
+        """Do as PyTorch does, but leave it to `scatter_` to raise for a class out of range."""
+        if num_classes < 1 or tensor.dtype != torch.int64:
+            return torch.nn.functional.one_hot(tensor, num_classes)
+        return tensor.new_zeros((*tensor.shape, num_classes)).scatter_(-1, tensor.unsqueeze(-1), 1)
 
     @staticmethod
     def _is_a_random_crop(images: Any, key: Any) -> bool:

@@ -11,12 +11,16 @@ from dataclasses import dataclass
 from types import BuiltinFunctionType, CodeType, FrameType, ModuleType
 from typing import Any
 
+from manyfit.training.spec.kinds import is_a
+
 #: A step is made of these. Any other library's code is examined like the user's.
 FRAMEWORKS = frozenset({"keras", "torch", "numpy", "optree", "ml_dtypes", "typing_extensions"})
 OTHER_BACKENDS = frozenset({"tensorflow", "jax", "jaxlib"})
 _KNOWN = FRAMEWORKS | OTHER_BACKENDS | sys.stdlib_module_names | {"manyfit"}
 #: The modules of manyfit that a step calls.
-OBSERVERS = frozenset(f"{__package__}.{name}" for name in ("tape", "purity", "tensor_values"))
+OBSERVERS = frozenset(
+    f"{__package__}.{name}" for name in ("tape", "purity", "tensor_values", "gradients")
+)
 _OUTSIDE = frozenset({"time", "datetime", "io", "posix", "nt", "socket"})
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 
@@ -76,7 +80,11 @@ def culprit(frame: FrameType | None) -> str:
     for each in step_frames(frame):
         if is_users(package_in(each)):
             return f", in {layer and f'{layer} from '}{line_of(each.f_code, each.f_lineno)}"
-        if not layer and each.f_code.co_name == "call" and "self" in each.f_locals:
+        if (
+            not layer
+            and each.f_code.co_name == "call"
+            and is_a(each.f_locals.get("self"), "keras", "Layer")
+        ):
             layer = f"`{type(each.f_locals['self']).__name__}`"
     return layer and f", in {layer}"
 
@@ -118,7 +126,7 @@ def mentions_in(code: CodeType) -> Mentions:
                 loaded.add(name)
         if op.opname.endswith("_GLOBAL") or op.opname == "LOAD_NAME":
             used.add(name)
-        elif op.opname.startswith("IMPORT_") and name:
+        elif op.opname == "IMPORT_NAME":
             imports.add(name)
         # Only `self` is surely the same object each time. One operation may load two variables.
         last = name[-1] if isinstance(name, tuple) and name else name
