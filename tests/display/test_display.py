@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 from rich.cells import cell_len
 
+import manyfit
 from manyfit.devices import Placement, plan
 from manyfit.devices.utilization import Utilization, measuring
 from manyfit.display import watching
@@ -216,12 +217,12 @@ def test_a_member_keeps_its_speed_until_its_next_generation_has_one():
     assert state.running["a"].epoch_seconds == 5
 
 
-def summary_of(spent, *, start=0, until=100, **outcome):
+def summary_of(spent, *, start=0, until=100):
     summary = TimeBreakdown(now=0)
     summary.update(WorkerStarted(0, "cpu", start), start)
     summary.update(TrialStarted("a", "cpu", 1, 0), start)
     summary.update(TimeSpent(0, spent), until)
-    summary.update(TrialEnded(trial("a", **outcome)), until)
+    summary.update(TrialEnded(trial("a")), until)
     return summary.lines(100)
 
 
@@ -232,11 +233,65 @@ def test_the_summary_has_the_shares_and_advice_on_the_largest():
     assert second.startswith("  idle: ")
 
 
-def test_the_summary_names_what_kept_trials_on_the_slow_loop_and_else_says_no_more():
-    reason = "the callback Plot runs between batches"
-    assert reason in summary_of({"training": 100}, engine="keras", engine_reason=reason)[1]
-    assert len(summary_of({"training": 100}, engine="compiled", engine_reason="many steps")) == 1
+def summary_of_trials(*trials):
+    """Of trials that ran in turn, each as its reason for Keras's loop or None, and its seconds."""
+    summary, now = TimeBreakdown(now=0), 0
+    summary.update(WorkerStarted(0, "cpu", 0), 0)
+    for number, (reason, spent) in enumerate(trials):
+        name = str(number)
+        summary.update(TrialStarted(name, "cpu", 1, 0), now)
+        for activity, seconds in spent.items():  # As at the pauses of a trial.
+            summary.update(TimeSpent(0, {activity: seconds}, name), now := now + seconds)
+        how = {"engine": "keras" if reason else "compiled", "engine_reason": reason or "many steps"}
+        summary.update(TrialEnded(trial(name, **how)), now)
+    return summary.lines(now)
+
+
+EAGER = "the model runs eagerly"
+
+
+def test_the_last_line_says_once_what_kept_trials_on_the_slow_loop():
+    spent = {"building": 11, "compiling": 12, "input": 12, "training": 15}
+    _, other, last = summary_of_trials((EAGER, spent), (EAGER, spent))
+    assert other.startswith("  input: ")
+    assert last == (
+        "  engine: 2 trials ran Keras's own, slower loop for 54% of the time, "
+        "since the model runs eagerly."
+    )
+
+
+def test_the_last_line_has_the_costliest_reason_and_not_the_commonest():
+    cheap, costly = (EAGER, {"training": 5}), (f"the layer {NAME} counts", {"training": 45})
+    _, last = summary_of_trials(cheap, costly, cheap, cheap, (None, {"training": 40}))
+    assert last == (
+        "  engine: 4 trials ran Keras's own, slower loop for 60% of the time, "
+        r"1 of them since the layer style=[/bold]\x07 counts."
+    )
+
+
+def test_a_slow_loop_that_cost_little_gets_no_line():
+    assert len(summary_of_trials(*[(EAGER, {"training": 2})] * 9, (None, {"training": 82}))) == 1
+    assert len(summary_of_trials((EAGER, {"training": 9}))) == 1
+    assert "engine" not in summary_of_trials((EAGER, {"input": 90, "training": 10}))[-1]
     assert TimeBreakdown(0).lines(1) == []
+
+
+@pytest.mark.parametrize(
+    ("reason", "ending"),
+    [
+        ('engine="keras" was asked for', ""),
+        ("there is no compiled loop for ", "Keras 2"),
+        ("on PyTorch there is no compiled loop for ", "mps"),
+        ("the model is distributed", ""),
+        ("each batch is split over ", "2 hosts"),
+        ("the layers are split over ", "2 GPUs"),
+        ("the weights are sharded over ", "2 of 4 GPUs"),
+    ],
+)
+def test_a_slow_loop_that_is_wanted_or_inevitable_gets_no_line(reason, ending):
+    assert len(summary_of_trials((reason + ending, {"compiling": 50, "training": 50}))) == 1
+    sources = Path(manyfit.__file__).parent.glob("training/**/*.py")
+    assert any(reason in file.read_text("utf-8") for file in sources), "It has been reworded."
 
 
 def test_a_graph_error_is_told_by_its_cause():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -29,6 +30,15 @@ _ADVICE = {
     "idle": "Workers had no trial to train. List the longest trials first, or give them more "
     "trials at a time.",
 }
+#: The activities that depend on a trial's engine.
+_IN_THE_LOOP = ("compiling", "training")
+#: The reasons for Keras's own loop that are the user's wish, or that no program can avoid.
+_NOBODYS_FAULT = re.compile(
+    r'engine="keras" was asked for'
+    r"|(on PyTorch )?there is no compiled loop for "
+    r"|the model is distributed"
+    r"|(each batch is split|the layers are split|the weights are sharded) over "
+)
 
 
 @dataclass
@@ -47,17 +57,21 @@ class TimeBreakdown:
         self._began = now
         self._workers: dict[int, _WorkerTimes] = {}
         self._worker_of: dict[str, _WorkerTimes] = {}
-        #: Why trials ran Keras's own loop.
-        self._reasons: Counter[str] = Counter()
+        #: The seconds in the loop, of each trial that has not ended.
+        self._in_the_loop: defaultdict[str | None, float] = defaultdict(float)
+        #: For each reason why trials ran Keras's own loop: their number, and their seconds in it.
+        self._stock_trials: Counter[str] = Counter()
+        self._stock_seconds: defaultdict[str, float] = defaultdict(float)
 
     def update(self, event: progress.Progress, now: float) -> None:
         match event:
             case progress.WorkerStarted(number, _, seconds):
                 self._began = min(self._began, now - seconds)
                 self._workers.setdefault(number, _WorkerTimes(now - seconds)).starting += seconds
-            case progress.TimeSpent(number, spent) if number in self._workers:
+            case progress.TimeSpent(number, spent, last) if number in self._workers:
                 for activity, seconds in spent.items():
                     self._workers[number].spent[activity] += seconds
+                self._in_the_loop[last] += sum(spent.get(each, 0.0) for each in _IN_THE_LOOP)
             case progress.TrialStarted(name, _, _, number) if number in self._workers:
                 self._leave(name, now)
                 worker = self._worker_of[name] = self._workers[number]
@@ -67,29 +81,36 @@ class TimeBreakdown:
                 self._leave(name, now)
             case progress.TrialEnded(trial):
                 self._leave(trial.name, now)
+                seconds = self._in_the_loop.pop(trial.name, 0.0)
                 if trial.engine == "keras" and trial.engine_reason:
-                    self._reasons[trial.engine_reason] += 1
+                    self._stock_trials[trial.engine_reason] += 1
+                    self._stock_seconds[trial.engine_reason] += seconds
 
     def lines(self, now: float) -> list[str]:
         """Return the lines to print, which are none if nothing was trained."""
         if not any(worker.spent for worker in self._workers.values()):
             return []
-        shares, took = self._shares(now), now - self._began
+        seconds, took = self._seconds(now), now - self._began
+        total = sum(seconds.values()) or 1.0
+        shares = {name: spent / total for name, spent in seconds.items()}
         listed = ", ".join(
             f"{name} {share:.0%}" for name, share in shares.items() if share >= _LEAST_SHARE
         )
         workers = counted(len(self._workers), "worker")
         lines = [f"Took {timedelta(seconds=round(took))} on {workers}: {listed}."]
+        if sum(self._stock_seconds.values()) > sum(seconds[each] for each in _IN_THE_LOOP) / 2:
+            del shares["compiling"]  # Its advice is to share programs, which Keras's loop cannot.
         costly = [
             name
             for name in sorted(shares, key=shares.__getitem__, reverse=True)
-            if shares[name] >= _WORTH_SHARE and shares[name] * took >= _WORTH_SECONDS
+            if name in _ADVICE and _is_worth_advice(shares[name], took)
         ]
-        advice = [(name, text) for name in costly if (text := self._advice(name))]
-        return lines + [f"  {name}: {text}" for name, text in advice[:_MOST_ADVICE]]
+        on_the_engine = self._advice_on_the_engine(total, took)
+        advice = [f"  {name}: {_ADVICE[name]}" for name in costly]
+        return lines + advice[: _MOST_ADVICE - len(on_the_engine)] + on_the_engine
 
-    def _shares(self, now: float) -> dict[str, float]:
-        """Return each activity's share of the time, without what a killed worker never reported."""
+    def _seconds(self, now: float) -> dict[str, float]:
+        """Return each activity's seconds, without what a killed worker never reported."""
         seconds: defaultdict[str, float] = defaultdict(float, dict.fromkeys(_ORDER, 0.0))
         for worker in self._workers.values():
             seconds["start-up"] += worker.starting
@@ -98,19 +119,27 @@ class TimeBreakdown:
             busy = worker.busy + (now - worker.busy_since if worker.trials else 0.0)
             busy = max(busy, sum(worker.spent.values()))
             seconds["idle"] += max(now - worker.began - worker.starting - busy, 0.0)
-        total = sum(seconds.values()) or 1.0
-        return {name: spent / total for name, spent in seconds.items()}
+        return seconds
 
-    def _advice(self, activity: str) -> str | None:
-        if activity not in ("training", "compiling") or not self._reasons:
-            return _ADVICE.get(activity)
-        reason, count = self._reasons.most_common(1)[0]
-        cause = f"{counted(count, 'trial')} ran Keras's own loop, since {printable(reason)}."
-        if activity == "compiling":
-            return f"{cause} That loop compiles for each trial anew."
-        return f"{cause} It pays for Python at each step, so a larger `batch_size` helps."
+    def _advice_on_the_engine(self, total: float, took: float) -> list[str]:
+        """Return a line if trials that need not have run Keras's own loop spent long in it."""
+        costs = {r: cost for r, cost in self._stock_seconds.items() if not _NOBODYS_FAULT.match(r)}
+        share = sum(costs.values()) / total
+        if not _is_worth_advice(share, took):
+            return []
+        count = sum(self._stock_trials[reason] for reason in costs)
+        worst = max(costs, key=costs.__getitem__)
+        which = f" {self._stock_trials[worst]} of them" if len(costs) > 1 else ""
+        return [
+            f"  engine: {counted(count, 'trial')} ran Keras's own, slower loop for {share:.0%} of "
+            f"the time,{which} since {printable(worst)}."
+        ]
 
     def _leave(self, name: str, now: float) -> None:
         if worker := self._worker_of.pop(name, None):
             worker.trials -= 1
             worker.busy += 0.0 if worker.trials else now - worker.busy_since
+
+
+def _is_worth_advice(share: float, took: float) -> bool:
+    return share >= _WORTH_SHARE and share * took >= _WORTH_SECONDS

@@ -37,6 +37,8 @@ class TimeSpent:
 
     worker: int
     seconds: Mapping[str, float]
+    #: The trial that has ended or paused after them. In a group, they are the whole group's.
+    trial: str | None = None
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 import manyfit
-from kit import X, Y, mlp
+from kit import X, Y, classifier, mlp
+from manyfit.display import time_breakdown
 from manyfit.display.report.facts import facts_of
 from manyfit.runs.overview import Overview
 
@@ -44,6 +45,17 @@ def test_trials_print_to_their_logs_and_each_warning_shows_once(fit, pool, capsy
 
     pool.map(print, ["task"] * 4, chunksize=1)
     assert capsys.readouterr().out == "task\n" * 4
+
+
+@pytest.mark.usefixtures("compiles")
+def test_the_last_line_counts_the_trials_that_ran_eagerly(monkeypatch, capsys):
+    def build(eagerly):
+        return classifier(run_eagerly=eagerly)
+
+    monkeypatch.setattr(time_breakdown, "_is_worth_advice", lambda share, took: share > 0)
+    manyfit.fit(build, X[:8], Y[:8], params=manyfit.grid(eagerly=[False, True]), processes=0)
+    last = capsys.readouterr().out.splitlines()[-1]
+    assert re.fullmatch(r"  engine: 1 trial ran Keras's own.* \d+% .* runs eagerly.*", last)
 
 
 def test_the_live_table_has_the_runs_own_ranking_and_devices(fit, monkeypatch):

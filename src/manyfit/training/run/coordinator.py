@@ -96,8 +96,8 @@ class Coordinator:
                 self.tell(events.SlotReady(slot))
             case messages.Warned(text):
                 self._warn(text)
-            case messages.SecondsSpent(seconds):
-                self._watch(progress.TimeSpent(slot, seconds))
+            case messages.SecondsSpent(seconds, last):
+                self._watch(progress.TimeSpent(slot, seconds, self._spec(last).name))
             case SessionEnded(HostLost() as error):
                 self._warn(f"{error} The run goes on without it.")
                 self.tell(events.DeviceLost(slot, error))

@@ -167,6 +167,8 @@ class SecondsSpent:
     """The worker's seconds since its last such report, by what they went to."""
 
     seconds: Mapping[str, float]
+    #: The trial that has ended or paused after them.
+    last_trial: int
 
 
 @dataclass(frozen=True)

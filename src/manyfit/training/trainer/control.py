@@ -85,7 +85,7 @@ class TrialControl(Control[LiveTrial]):
             with self._guard(trial):
                 if trial.meter:
                     trial.meter.report()  # Validation may have raised the peak.
-                self._connection.send(messages.SecondsSpent(take_seconds()))
+                self._connection.send(messages.SecondsSpent(take_seconds(), trial.id))
                 self._connection.send(finished)
                 self.release(trial.id)
 
@@ -93,7 +93,7 @@ class TrialControl(Control[LiveTrial]):
         with self.scope(trial):
             if trial.is_held:
                 self._send_checkpoint(trial)
-            self._connection.send(messages.SecondsSpent(take_seconds()))
+            self._connection.send(messages.SecondsSpent(take_seconds(), trial.id))
             self._connection.send(events.Paused(trial.id, trial.attempt, trial.epoch))
 
     def release(self, number: int) -> LiveTrial | None:
