@@ -3,7 +3,9 @@
 import importlib
 
 #: The sweeps come last, since they take longer than all the rest.
-MODULES = "runs asha evolution clusters memory hdf5 images pool packing gpu gpu_sweep sweeps"
+MODULES = """
+runs asha evolution clusters memory long_stream hdf5 images pool packing gpu gpu_sweep sweeps
+"""
 
 for name in MODULES.split():
     importlib.import_module(f"benchmarks.{name}").main()

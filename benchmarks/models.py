@@ -14,6 +14,16 @@ def mlp(
     return _classifier([*hidden, layers.Dropout(dropout)], lr, compile_options)
 
 
+def gated(lr: float, **compile_options: Any) -> Any:
+    """An MLP with two layers that are not Keras's."""
+    from keras import layers
+
+    from benchmarks.subclasses import GatedResidual, RmsNorm
+
+    body = [layers.Dense(64, activation="relu"), GatedResidual(), RmsNorm(), layers.Dropout(0.2)]
+    return _classifier(body, lr, compile_options)
+
+
 def cnn(lr: float, **compile_options: Any) -> Any:
     from keras import layers
 

@@ -13,15 +13,23 @@ import psutil
 
 from benchmarks.races import ALLOCATOR, Run, family_of, report, timed, verdict, watched
 from benchmarks.ways import PLAIN, TUNED
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import BEYOND_ARRAYS, WORKLOADS
 
 BACKENDS = ("jax", "tensorflow", "torch")
+SWEEPS = WORKLOADS | BEYOND_ARRAYS
 PEERS = tuple(way for way in (*PLAIN, *TUNED) if way != "manyfit")
 #: These meet every peer. The other workloads meet joblib, plain and tuned.
 CONTESTED = ("mlp", "cnn")
 #: How many times as fast as plain joblib manyfit means to be.
 TARGETS = {"mlp": {"jax": 5, "tensorflow": 5}, "mlp128": {"jax": 10, "tensorflow": 10, "torch": 5}}
 TARGET_OF_THE_MEAN = 2.5
+#: How many times as fast as tuned joblib.
+TUNED_TARGETS = {
+    "tf.data": dict.fromkeys(BACKENDS, 3),
+    "pydataset": dict.fromkeys(BACKENDS, 3),
+    "layers": {"torch": 3},
+    "hook": dict.fromkeys(BACKENDS, 1.5),
+}
 ACCURACY_TOLERANCE = 0.01
 #: The ways that listen on a port, and so run where only loopback exists.
 _OFFLINE = ("Ray Tune", "KerasTuner")
@@ -29,7 +37,7 @@ _PACKAGES = {"Ray Tune": "ray", "Optuna": "optuna", "KerasTuner": "keras_tuner"}
 
 
 def main(
-    workloads: Sequence[str] = tuple(WORKLOADS),
+    workloads: Sequence[str] = tuple(SWEEPS),
     backends: Sequence[str] = BACKENDS,
     peers: Sequence[str] = PEERS,
     runs: int = 3,
@@ -43,7 +51,7 @@ def main(
         for name in workloads:
             own = [p for p in peers if p not in missing and (name in CONTESTED or "joblib" in p)]
             seconds = _race(name, backend, own, runs, ["--toy"] * toy)
-            if "joblib" in seconds:
+            if "joblib" in seconds and name in WORKLOADS:
                 gains.append(seconds["joblib"] / seconds["manyfit"])
         if len(gains) > 1:
             mean = statistics.geometric_mean(gains)
@@ -65,13 +73,16 @@ def _race(
             measured[way].append(run)
             peaks[way] = max(peaks[way], peak)
     seconds = {way: statistics.median(run[0] for run in each) for way, each in measured.items()}
-    limit = timed("benchmarks.limit", [name, *flags], backend)[1]
 
-    print(f"\n{WORKLOADS[name].about}, on {backend}: median of {runs}{', as a toy' * bool(flags)}")
-    target = None if flags else TARGETS.get(name, {}).get(backend)
-    report(measured, {"joblib": target}, ACCURACY_TOLERANCE)
+    print(f"\n{SWEEPS[name].about}, on {backend}: median of {runs}{', as a toy' * bool(flags)}")
+    tables = {} if flags else {"joblib": TARGETS, "tuned joblib": TUNED_TARGETS}
+    targets = {peer: table.get(name, {}).get(backend) for peer, table in tables.items()}
+    report(measured, targets, ACCURACY_TOLERANCE)
     print("  Peak memory:", ", ".join(f"{way} {n / 2**30:.1f} GiB" for way, n in peaks.items()))
-    print(f"  The limit is {limit:.2f} s: manyfit reaches {limit / seconds['manyfit']:.0%} of it")
+    if name in WORKLOADS:
+        limit = timed("benchmarks.limit", [name, *flags], backend)[1]
+        reached = limit / seconds["manyfit"]
+        print(f"  The limit is {limit:.2f} s: manyfit reaches {reached:.0%} of it")
     if peers:
         fastest = min(peers, key=seconds.__getitem__)
         gain = seconds[fastest] / seconds["manyfit"]
@@ -99,7 +110,7 @@ def run_once(name: str, way: str, backend: str, flags: Sequence[str]) -> tuple[R
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=tuple(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=SWEEPS, default=tuple(SWEEPS))
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--runs", type=int, default=3)

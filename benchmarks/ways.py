@@ -18,23 +18,20 @@ from typing import Any
 
 from benchmarks import offline
 from benchmarks.races import one_thread_each
-from benchmarks.workloads import ON_A_GPU, WORKLOADS, Workload
+from benchmarks.workloads import BEYOND_ARRAYS, ON_A_GPU, WORKLOADS, Hooked, Workload
 
 
 def with_manyfit(workload: Workload) -> float:
     import manyfit
 
-    x, y, validation = workload.load()
+    arguments = workload.arguments(*workload.load())
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:
         os.environ["MANYFIT_CACHE_DIR"] = cache  # It has measured nothing yet.
         results = manyfit.fit(
             workload.build,
-            x,
-            y,
+            **arguments,
             params=workload.points,
             epochs=workload.epochs,
-            batch_size=workload.batch_size,
-            validation_data=validation,
             monitor="val_accuracy",
             directory=folder,
             verbose=0,
@@ -168,6 +165,8 @@ def tuned(workload: Workload, cache: str) -> Workload:
         return replace(workload, build=functools.partial(_without_subnormals, workload.build))
     if backend == "jax" and workload.convolves:  # On a CPU, they are slower inside one.
         return workload
+    if isinstance(workload, Hooked):  # The hook would miss batches.
+        return workload
     return replace(workload, points=[p | {"steps_per_execution": 64} for p in workload.points])
 
 
@@ -185,14 +184,8 @@ def _cores() -> int:
 
 
 def _train(workload: Workload, point: dict[str, Any], x: Any, y: Any, validation: Any) -> float:
-    history = workload.build(**point).fit(
-        x,
-        y,
-        epochs=workload.epochs,
-        batch_size=workload.batch_size,
-        validation_data=validation,
-        verbose=0,
-    )
+    model = workload.build(**point)
+    history = model.fit(**workload.arguments(x, y, validation), epochs=workload.epochs, verbose=0)
     return history.history["val_accuracy"][-1]
 
 
@@ -208,7 +201,7 @@ TUNED = {
 
 
 def main(name: str, way: str, *flags: str) -> float:
-    workload = (WORKLOADS | ON_A_GPU)[name]
+    workload = (WORKLOADS | BEYOND_ARRAYS | ON_A_GPU)[name]
     workload = workload.toy() if "--toy" in flags else workload
     if way in PLAIN:
         return PLAIN[way](workload)

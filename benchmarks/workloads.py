@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import itertools
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.models import alexnet, cnn, lstm, mlp, transformer, upsampler
+from benchmarks.models import alexnet, cnn, gated, lstm, mlp, transformer, upsampler
 
 FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 
@@ -34,12 +35,57 @@ class Workload:
         return replace(self, points=self.points[:2], epochs=1, **rows)
 
     def load(self) -> tuple[Any, Any, tuple[Any, Any]]:
+        x, y, (x_val, y_val) = self.load_bytes()
+        return x.astype("float32") / 255, y, (x_val.astype("float32") / 255, y_val)
+
+    def load_bytes(self) -> tuple[Any, Any, tuple[Any, Any]]:
         """The first rows of Fashion-MNIST's training set, and its last ones for validation."""
         images = _read_idx("train-images-idx3-ubyte.gz", header=16).reshape(-1, 784)
         labels = _read_idx("train-labels-idx1-ubyte.gz", header=8)
         train, validation = slice(self.train_rows), slice(-self.validation_rows, None)
-        x, x_val = (images[part].astype("float32") / 255 for part in (train, validation))
-        return x, labels[train], (x_val, labels[validation])
+        return images[train], labels[train], (images[validation], labels[validation])
+
+    def arguments(self, x: Any, y: Any, validation: Any) -> dict[str, Any]:
+        """Those of `fit` but `epochs`, from what `load` gave. Peers make them in their workers."""
+        return {"x": x, "y": y, "batch_size": self.batch_size, "validation_data": validation}
+
+
+class OnTfData(Workload):
+    load = Workload.load_bytes
+
+    def arguments(self, x: Any, y: Any, validation: Any) -> dict[str, Any]:
+        import tensorflow as tf
+
+        def scale(image: Any, label: Any) -> tuple[Any, Any]:
+            return tf.cast(image, "float32") / 255, label
+
+        def batched(rows: Any) -> Any:
+            rows = rows.map(scale, num_parallel_calls=tf.data.AUTOTUNE)
+            return rows.batch(self.batch_size).prefetch(tf.data.AUTOTUNE)
+
+        slices = tf.data.Dataset.from_tensor_slices
+        train = slices((x, y)).shuffle(10_000)
+        return {"x": batched(train), "validation_data": batched(slices(validation))}
+
+
+class OnPyDataset(Workload):
+    load = Workload.load_bytes
+
+    def arguments(self, x: Any, y: Any, validation: Any) -> dict[str, Any]:
+        from benchmarks.subclasses import Pictures
+
+        return {
+            "x": Pictures(x, y, self.batch_size, shuffles=True),
+            "validation_data": Pictures(*validation, self.batch_size, shuffles=False),
+        }
+
+
+class Hooked(Workload):
+    def arguments(self, x: Any, y: Any, validation: Any) -> dict[str, Any]:
+        from benchmarks.subclasses import CosineRate
+
+        hook = CosineRate(steps=self.epochs * math.ceil(len(x) / self.batch_size))
+        return super().arguments(x, y, validation) | {"callbacks": [hook]}
 
 
 class Upsampling(Workload):
@@ -119,5 +165,12 @@ WORKLOADS = {
         batch_size=100,
         convolves=True,
     ),
+}
+#: With data sets, and with code of the user's.
+BEYOND_ARRAYS = {
+    "tf.data": OnTfData("32 MLPs on a tf.data pipeline", mlp, _rates(32), 30_000, 6_000),
+    "pydataset": OnPyDataset("32 MLPs on a PyDataset", mlp, _rates(32), 30_000, 6_000),
+    "layers": Workload("16 MLPs with layers of their own", gated, _rates(16), 30_000, 6_000),
+    "hook": Hooked("16 MLPs with a hook on every batch", mlp, _rates(16), 30_000, 6_000),
 }
 ON_A_GPU = {"mlp64": Synthetic("64 MLPs, 64 learning rates", mlp, _rates(64), 50_000, 10_000)}
