@@ -49,8 +49,8 @@ CALLBACKS = {
 def test_every_engine_trains_the_model_that_keras_trains(data, callbacks):
     options = {"epochs": 4, "validation_data": VALIDATION}
     options |= {"batch_size": 16} if data == "arrays" else {}
-    is_compiled = data == "arrays" and callbacks != "between batches"
-    is_compiled &= kit.fast_engine() == "compiled"
+    can_group = data != "own data set" and callbacks != "between batches"
+    names = {"keras": "keras", "auto": "compiled", "fused": "fused" if can_group else "compiled"}
 
     @functools.cache
     def oracle(seed):
@@ -61,11 +61,13 @@ def test_every_engine_trains_the_model_that_keras_trains(data, callbacks):
         )
         return model
 
-    for engine, name in {"keras": "keras", "auto": "compiled", "fused": "fused"}.items():
+    for engine, name in names.items():
         points = manyfit.grid(lr=[0.1, 0.01])
         given = {"callbacks": CALLBACKS[callbacks](), "engine": engine, "shuffle": False}
         last = kit.here(mlp, *DATA[data]()[0], params=points, **given, **options)[-1]
-        assert last.engine == (name if is_compiled else "keras"), last.engine_reason
+        assert last.engine == (name if kit.fast_engine() == "compiled" else "keras"), (
+            last.engine_reason
+        )
         assert last.engine_reason
         kit.assert_matches(last, oracle(last.seed))
 

@@ -23,7 +23,7 @@ ANY_DATA_IS_LARGE = {"tuning": {"least_epoch_bytes_to_share": 0}}
 
 @pytest.fixture
 def compilations():
-    from manyfit.training.engines.steps import programs
+    from manyfit.training.engines.programs import programs
 
     before = programs.compilations
     return lambda: programs.compilations - before
@@ -71,15 +71,15 @@ def test_members_that_stop_diverge_or_fail_leave_the_others_untouched():
 @pytest.mark.usefixtures("compiles")
 @pytest.mark.engine_may_raise
 def test_a_stack_that_fails_half_way_is_dropped_and_its_members_take_turns(monkeypatch):
-    from manyfit.training.engines import steps
+    from manyfit.training.engines import stacked_steps
 
     def run(self, chunk):
         if calls.append(chunk) or len(calls) == 4:  # The second of the second epoch.
             raise MemoryError
         stock(self, chunk)
 
-    calls, stock = [], steps.StackedSteps.run
-    monkeypatch.setattr(steps.StackedSteps, "run", run)
+    calls, stock = [], stacked_steps.StackedSteps.run
+    monkeypatch.setattr(stacked_steps.StackedSteps, "run", run)
     options = {"epochs": 3, "validation_data": (X[:8], Y[:8])}
     points = manyfit.grid(lr=[0.1, 0.01])
     last = here(

@@ -154,7 +154,7 @@ def test_builders_that_differ_only_in_a_closures_constant_share_no_program(make)
 
 @pytest.mark.usefixtures("compiles")
 def test_trials_that_differ_only_in_variables_are_compiled_once():
-    from manyfit.training.engines.steps import programs
+    from manyfit.training.engines.programs import programs
 
     def build(lr):
         # No other test has compiled this one.

@@ -53,13 +53,15 @@ class Apply(layers.Layer):
 
 
 def record(model, x=X[:16], y=Y[:16], phase="train"):
+    from manyfit.training.batches.chunks import form_of
     from manyfit.training.compat.keras_api import build_like_fit
     from manyfit.training.engines.torch import TorchTrace
     from manyfit.training.engines.tracing import TraceRequest
-    from manyfit.training.spec.tuning import Tuning
 
     build_like_fit(model, (x, y))
-    return TorchTrace(TraceRequest(model, phase, (x, y), True, 1, Tuning()), None)
+    model.train(phase == "train")
+    form = form_of((x, y))
+    return TorchTrace(TraceRequest(model, phase, (x, y), form, form), None)
 
 
 def refusal_of(model, *batch):

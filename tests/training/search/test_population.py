@@ -28,7 +28,7 @@ def loss_of(model):
 
 @pytest.mark.every_backend
 def test_a_copy_with_another_rate_trains_as_stock_keras_and_is_not_rebuilt(tmp_path):
-    from manyfit.training.engines.steps import programs
+    from manyfit.training.engines.programs import programs
 
     builds, points = tmp_path / "builds", manyfit.grid(step=[0.01, 0.5])
     # Of two workers, the first to start might hold both members in turn.

@@ -204,7 +204,7 @@ class ArrayBatches(Batches, ChunkSource):
         ):
             size = part.shape[1]
             one, length = Chunk.of(self.sample(size)), 1
-            if size == self.batch_size and self.steps_per_epoch > 1:
+            if size == self.batch_size and self.steps_per_epoch > 1 and request.may_read_ahead:
                 length = batches_to_a_chunk(one.batch(0), request.longest)
             for start in range(0, len(part), length):
                 batches = part[start : start + length]

@@ -27,7 +27,7 @@ class ChunkRequest:
     may_stay_on_gpu: bool = True
     #: False if the user's code runs between the steps, and may steer the data set.
     may_read_ahead: bool = True
-    #: Hears of a step for which Keras would be about to read a batch, where that makes a difference.
+    #: Hears of a step whose batch Keras would now read, where that makes a difference.
     announce: Callable[[int], None] = lambda step: None
 
 
@@ -43,7 +43,7 @@ class ChunkSource(Protocol):
         """The most batches that an epoch has, or is reckoned to have."""
 
     def samples(self) -> Sequence[Any]:
-        """Return a batch of each form that is known without moving the data, the usual one first."""
+        """Return a batch of each form that is known without moving the data, the usual first."""
 
     def chunks(self, request: ChunkRequest) -> Iterator[Chunk]:
         """Yield an epoch's batches."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -28,6 +29,10 @@ class Form(NamedTuple):
     @property
     def rows(self) -> int:
         return self.shapes[0][0] if self.shapes[0] else 1
+
+    @property
+    def has_text(self) -> bool:
+        return "string" in self.dtypes
 
     def differs_only_in_rows_from(self, other: Form) -> bool:
         mine, others = ((f.layout, f.dtypes, [s[1:] for s in f.shapes]) for f in (self, other))
@@ -58,6 +63,10 @@ class Chunk:
 
     def batches(self) -> Iterator[Any]:
         return map(self.batch, range(self.count))
+
+    def window(self, start: int, length: int) -> list[Any]:
+        """Return the leaves of exactly `length` batches from `start` on, with any padding."""
+        return [_window(leaf, start, length, self.count) for leaf in self.leaves]
 
     def part(self, start: int, stop: int) -> Chunk:
         leaves = [leaf[start:stop] for leaf in self.leaves]
@@ -113,6 +122,18 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Any:
         return np.full(shape, "", object)
     memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % ALIGNMENT)
+
+
+def _window(leaf: Any, start: int, length: int, count: int) -> Any:
+    size = leaf.shape[0]
+    if start + length <= size:
+        return leaf if length == size else leaf[start : start + length]
+    if not isinstance(leaf, np.ndarray):  # A tensor, which may be on a GPU.
+        batches = np.minimum(np.arange(start, start + length), size - 1)
+        return sys.modules["keras"].ops.take(leaf, batches, axis=0)
+    padded = aligned_empty((length, *leaf.shape[1:]), leaf.dtype)
+    padded[: count - start] = leaf[start:count]
+    return padded
 
 
 class _Filling:

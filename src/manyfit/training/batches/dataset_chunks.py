@@ -59,8 +59,7 @@ class DatasetChunks(ChunkSource):
     def chunks(self, request: ChunkRequest) -> Iterator[Chunk]:
         def join(batches: Iterator[Any]) -> Iterator[Chunk]:
             arrays = map(_as_arrays, batches)
-            # On PyTorch, the data set and the steps draw from one generator in turn.
-            if request.may_read_ahead and BACKEND != "torch":
+            if request.may_read_ahead:
                 return chunked(arrays, request.longest)
             return map(Chunk.of, arrays)
 

@@ -85,7 +85,9 @@ def batches_of_trial(
         options["validation_batch_size"] or options["batch_size"],
         options["validation_steps"],
     )
-    return training, batches_of(validation, size, steps, restarts=True, drawn=validation_drawn, tuning=tuning)
+    return training, batches_of(
+        validation, size, steps, restarts=True, drawn=validation_drawn, tuning=tuning
+    )
 
 
 def parts_of(

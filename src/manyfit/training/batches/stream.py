@@ -34,7 +34,12 @@ class StreamBatches(Batches):
     """One trial's reading of a data set that a pipeline runs."""
 
     def __init__(
-        self, client: DatasetClient, request: PassRequest, class_weight: Mapping[Any, float] | None, *, restarts: bool = False
+        self,
+        client: DatasetClient,
+        request: PassRequest,
+        class_weight: Mapping[Any, float] | None,
+        *,
+        restarts: bool = False,
     ) -> None:
         assert request.batch_size is not None
         self._count = client.batches_in_a_pass(request.batch_size)
@@ -151,7 +156,7 @@ class StreamBatches(Batches):
             raise
 
     def tf_dataset(self, batches: Callable[[bool], Iterator[Any]]) -> Any:
-        """Return a data set of `batches(stacked)`. Each call into Python takes longer than a step."""
+        """Return a data set of `batches(stacked)`. A call into Python is slower than a step."""
         import tensorflow as tf
 
         self._signature = signature = self._signature or self._signature_of(self.peek())
@@ -224,7 +229,7 @@ class StreamBatches(Batches):
             batch = nest.map_leaves(_as_floatx, batch)
         if BACKEND == "tensorflow":
             return nest.map_leaves(_sparse_for_tensorflow, batch, lists_as=tuple)
-        return batch
+        return _with_lists(batch) if BACKEND == "torch" and not self.is_torch else batch
 
     def _signature_of(self, first: list[Any]) -> Any:
         import tensorflow as tf
@@ -290,6 +295,14 @@ if not IS_KERAS_2:
         def _note(self, hook: str) -> None:
             if not (self._is_peeking and self._has_paused):
                 self._stream.note(hook)
+
+
+def _with_lists(batch: Any) -> Any:
+    """Turn plain tuples into lists, as does the `DataLoader` that Keras puts around a data set."""
+    if not isinstance(batch, Mapping | tuple | list):
+        return batch
+    items = [*map(_with_lists, batch.values() if isinstance(batch, Mapping) else batch)]
+    return items if type(batch) is tuple else nest.like(batch, items)
 
 
 def _as_floatx(leaf: Any) -> Any:

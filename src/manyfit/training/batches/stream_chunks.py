@@ -74,8 +74,11 @@ class StreamChunks(ChunkSource):
         reading = self._reading_at(request.epoch)
         reading.epoch += 1
         join = functools.partial(_joined, longest=request.longest)
-        yield from chunks_of_an_epoch(reading.iterator, request, join)
-        reading.end_epoch()
+        request = dataclasses.replace(request, may_read_ahead=True)  # No hook can steer a pipeline.
+        try:
+            yield from chunks_of_an_epoch(reading.iterator, request, join)
+        finally:
+            reading.end_epoch()
 
     def starts_a_loader(self, epoch: int) -> bool:
         return self._reading_at(epoch).starts_a_pass

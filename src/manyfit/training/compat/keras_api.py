@@ -54,6 +54,11 @@ def plain(value: Any) -> Any:
     return value
 
 
+def pythonified(logs: Any) -> dict[str, Any]:
+    """Return logs as Keras 3 gives them to callbacks."""
+    return dict(sys.modules["keras.src.utils.python_utils"].pythonify_logs(logs))
+
+
 def is_keras_own(obj: Any) -> bool:
     """Tell whether a class or function comes with Keras."""
     return str(getattr(obj, "__module__", "")).partition(".")[0] in ("keras", "tf_keras")
@@ -155,7 +160,7 @@ def left_xla_open(model: Any) -> bool:
 
 @contextlib.contextmanager
 def noting_xla_left_open() -> Iterator[None]:
-    if BACKEND != "tensorflow" or IS_KERAS_2:
+    if BACKEND == "torch" or IS_KERAS_2:
         yield
         return
 

@@ -11,7 +11,12 @@ compiled         the compiled engine: many steps to a call, on programs that tri
   group_size       the size of the group that a trial asks for
   group_loop       a group's way through an epoch's batches, one by one or stacked
   benchmark        measures whether stacking is faster
-  steps            one trial's traced steps, and the programs of this process
+  runner           one trial's way through those batches
+  batch_hooks      the callbacks between batches, and how many steps may pass without them
+  steps            one trial's steps, traced for each form of batch or else Keras's own
+  stacked_steps    the steps of several trials as one program
+  programs         the compiled programs of this process
+  agreement        tells whether two ways of taking a step agree
   tracing          what `steps` needs of a backend; `jax`, `tensorflow` and `torch` provide it,
                    and keep what rewrites a traced step in their `passes`
 """

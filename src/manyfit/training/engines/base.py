@@ -45,12 +45,10 @@ class Circumstances:
 
     #: Why the trial needs Keras's own loop, as a model on several devices does.
     needs_stock_loop: str | None = None
-    #: Whether its data and its callbacks can be the same as another trial's.
+    #: Whether it can have the same data as another trial, and its code can take turns with theirs.
     can_join_a_group: bool = True
     #: Whether it may be far longer than the trials that it would be grouped with.
     has_own_length: bool = False
-    #: Whether the user's code runs on the model after its training.
-    has_after: bool = False
     #: The trials of its kind that wait for this worker.
     similar_waiting: int = 0
     #: Whether an earlier attempt has failed, perhaps for lack of memory.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import os
 import sys
@@ -14,12 +13,13 @@ from typing import NamedTuple
 from manyfit.devices.gpus import visible_gpus
 from manyfit.system import timings
 from manyfit.system.stopwatch import spending
+from manyfit.training.batches.chunks import chunked
 from manyfit.training.compat.keras_api import BACKEND, is_on_a_gpu, keras
 from manyfit.training.compat.model_state import TrainingState
 from manyfit.training.engines.base import Trainable
-from manyfit.training.engines.group_loop import Runner
 from manyfit.training.engines.group_size import worth_benchmarking_stacking
-from manyfit.training.engines.steps import StackedSteps, trying_to_stack
+from manyfit.training.engines.runner import Runner
+from manyfit.training.engines.stacked_steps import StackedSteps, trying_to_stack
 
 #: A smaller gain may be noise.
 _MARGIN = 1.15
@@ -49,13 +49,14 @@ class StackingBenchmark:
 
     def stacking_pays(self, runners: Sequence[Runner]) -> bool:
         """Tell whether a group should take these steps stacked. Call this outside of any scope."""
-        (compiled, steps), size = runners[0], len(runners)
+        owner, steps, size = runners[0].owner, runners[0].steps, len(runners)
+        assert steps.usual is not None
         # A validation leaves only sums, whose bits could agree by chance.
-        if steps.phase == "test" and not (compiled.largest_stack > 1 or is_on_a_gpu()):
+        if steps.phase == "test" and not (owner.largest_stack > 1 or is_on_a_gpu()):
             return False
-        key = "stacking", steps.fingerprint, steps.length, size
+        key = "stacking", steps.usual.trace.fingerprint, steps.usual.length, size
         if key not in self._timings:
-            if not worth_benchmarking_stacking(compiled, steps, size):
+            if not worth_benchmarking_stacking(owner, steps, size):
                 return False
             self._timings[key] = _recall_or_measure((*key, *_setting()), runners)
         timing = self._timings[key]
@@ -65,15 +66,20 @@ class StackingBenchmark:
 def measure(runners: Sequence[Runner]) -> Timing | None:
     """Time both ways, and leave the trials as they were. Return None if they cannot be stacked."""
     trials, all_steps = [r.trial for r in runners], [r.steps for r in runners]
-    chunk = next(all_steps[0].chunks(0))
-    chunk = dataclasses.replace(chunk, count=min(chunk.count, _STEPS_OF_A_ROUND))
+    all_traced = [steps.usual for steps in all_steps if steps.usual]
+    length = all_traced[0].length
+    # A sample, since reading a pipeline would move it on.
+    chunk = next(
+        chunked([all_steps[0].source.samples()[0]] * min(length, _STEPS_OF_A_ROUND), length)
+    )
+    leaves = chunk.window(0, length)
 
     def one_by_one() -> float:
         seconds = 0.0
-        for trial, steps in zip(trials, all_steps, strict=True):
+        for trial, (trace, _, program) in zip(trials, all_traced, strict=True):
             with trial.global_state.entered():
-                seconds += _timed(functools.partial(steps.run, chunk), steps.wait)
-                steps.sync()
+                run = functools.partial(trace.run, program, leaves, chunk.count)
+                seconds += _timed(run, trace.wait)
         return seconds / len(runners)
 
     def shortest_stacked_pass() -> None:
@@ -91,7 +97,7 @@ def measure(runners: Sequence[Runner]) -> Timing | None:
         outcome = [state.digest() for state in _states_of(trials)]
         stacked.sync()
         is_exact = [state.digest() for state in _states_of(trials)] == outcome
-        setting_up = max(_timed(shortest_stacked_pass, all_steps[0].wait) - together, 0.0)
+        setting_up = max(_timed(shortest_stacked_pass, all_traced[0].trace.wait) - together, 0.0)
         together = together / chunk.count + setting_up / all_steps[0].source.steps_per_epoch
         return Timing(alone / chunk.count, together, is_exact)
     return None
@@ -115,7 +121,7 @@ def _setting() -> tuple[object, ...]:
     return *versions, variables, [gpu.name for gpu in visible_gpus()]
 
 
-def _timed(run: Callable[[], None], wait: Callable[[], None]) -> float:
+def _timed(run: Callable[[], object], wait: Callable[[], None]) -> float:
     began = time.perf_counter()
     run()
     wait()

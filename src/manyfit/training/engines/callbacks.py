@@ -10,9 +10,6 @@ from manyfit.system import stopwatch
 from manyfit.training.compat.keras_api import BACKEND, is_keras_own, keras, overrides
 
 _HOOKS = [f"on_{span}_{edge}" for span in ("train", "epoch", "test") for edge in ("begin", "end")]
-_BATCH_HOOKS = tuple(
-    f"on_{phase}batch_{edge}" for phase in ("", "train_", "test_") for edge in ("begin", "end")
-)
 
 
 class Listener(Protocol):
@@ -59,17 +56,6 @@ class TrialCallbacks(keras.callbacks.CallbackList):
         super().__init__([*self.stateful, self._last], model=model, verbose=0, **params)
 
     @property
-    def per_batch_callback(self) -> str | None:
-        """The name of a callback that needs Python between two steps, if there is one."""
-        for callback in self.given:
-            saves_per_epoch = getattr(callback, "save_freq", None) == "epoch"
-            if not (saves_per_epoch and is_keras_own(type(callback))) and any(
-                _implements(callback, hook) for hook in _BATCH_HOOKS
-            ):
-                return type(callback).__name__
-        return None
-
-    @property
     def epochs_looked_up(self) -> int | None:
         """The epochs that the training will have, if a callback has looked that up."""
         return self.params.get("epochs") if self.params.has_given_epochs else None
@@ -80,10 +66,10 @@ class TrialCallbacks(keras.callbacks.CallbackList):
         return any(map(self.runs_users_code, _HOOKS))
 
     @property
-    def has_own_schedule(self) -> bool:
-        """True if a `LearningRateScheduler` calls a function of the user's."""
+    def has_users_code(self) -> bool:
+        """True if there are such hooks, or a `LearningRateScheduler` with the user's function."""
         schedules = (getattr(callback, "schedule", None) for callback in self.given)
-        return any(callable(each) and not is_keras_own(each) for each in schedules)
+        return self.has_own_hooks or any(callable(s) and not is_keras_own(s) for s in schedules)
 
     @contextlib.contextmanager
     def calling(
@@ -220,7 +206,3 @@ def _nothing() -> None:
 
 def _any_is(callbacks: list[Any], kind: type) -> bool:
     return any(isinstance(callback, kind) for callback in callbacks)
-
-
-def _implements(callback: Any, hook: str) -> bool:
-    return not getattr(getattr(callback, hook), "_is_default", False)

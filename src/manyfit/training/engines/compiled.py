@@ -6,7 +6,7 @@ Trials of one program go through an epoch as a group, which reads each batch onc
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from manyfit.training.batches.base import Batches
@@ -15,18 +15,25 @@ from manyfit.training.compat.model_state import variables_of
 from manyfit.training.engines import stock, support
 from manyfit.training.engines.base import Circumstances, Control, Grouping, Logs, Trainable, is_due
 from manyfit.training.engines.benchmark import StackingBenchmark
-from manyfit.training.engines.compiled_trial import Check, CompiledTrial
-from manyfit.training.engines.group_loop import GroupLoop, Runner, failing_together
+from manyfit.training.engines.compiled_trial import CompiledTrial
+from manyfit.training.engines.group_loop import GroupLoop, failing_together
 from manyfit.training.engines.group_size import group_size_for
+from manyfit.training.engines.runner import Runner
+from manyfit.training.engines.steps import Steps
 from manyfit.training.spec.tuning import Tuning
+
+#: Returns why a trial must not take these training steps, if it must not.
+Check = Callable[[Trainable, Steps], str | None]
 
 
 class CompiledEngine:
     """Trains trials whose steps can be traced.
 
+    A step that turns out not to be traceable goes to the stock engine with its trial. Where the
+    data could not go along, Keras's own step is taken in this engine's loop.
+
     Args:
         fuses: Whether the user has asked for groups that are stacked into one program.
-        check: Is given each newly traced training step, and may refuse it.
     """
 
     def __init__(self, tuning: Tuning, *, fuses: bool = False, check: Check | None = None) -> None:
@@ -44,43 +51,40 @@ class CompiledEngine:
         if refusal := circumstances.needs_stock_loop or support.obstacle(trial):
             self._refusals[trial] = refusal
             return Grouping()
-        compiled = _backends_class()(trial, circumstances, self._tuning, self._check)
+        compiled = _backends_class()(trial, circumstances, self._tuning)
+        steps, validation = compiled.training, compiled.validation
+        # Reading such data changes it, so the check cannot wait for a trace.
+        is_known_ahead = steps.source.samples() and not steps.hooks.are_loud
+        if not is_known_ahead and self._check and (refusal := self._check(trial, steps)):
+            self._refusals[trial] = refusal
+            return Grouping()
         self._trials[trial] = compiled
-        trial.callbacks.on_train_begin()
+        compiled.begin_training()
         if trial.callbacks.runs_users_code("on_epoch_begin"):  # It may yet change the model.
             return Grouping()
-        if (steps := compiled.steps("train")) is None:
-            self._give_up(compiled)
+        compiled.prepare(steps)
+        if self._gives_up(compiled) or (key := steps.program_key) is None:
             return Grouping()
-        size = group_size_for(compiled, steps, is_asked_for=self._fuses)
+        size = group_size_for(compiled, is_asked_for=self._fuses)
         # With `processes=0`, the next builder may change the globals that a trace reads.
-        if trial.validation is not None and not trial.callbacks.has_own_hooks:
-            size = size if compiled.steps("test") or self._fuses else 1
+        if validation and not trial.callbacks.has_own_hooks:
+            compiled.prepare(validation)
         compiled.wants_a_group = size > 1 or self._fuses
-        key = repr((steps.fingerprint, steps.source.key))
-        return Grouping(hashlib.sha256(key.encode()).hexdigest(), size)
+        return Grouping(hashlib.sha256(repr(key).encode()).hexdigest(), size)
 
     def why_not(self, trial: Trainable) -> str | None:
         return self._refusals.get(trial)
 
     def train(self, trials: Sequence[Trainable], until: int, control: Control[Any]) -> None:
         for group in _independent_groups(trials):
-            while due := [t for t in group if t in self._trials and is_due(t, until, control)]:
-                ended = []
-                for runners in _by_program(self._begin_epoch(due, control)):
-                    ended += self._go_through_an_epoch(runners, control)
-                control.after_epoch([trial for trial in ended if control.is_live(trial)])
-                for trial in due:
-                    if control.is_live(trial) and trial.is_over:
-                        control.finish(trial)
+            self._train_together(group, until, control)
 
     def evaluate(self, trial: Trainable, data: Batches) -> Logs:
         compiled = self._trials[trial]
+        steps = compiled.validation if data is trial.validation else None
         # A hook of the first validation may change the model, so Keras must not have traced it.
-        may_trace = data is trial.validation and not trial.callbacks.runs_users_code(
-            "on_test_begin"
-        )
-        if may_trace and (steps := compiled.steps("test")):
+        is_watched = trial.callbacks.runs_users_code("on_test_begin")
+        if steps and steps.source.samples() and not (steps.hooks or is_watched):
             return compiled.evaluate(steps)
         return stock.evaluate(trial.model, data)
 
@@ -88,50 +92,76 @@ class CompiledEngine:
         return self._trials[trial].describe()
 
     def release(self, trial: Trainable) -> None:
-        self._trials.pop(trial, None)
         self._refusals.pop(trial, None)
+        if compiled := self._trials.pop(trial, None):
+            compiled.close()
 
-    def _give_up(self, compiled: CompiledTrial) -> None:
-        self._refusals[compiled.trial] = compiled.refusals["train"]
-        del self._trials[compiled.trial]
+    def _gives_up(self, compiled: CompiledTrial) -> bool:
+        """Leave a trial to the stock engine, if it should go there and can."""
+        trial, steps = compiled.trial, compiled.training
+        only_traced_steps = steps.taken.keys() <= {None}
+        if steps.taken and not (trial.train.is_stateless and only_traced_steps):
+            return False
+        refusal = steps.refusal or (self._check and self._check(trial, steps))
+        if refusal:
+            self.release(trial)
+            self._refusals[trial] = refusal
+        return bool(refusal)
+
+    def _train_together(
+        self, trials: Sequence[Trainable], until: int, control: Control[Any]
+    ) -> None:
+        while due := [t for t in trials if t in self._trials and is_due(t, until, control)]:
+            groups = _by_program(self._begin_epoch(due, control))
+            if len(groups) > 1 and any(trial.train.has_position for trial in due):
+                # A pipeline would keep one of them waiting for the other, which is in this thread.
+                for runners in groups:
+                    self._train_together([runner.trial for runner in runners], until, control)
+                return
+            for runners in groups:
+                self._go_through_an_epoch(runners, control)
+            control.after_epoch([r.trial for runners in groups for r in _live(runners, control)])
+            for trial in due:
+                if control.is_live(trial) and trial.is_over:
+                    control.finish(trial)
+        for compiled in filter(None, map(self._trials.get, trials)):
+            compiled.pause()
 
     def _begin_epoch(self, trials: Sequence[Trainable], control: Control[Any]) -> list[Runner]:
         runners = []
         for trial in trials:
             with control.scope(trial):
-                compiled = self._trials[trial]
-                if steps := compiled.begin_epoch():
-                    runners.append(Runner(compiled, steps))
-                else:
-                    self._give_up(compiled)
+                runner = self._trials[trial].begin_epoch()
+                if not self._gives_up(self._trials[trial]):
+                    runners.append(runner)
         return runners
 
-    def _go_through_an_epoch(self, runners: list[Runner], control: Control[Any]) -> list[Trainable]:
-        def live(runners: Iterable[Runner]) -> Iterator[Runner]:
-            return (runner for runner in runners if control.is_live(runner.trial))
-
+    def _go_through_an_epoch(self, runners: list[Runner], control: Control[Any]) -> None:
         self._take_steps(runners, control)
         validating = []
-        for compiled, steps in live(runners):
-            with control.scope(compiled.trial):
-                compiled.end_training(steps, len(runners))
-                if test_steps := compiled.begin_validation():
-                    validating.append(Runner(compiled, test_steps))
+        for runner in _live(runners, control):
+            with control.scope(runner.trial):
+                self._trials[runner.trial].end_steps(runner, len(runners))
+                if validator := self._trials[runner.trial].begin_validation():
+                    validating.append(validator)
         for group in _by_program(validating):
             self._take_steps(group, control)
-            for compiled, steps in live(group):
-                with control.scope(compiled.trial):
-                    compiled.end_validation(steps)
-        for compiled, _ in live(runners):
-            with control.scope(compiled.trial):
-                compiled.end_epoch()
-        return [runner.trial for runner in runners]
+            for runner in _live(group, control):
+                with control.scope(runner.trial):
+                    self._trials[runner.trial].end_validation(runner)
+        for runner in _live(runners, control):
+            with control.scope(runner.trial):
+                self._trials[runner.trial].end_epoch()
 
     def _take_steps(self, runners: list[Runner], control: Control[Any]) -> None:
         with failing_together(runners, control):
             can_stack = len(runners) > 1 and not any(r.steps.why_not_stacked for r in runners)
             stacks = can_stack and (self._fuses or self._benchmark.stacking_pays(runners))
             GroupLoop(runners, control).run(stacks=stacks)
+
+
+def _live(runners: Iterable[Runner], control: Control[Any]) -> Iterator[Runner]:
+    return (runner for runner in runners if control.is_live(runner.trial))
 
 
 def _backends_class() -> type[CompiledTrial]:
@@ -168,6 +198,6 @@ def _by_program(runners: Iterable[Runner]) -> list[list[Runner]]:
     """Group them anew, since a callback may have changed some of the models."""
     groups: dict[object, list[Runner]] = {}
     for runner in runners:
-        key = runner.steps.fingerprint, runner.trial.epoch, runner.steps.source.key
+        key = runner.steps.program_key or id(runner), runner.epoch
         groups.setdefault(key, []).append(runner)
     return list(groups.values())

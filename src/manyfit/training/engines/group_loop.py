@@ -3,26 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from manyfit.training.batches.base import Chunk
-from manyfit.training.engines.base import Control, Trainable
-from manyfit.training.engines.compiled_trial import CompiledTrial
-from manyfit.training.engines.steps import StackedSteps, Steps, trying_to_stack
-
-
-class Runner(NamedTuple):
-    """One trial of a group, with the steps that it takes now."""
-
-    compiled: CompiledTrial
-    steps: Steps
-
-    @property
-    def trial(self) -> Trainable:
-        return self.compiled.trial
+from manyfit.training.batches.chunks import Chunk
+from manyfit.training.compat.model_state import TrainingState
+from manyfit.training.engines.base import Control
+from manyfit.training.engines.runner import Runner
+from manyfit.training.engines.stacked_steps import StackedSteps, trying_to_stack
 
 
 class GroupLoop:
@@ -30,64 +20,85 @@ class GroupLoop:
 
     def __init__(self, runners: Sequence[Runner], control: Control[Any]) -> None:
         self._runners, self._control = runners, control
-        self._is_training = runners[0].steps.phase == "train"
+        self._leader = runners[0]
         #: The runners that have neither stopped nor failed.
         self._running = list(runners)
 
     def run(self, *, stacks: bool) -> None:
-        first = self._runners[0]
-        epoch = first.trial.epoch if self._is_training else 0
-        rest = self._take_stacked(first.steps.chunks(epoch)) if stacks else None
-        for chunk in first.steps.chunks(epoch) if rest is None else rest:
-            self._take_one_by_one(chunk)
-            if not self._running:
-                break
+        is_alone = len(self._runners) == 1  # Then its data may be its own, and need its scope too.
+        with self._control.scope(self._leader.trial) if is_alone else contextlib.nullcontext():
+            chunks = self._read()
+            self._each(Runner.begin)
+            rest = self._take_stacked(chunks) if stacks else chunks
+            for chunk in rest or self._read():
+                if len(self._running) > 1:
+                    chunk = self._leader.steps.uploaded(chunk)
+                self._take_one_by_one(chunk)
+                if not self._running:
+                    break
+
+    def _read(self) -> Iterator[Chunk]:
+        leader = self._leader
+        for follower in self._runners[1:]:
+            follower.steps.source.follow(leader.steps.source, leader.epoch)
+        return leader.chunks(lambda step: self._each(lambda runner: runner.announce(step)))
+
+    def _take_one_by_one(self, chunk: Chunk) -> None:
+        self._each(lambda runner: runner.take(chunk, self._control.between_steps), chunk)
+
+    def _each(self, act: Callable[[Runner], None], chunk: Chunk | None = None) -> None:
+        control = self._control
+        for runner in self._running:
+            if control.is_live(runner.trial):
+                needs_scope = runner.may_run_python(chunk)
+                guard = failing_together([runner], control)
+                with control.scope(runner.trial) if needs_scope else guard:
+                    act(runner)
+        self._running = [r for r in self._running if control.is_live(r.trial) and not r.has_ended]
 
     def _take_stacked(self, chunks: Iterator[Chunk]) -> Iterator[Chunk] | None:
-        """Take chunks until a trial stops or a batch is short, and return the other chunks.
+        """Take chunks until one of them needs the trials apart, and return the other chunks.
 
-        Return None if the stack has failed, which leaves every model as it was.
+        Return None if the epoch has to be read again. Every model is then as it was.
         """
-        all_steps, rest = [runner.steps for runner in self._runners], None
+        all_steps, count, rest = [runner.steps for runner in self._runners], 0, None
         with trying_to_stack(all_steps):
             stacked, left_over = StackedSteps(all_steps), []
             for chunk in chunks:
-                if len(self._going_on()) < len(all_steps) or not all_steps[0].is_whole(chunk):
+                if not self._can_stack(chunk, count):
                     left_over.append(chunk)
                     break
                 stacked.run(chunk)
+                count += chunk.count
             stacked.wait()
             rest = itertools.chain(left_over, chunks)
-        if rest is not None:
-            stacked.sync()
-            for compiled, _ in self._runners if self._is_training else ():
-                compiled.largest_stack = max(compiled.largest_stack, len(all_steps))
+        if rest is None or not self._keep(stacked):
+            return None
+        self._each(lambda runner: runner.on_stacked(count, len(all_steps)))
         return rest
 
-    def _take_one_by_one(self, chunk: Chunk) -> None:
-        going_on, control = self._going_on(), self._control
-        if len(self._running) > 1:
-            chunk = self._runners[0].steps.as_tensors(chunk)
-        for runner in self._running:
-            if not control.is_live(runner.trial):
-                continue
-            needs_scope = runner.compiled.steps_need_scope
-            with (
-                control.scope(runner.trial) if needs_scope else failing_together([runner], control)
-            ):
-                # Told to stop, Keras takes one more step.
-                runner.steps.run(
-                    chunk if runner in going_on else dataclasses.replace(chunk, count=1)
-                )
-        self._running = [runner for runner in going_on if control.is_live(runner.trial)]
+    def _can_stack(self, chunk: Chunk, taken: int) -> bool:
+        for runner in self._runners:
+            if runner.is_training:
+                self._control.between_steps(runner.trial)
+            if runner.is_stopped or runner.steps.hooks.steps_allowed() <= taken + chunk.count:
+                return False
+        return self._leader.steps.is_usual(chunk)
 
-    def _going_on(self) -> list[Runner]:
-        """Let the trials be stopped between two chunks, and return those that are not."""
-        if not self._is_training:
-            return self._running
-        for runner in self._running:
-            self._control.between_steps(runner.trial)
-        return [runner for runner in self._running if not runner.trial.model.stop_training]
+    def _keep(self, stacked: StackedSteps) -> bool:
+        """Give the models their state, unless one should have halted at some step of the stack."""
+        halting = [runner.trial.model for runner in self._runners if runner.steps.hooks.halt]
+        states = []
+        for runner in self._runners if halting else ():
+            with runner.trial.global_state.entered():
+                states.append(TrainingState.capture(runner.trial.model))
+        stacked.sync()
+        if all(math.isfinite(model.get_metrics_result().get("loss", 0)) for model in halting):
+            return True
+        for runner, state in zip(self._runners, states, strict=True):
+            with runner.trial.global_state.entered():
+                state.restore(runner.trial.model)
+        return False
 
 
 @contextlib.contextmanager

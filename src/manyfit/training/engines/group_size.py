@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 
 from manyfit.system.memory import available_memory
+from manyfit.training.batches.chunks import Chunk
 from manyfit.training.compat.keras_api import BACKEND, is_on_a_gpu
 from manyfit.training.compat.model_state import variables_of
+from manyfit.training.engines.base import Trainable
 from manyfit.training.engines.compiled_trial import CompiledTrial
+from manyfit.training.engines.runner import Owner
 from manyfit.training.engines.steps import Steps
 
 _MOST_STACKED = 64
@@ -22,44 +25,44 @@ _MOST_STATE_OF_A_GROUP = 128 << 20
 _MOST_STATE_IN_ROWS = 1024
 
 
-def group_size_for(compiled: CompiledTrial, steps: Steps, *, is_asked_for: bool) -> int:
-    if not compiled.circumstances.can_join_a_group:
+def group_size_for(compiled: CompiledTrial, *, is_asked_for: bool) -> int:
+    if not compiled.circumstances.can_join_a_group or compiled.training.hooks.need_the_process:
         return 1
-    state = _state_bytes(compiled)
-    most = _MOST_STACKED if is_asked_for else _size_that_pays(compiled, steps, state)
+    state = _state_bytes(compiled.trial)
+    most = _MOST_STACKED if is_asked_for else _size_that_pays(compiled, state)
     share = compiled.tuning.share_of_memory_for_a_group * available_memory(with_swap=False)[0]
     return max(1, min(most, min(_MOST_STATE_OF_A_GROUP, int(share)) // state))
 
 
-def worth_benchmarking_stacking(compiled: CompiledTrial, steps: Steps, group_size: int) -> bool:
+def worth_benchmarking_stacking(owner: Owner, steps: Steps, group_size: int) -> bool:
     """Tell whether enough steps remain to repay compiling and timing a stacked program."""
-    trial = compiled.trial
+    trial = owner.trial
     # A member of a population has no end, and is taken to have come half of its way.
     epochs_left = trial.epoch + 1 if trial.is_held else trial.options["epochs"] - trial.epoch
-    models = group_size + compiled.circumstances.similar_waiting
-    needed = compiled.tuning.steps_to_try_stacking["gpu" if is_on_a_gpu() else BACKEND]
-    if models * epochs_left * steps.source.steps_per_epoch < needed:
+    models = group_size + owner.circumstances.similar_waiting
+    needed = owner.tuning.steps_to_try_stacking["gpu" if is_on_a_gpu() else BACKEND]
+    if models * epochs_left * steps.source.steps_per_epoch < needed or steps.why_not_stacked:
         return False
-    return _state_bytes(compiled) <= _MOST_STATE_TO_STACK and steps.suits_stacking
+    is_small = _state_bytes(trial) <= _MOST_STATE_TO_STACK
+    return is_small and steps.usual is not None and steps.usual.trace.suits_stacking
 
 
-def _size_that_pays(compiled: CompiledTrial, steps: Steps, state: int) -> int:
-    callbacks, circumstances = compiled.trial.callbacks, compiled.circumstances
-    # The user's code may rely on another library's state, such as a tracker's current run.
-    runs_users_code = (
-        circumstances.has_after or callbacks.has_own_hooks or callbacks.has_own_schedule
-    )
-    # A group of the longest trials could outlast all the rest.
-    if runs_users_code or circumstances.has_own_length or steps.length == 1:
+def _size_that_pays(compiled: CompiledTrial, state: int) -> int:
+    steps = compiled.training
+    if compiled.circumstances.has_own_length:  # A group of the longest could outlast all the rest.
         return 1
-    if worth_benchmarking_stacking(compiled, steps, 1):
+    loops = steps.usual is not None and steps.usual.length > 1
+    if loops and worth_benchmarking_stacking(compiled, steps, 1):
         return _MOST_STACKED if is_on_a_gpu() else _MOST_STACKED_ON_A_CPU
-    epoch_bytes = steps.row_bytes * steps.source.batch_size * steps.source.steps_per_epoch
+    batch = Chunk.of(steps.source.samples()[0])
+    batch_bytes = sum(leaf.nbytes for leaf in batch.leaves)
+    if not compiled.trial.train.is_stateless:  # A pipeline may have to run anew for each group.
+        return _MOST_UNSTACKED if state <= _MOST_STATE_TO_STACK else 1
+    epoch_bytes = batch_bytes * steps.source.steps_per_epoch
     gathers_much = epoch_bytes >= compiled.tuning.least_epoch_bytes_to_share
-    is_small = state <= _MOST_STATE_IN_ROWS * steps.row_bytes
-    return _MOST_UNSTACKED if gathers_much and is_small and not is_on_a_gpu() else 1
+    is_small = batch.form and state <= _MOST_STATE_IN_ROWS * batch_bytes // batch.form.rows
+    return _MOST_UNSTACKED if loops and gathers_much and is_small and not is_on_a_gpu() else 1
 
 
-def _state_bytes(compiled: CompiledTrial) -> int:
-    variables = variables_of(compiled.trial.model)
-    return 1 + sum(4 * int(math.prod(variable.shape)) for variable in variables)
+def _state_bytes(trial: Trainable) -> int:
+    return 1 + sum(4 * int(math.prod(variable.shape)) for variable in variables_of(trial.model))

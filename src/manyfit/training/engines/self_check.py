@@ -6,64 +6,92 @@ The compiled engine imitates Keras's loop, so it would silently lack whatever a 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from manyfit.training.batches.arrays import ArrayBatches
 from manyfit.training.batches.base import Batches
-from manyfit.training.compat.keras_api import KERAS_VERSION, keras, plain
+from manyfit.training.batches.from_data import batches_of
+from manyfit.training.compat.global_state import GlobalState
+from manyfit.training.compat.keras_api import KERAS_VERSION, build_like_fit, keras, plain
 from manyfit.training.compat.model_state import TrainingState
+from manyfit.training.engines.agreement import TOLERANCE, changes_agree
 from manyfit.training.engines.base import Circumstances, Engine, Logs, Trainable
 from manyfit.training.engines.callbacks import TrialCallbacks
 from manyfit.training.engines.compiled import CompiledEngine
 from manyfit.training.engines.steps import Steps
 from manyfit.training.engines.stock import StockEngine
-from manyfit.training.engines.tracing import Unsupported
+from manyfit.training.spec.inputs import Part
 from manyfit.training.spec.tuning import Tuning
+from manyfit.workers.context import current
 
 #: Two of each, so that what Keras does between steps and between epochs is compared too.
 _EPOCHS = _STEPS = 2
-#: The share by which a sum may differ through rounding. A GPU's TF32 changes the third digit.
-_TOLERANCE = 0.01
 #: What `Model.fit` leaves on a model beside its variables.
 _LEFT_BY_FIT = ("train_function", "test_function", "history", "stop_training", "_initial_epoch")
 
 
 class SelfCheck:
-    """Has both engines take a trial's first steps, and undoes them. It checks each program once."""
+    """Has both engines take a trial's first steps, and undoes them. It checks each program once.
+
+    Where a trial's steps cannot be tried out and undone, a small model stands in for it.
+    """
 
     def __init__(self, tuning: Tuning) -> None:
         self._tuning = tuning
-        self._agrees: dict[str, bool] = {}
+        self._agrees: dict[str | None, bool] = {}
 
-    def __call__(self, trial: Trainable, steps: Steps) -> None:
+    def __call__(self, trial: Trainable, steps: Steps) -> str | None:
         if self._tuning.tested_keras >= KERAS_VERSION:
-            return
-        if steps.fingerprint not in self._agrees:
-            start = TrainingState.capture(trial.model)
-            compiled, stock = (
-                _ShortRun(trial).run(engine, start)
-                for engine in (CompiledEngine(self._tuning), StockEngine())
+            return None
+        can_be_tried = isinstance(trial.train, ArrayBatches) and steps.program_key is not None
+        key = steps.usual.trace.fingerprint if steps.usual and can_be_tried else None
+        if key not in self._agrees:
+            data = _head(trial.train), _head(trial.validation)
+            self._agrees[key] = (
+                self._compare(trial.model, trial.global_state, *data)
+                if key
+                else self._compare_on_a_stand_in()
             )
-            self._agrees[steps.fingerprint] = _agree(start, *compiled, *stock)
-        if not self._agrees[steps.fingerprint]:
-            raise Unsupported(
-                f"Keras {keras.__version__} is newer than this manyfit, and its `fit` took other "
-                "first steps than the compiled loop"
-            )
+        if self._agrees[key]:
+            return None
+        return (
+            f"Keras {keras.__version__} is newer than this manyfit, and its `fit` took other "
+            "first steps than the compiled loop"
+        )
+
+    def _compare(self, model: Any, *others: Any) -> bool:
+        start = TrainingState.capture(model)
+        compiled, stock = (
+            _ShortRun(model, *others).run(engine, start)
+            for engine in (CompiledEngine(self._tuning), StockEngine())
+        )
+        return _agree(start, *compiled, *stock)
+
+    def _compare_on_a_stand_in(self) -> bool:
+        state = GlobalState(current())
+        with state.entered():
+            rows = np.linspace(0, 1, 4 * _STEPS)[:, None]
+            data = batches_of(Part(rows, 1 - rows, None, range(len(rows))), 4, None)
+            model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)])
+            model.compile("adam", "mse")
+            build_like_fit(model, data.sample())
+            return self._compare(model, state, data, _head(data, restarts=True))
 
 
 class _ShortRun:
-    """A short training of a trial's model: the `Trainable`, its listener and its control."""
+    """A short training of a model: the `Trainable`, its listener and its control."""
 
     is_held = False
 
-    def __init__(self, trial: Trainable) -> None:
-        self.model, self.global_state = trial.model, trial.global_state
-        self.train: Batches = _head(trial.train)
-        has_chunks = trial.validation is not None and trial.validation.chunk_source is not None
-        self.validation = _head(trial.validation) if trial.validation and has_chunks else None
+    def __init__(
+        self, model: Any, global_state: GlobalState, train: Batches, validation: Batches | None
+    ) -> None:
+        self.model, self.global_state = model, global_state
+        self.train, self.validation = train, validation
         self.epoch = self.running_epoch = 0
         self.options: Mapping[str, Any] = {
             "epochs": _EPOCHS,
@@ -114,9 +142,12 @@ class _ShortRun:
     on_traced = on_begun = on_measured = between_steps = after_epoch = finish = _ignore
 
 
-def _head(data: Batches) -> Batches:
-    assert data.chunk_source is not None
-    return data.chunk_source.head(_STEPS)
+def _head(data: Batches | None, **changes: Any) -> Batches | None:
+    """Return the first batches of arrays, or None for other data."""
+    if not isinstance(data, ArrayBatches):
+        return None
+    part = replace(data.part, rows=data.rows[: _STEPS * data.batch_size])
+    return replace(data, part=part, steps=None, shuffle=False, first_epoch=0, **changes)
 
 
 def _agree(
@@ -135,21 +166,7 @@ def _agree(
         for own, stock in zip(logs, stock_logs, strict=True)
         for name in own
     )
-    if not all(np.allclose(*pair, rtol=_TOLERANCE, equal_nan=True) for pair in pairs):
+    if not all(np.allclose(*pair, rtol=TOLERANCE, equal_nan=True) for pair in pairs):
         return False
     variables = start.model.variables, got.model.variables, wanted.model.variables
-    return _are_close(*variables)
-
-
-def _are_close(start: Sequence[Any], got: Sequence[Any], wanted: Sequence[Any]) -> bool:
-    """Hold the differences against the whole change, since one tensor's may be all noise."""
-    error = change = 0.0
-    for before, own, stock in zip(start, got, wanted, strict=True):
-        if before.dtype.kind in "biu":  # Counters and seeds.
-            if not np.array_equal(own, stock):
-                return False
-            continue
-        before, own, stock = (np.nan_to_num(v.astype("float32")) for v in (before, own, stock))
-        error += float(np.linalg.norm(own - stock))
-        change += float(np.linalg.norm(stock - before))
-    return error <= _TOLERANCE * change
+    return changes_agree(*variables)

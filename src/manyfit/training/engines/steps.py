@@ -1,52 +1,33 @@
-"""One trial's traced steps, and the compiled programs that all trials of this process share."""
+"""One trial's steps: traced for each form of batch or, where that cannot be done, Keras's own."""
 
 from __future__ import annotations
 
-import contextlib
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from manyfit.system.stopwatch import spending
-from manyfit.training.batches.base import Chunk, ChunkSource
-from manyfit.training.engines.tracing import Phase, Trace, TraceRequest, Unsupported
-from manyfit.training.spec import nest
+from manyfit.training.batches.base import ChunkRequest, ChunkSource
+from manyfit.training.batches.chunks import Chunk, Form, batches_to_a_chunk
+from manyfit.training.compat.keras_api import overrides
+from manyfit.training.engines.base import Logs, Trainable
+from manyfit.training.engines.batch_hooks import BatchHooks
+from manyfit.training.engines.programs import programs
+from manyfit.training.engines.tracing import NotYet, Phase, Trace, Tracer, TraceRequest, Unsupported
+from manyfit.training.inspection.users_lines import innermost_line
 from manyfit.training.spec.tuning import Tuning
 
-#: A chunk should stay in the processor's cache between being gathered and being read.
-_CHUNK_BYTES = 4 << 20
+_MOST_FORMS = 32
+#: A form that has come so often is likely to repay being traced.
+_SIGHTINGS_TO_TRACE = 16
+#: Callbacks may outdate the traces so often, and once more for so many steps that are taken.
+_RENEWALS, _STEPS_FOR_A_RENEWAL = 8, 256
 
 
-class ProgramCache:
-    """Compiled programs by fingerprint. The least recently used go first."""
-
-    def __init__(self, most: int = 64, most_bytes: int = 256 << 20) -> None:
-        self._most, self._most_bytes = most, most_bytes
-        self._kept: OrderedDict[tuple[str, int, int], tuple[Any, int]] = OrderedDict()
-        self.compilations = 0
-
-    def get(self, trace: Trace, length: int, width: int = 1) -> Any:
-        key = trace.fingerprint, length, width
-        if key not in self._kept:
-            self._kept[key] = trace.compile(length, width), trace.retains
-            self.compilations += 1
-        self._kept.move_to_end(key)
-        program = self._kept[key][0]
-        while len(self._kept) > self._most or self._retained() > self._most_bytes:
-            self._kept.popitem(last=False)
-        return program
-
-    def _retained(self) -> int:
-        return sum(size for _, size in self._kept.values())
-
-
-programs = ProgramCache()
-
-
-@dataclass(frozen=True)
-class _Shape:
-    """The step for one size of batch, and its program for a chunk of `length` batches."""
+class Traced(NamedTuple):
+    """A traced step, and its program for a chunk of `length` batches."""
 
     trace: Trace
     length: int
@@ -54,60 +35,84 @@ class _Shape:
 
 
 class Steps:
-    """The training or the validation steps of one model, ready for each size of batch."""
+    """The training or the validation steps of one model.
+
+    Keras traces a step when it first takes it, and a callback may have changed the model by then.
+    So the steps are traced at the same moments, and again when Keras would trace anew.
+    """
 
     def __init__(
-        self,
-        trace: Callable[[TraceRequest], Trace],
-        model: Any,
-        phase: Phase,
-        source: ChunkSource,
-        tuning: Tuning,
-        *,
-        may_keep_data: bool,
+        self, trial: Trainable, phase: Phase, source: ChunkSource, tracer: Tracer, tuning: Tuning
     ) -> None:
-        self.phase, self.source, self._may_keep_data = phase, source, may_keep_data
-        #: Why these steps could not be stacked, once that has been tried.
+        self.phase, self.source = phase, source
+        self.hooks = BatchHooks(trial.callbacks.given, phase, trial.model.steps_per_execution)
+        #: Why nothing more is traced.
+        self.refusal: str | None = None
+        #: Why these steps cannot be stacked, once that is known.
         self.why_not_stacked: str | None = None
-        self._shapes: dict[int, _Shape] = {}
-        self._running: Trace | None = None
-        for size, batch in source.samples().items():
-            leaves = nest.leaves(batch)
-            if any(leaf.dtype.kind == "U" for leaf in leaves):
-                raise Unsupported("the data holds text")
-            is_first = not self._shapes
-            traced = trace(
-                TraceRequest(model, phase, batch, is_first, source.steps_per_epoch, tuning)
-            )
-            if traced.log_names != set(model.get_metrics_result()):
-                raise Unsupported(f"`{phase}_step` returns other logs than the model's metrics")
-            batch_bytes, length = sum(leaf.nbytes for leaf in leaves), 1
-            if size == source.batch_size and traced.suits_a_loop:
-                length = max(1, min(tuning.longest_chunk, _CHUNK_BYTES // max(batch_bytes, 1)))
-            self._shapes[size] = _Shape(traced, length, programs.get(traced, length))
-            self.row_bytes = batch_bytes // size
+        #: The number of steps that Keras has taken, by the reason. None counts the others.
+        self.taken: Counter[str | None] = Counter()
+        self._trial, self._model, self._tracer, self._tuning = trial, trial.model, tracer, tuning
+        self._has_own_logs = overrides(self._model, f"{phase}_step", "compute_metrics")
+        self._keeps_logs = self._has_own_logs or self.hooks.are_loud or self.hooks.halt
+        self._usual_form: Form | None = None
+        self._traced: dict[Form, Traced] = {}
+        self._sightings: Counter[Form] = Counter()
+        self._function: Any = None
+        self._renewals = 0
+        #: What took the last step: a trace, or Keras, which left these logs.
+        self._last: Trace | Logs | None = None
 
     @property
-    def fingerprint(self) -> str:
-        return ",".join(shape.trace.fingerprint for shape in self._shapes.values())
+    def usual(self) -> Traced | None:
+        """The step for most of the batches, if it has been traced."""
+        return self._traced.get(self._usual_form) if self._usual_form else None
 
     @property
-    def length(self) -> int:
-        """The most steps to a call."""
-        return max(shape.length for shape in self._shapes.values())
+    def program_key(self) -> tuple[object, ...] | None:
+        """A value that is equal for steps that a group can take together. None if there is none."""
+        if (usual := self.usual) is None or not usual.trace.is_self_contained:
+            return None
+        return usual.trace.fingerprint, usual.length, self.source.key
 
     @property
-    def suits_stacking(self) -> bool:
-        whole = self._shapes.get(self.source.batch_size)
-        return whole is not None and whole.trace.suits_stacking
+    def why_keras_steps(self) -> str | None:
+        """The reason, if Keras has taken most of the steps."""
+        if 2 * self.taken[None] >= self.taken.total():
+            return None
+        return self.refusal or next(reason for reason, _ in self.taken.most_common() if reason)
 
-    def is_whole(self, chunk: Chunk) -> bool:
-        return chunk.batch_size == self.source.batch_size
+    def refresh(self) -> None:
+        """Forget the traces if callbacks have outdated them."""
+        # `compile` and `make_train_function(force=True)` replace it; making it traces nothing.
+        getattr(self._model, f"make_{self.phase}_function")()
+        function = getattr(self._model, f"{self.phase}_function")
+        if function is not self._function:
+            self._function, self.refusal = function, None
+            self._forget()
+        elif not all(traced.trace.is_current() for traced in self._traced.values()):
+            self._forget()
 
-    def chunks(self, epoch: int) -> Iterator[Chunk]:
-        lengths = {size: shape.length for size, shape in self._shapes.items()}
-        upload = next(iter(self._shapes.values())).trace.upload
-        chunks = self.source.chunks(epoch, lengths, upload, may_stay_on_gpu=self._may_keep_data)
+    def prepare(self) -> None:
+        """Trace the forms that are known ahead, unless a hook may yet change the model."""
+        self.refresh()
+        for sample in () if self.hooks.are_loud else self.source.samples():
+            self._traced_for(Chunk.of(sample), 0)
+
+    def chunks(
+        self, epoch: int, announce: Callable[[int], None], *, may_stay_on_gpu: bool
+    ) -> Iterator[Chunk]:
+        # A data set of the trial's own may share a random generator with the model's Python.
+        takes_turns = self._tracer.keras_runs_python and not self.source.samples()
+        request = ChunkRequest(
+            epoch,
+            self._tuning.longest_chunk,
+            self._tracer.upload,
+            may_stay_on_gpu=may_stay_on_gpu,
+            may_read_ahead=not (self.hooks.are_loud or takes_turns),
+            announce=announce,
+        )
+        chunks = self.source.chunks(request)
         while True:
             with spending("input"):
                 chunk = next(chunks, None)
@@ -115,68 +120,115 @@ class Steps:
                 return
             yield chunk
 
-    def as_tensors(self, chunk: Chunk) -> Chunk:
+    def is_usual(self, chunk: Chunk) -> bool:
+        return chunk.form == self._usual_form
+
+    def has_traced(self, chunk: Chunk) -> bool:
+        return chunk.form in self._traced
+
+    def uploaded(self, chunk: Chunk) -> Chunk:
         """Upload a chunk once for several trials, each of which would copy its arrays."""
-        upload = self._shapes[chunk.batch_size].trace.upload
+        if not (self.usual and self.is_usual(chunk) and chunk.count <= self.usual.length):
+            return chunk
         with spending("input"):
-            return replace(chunk, leaves=[*map(upload, chunk.leaves)])
+            leaves = chunk.window(0, self.usual.length)
+            return replace(chunk, leaves=[*map(self._tracer.upload, leaves)])
 
-    def run(self, chunk: Chunk) -> None:
-        shape = self._shapes[chunk.batch_size]
-        if self._running is not shape.trace:
-            self.sync()
-        self._running = shape.trace
-        shape.trace.run(shape.program, chunk.leaves, chunk.count)
+    def take(self, chunk: Chunk, start: int, most: int) -> int:
+        """Take up to `most` steps from a batch of the chunk on, and return how many that were."""
+        if self.hooks.are_loud:
+            self.refresh()
+        traced = self._traced_for(chunk, start)
+        if isinstance(traced, str):
+            self._last = self._tracer.keras_step(self.phase, chunk.batch(start))
+            self.taken[traced] += 1
+            return 1
+        self._last, length, program = traced
+        count = traced.trace.run(program, chunk.window(start, length), min(most, length))
+        self.taken[None] += count
+        return count
 
-    def wait(self) -> None:
-        if self._running is not None:
-            self._running.wait()
+    def logs(self) -> Logs:
+        """Return what the last step has returned."""
+        if isinstance(self._last, dict):
+            return self._last
+        if self._last is None or not self._keeps_logs:
+            return dict(self._model.get_metrics_result())
+        return self._last.log_layout.logs(self._last.log_values)
 
-    def sync(self) -> None:
-        """Leave the state in the model's variables. Until then the model must not be used."""
-        if self._running is not None:
-            self._running.sync()
+    def epoch_logs(self) -> Logs:
+        """Return the metrics or, as Keras does if they have other names, the last step's logs."""
+        metrics = dict(self._model.get_metrics_result())
+        logs = self.logs() if self._has_own_logs else metrics
+        return metrics if logs.keys() == metrics.keys() else logs
 
+    def on_stacked(self, count: int) -> None:
+        """Hear that a stack has taken so many of these steps."""
+        self._last = None
+        self.taken[None] += count
+        self.hooks.after(count, dict)
 
-class StackedSteps:
-    """The steps of several models on whole batches, as one program on a copy of their state."""
+    def _forget(self) -> None:
+        self._renewals += bool(self._traced)
+        self._traced.clear()
 
-    def __init__(self, all_steps: Sequence[Steps]) -> None:
-        """Stack steps of one fingerprint, or raise where the backend cannot."""
-        for steps in all_steps:
-            steps.sync()
-        if not all(steps.source.batch_size in steps._shapes for steps in all_steps):
-            raise Unsupported("the data is less than a batch")
-        shapes = [steps._shapes[steps.source.batch_size] for steps in all_steps]
-        # A power of two, so that a group that loses trials is seldom compiled anew.
-        width = 1 << (len(all_steps) - 1).bit_length()
-        with spending("compiling"):
-            self._program = programs.get(shapes[0].trace, shapes[0].length, width)
-        self._state = shapes[0].trace.stack([shape.trace for shape in shapes], width)
+    def _traced_for(self, chunk: Chunk, index: int) -> Traced | str:
+        """Return the traced step for a batch, or else the reason why Keras has to take it."""
+        if (form := chunk.form) is None:
+            return "the batches hold sparse or ragged tensors"
+        if traced := self._traced.get(form):
+            return traced
+        if traced := next((t for t in self._traced.values() if t.trace.accepts(form)), None):
+            return traced
+        if reason := self.refusal or self._why_not_now(form):
+            return reason
+        try:
+            with spending("compiling"):
+                traced = self._traced[form] = self._trace(chunk.batch(index), form)
+        except Unsupported as refusal:
+            if not isinstance(refusal, NotYet) or self.taken:
+                self.refusal = str(refusal)
+            return str(refusal)
+        except Exception as error:
+            # If the fault is the model's, Keras is about to raise it in its own words.
+            place = innermost_line(traceback.walk_tb(error.__traceback__))
+            self.refusal = f"tracing raised {type(error).__name__}{place}"
+            return self.refusal
+        self._trial.on_traced()
+        return traced
 
-    def run(self, chunk: Chunk) -> None:
-        self._state.run(self._program, chunk.leaves, chunk.count)
+    def _why_not_now(self, form: Form) -> str | None:
+        if self._renewals > _RENEWALS + self.taken.total() // _STEPS_FOR_A_RENEWAL:
+            return "a callback keeps changing what the step reads"
+        if len(self._traced) < _MOST_FORMS:
+            self._sightings[form] += 1
+            has_room = len(self._traced) < self._tracer.forms_at_first_sight
+            if has_room or self._sightings[form] >= _SIGHTINGS_TO_TRACE:
+                return None
+        return "the shapes of the batches seldom repeat"
 
-    def wait(self) -> None:
-        self._state.wait()
-
-    def sync(self) -> None:
-        """Give each model its state. The stack must not be used afterwards."""
-        self._state.sync()
-
-
-@contextlib.contextmanager
-def trying_to_stack(all_steps: Sequence[Steps]) -> Iterator[None]:
-    """End the block on an error, and note on each of the steps why they are not stacked.
-
-    One by one, they then show whose fault it was. It may also be that an operation has no batched
-    form, or that the stack needs too much memory.
-    """
-    try:
-        yield
-    except Exception as error:
-        reason = (
-            str(error) if isinstance(error, Unsupported) else f"it raised {type(error).__name__}"
+    def _trace(self, batch: Any, form: Form) -> Traced:
+        self._usual_form, hooks = self._usual_form or form, self.hooks
+        request = TraceRequest(
+            self._model,
+            self.phase,
+            batch,
+            form,
+            self._usual_form,
+            self.source.steps_per_epoch,
+            self._tuning,
+            keeps_logs=self._keeps_logs,
+            halts=hooks.halt,
         )
-        for steps in all_steps:
-            steps.why_not_stacked = reason
+        trace, length = self._tracer.trace(request), 1
+        loops = trace.suits_a_loop and request.steps_per_epoch > 1 and not hooks.are_loud
+        if loops and request.is_usual:
+            length = batches_to_a_chunk(batch, self._tuning.longest_chunk)
+        # A stack returns no logs, so the metrics must be able to stand in for them.
+        if hooks.are_loud:
+            self.why_not_stacked = "a callback runs between the batches"
+        elif self._has_own_logs and (
+            hooks or trace.log_layout.names != self._model.get_metrics_result().keys()
+        ):
+            self.why_not_stacked = f"`{self.phase}_step` has logs of its own"
+        return Traced(trace, length, programs.get(trace, length))

@@ -9,7 +9,8 @@ from manyfit.training.compat import keras_api
 from manyfit.training.compat.keras_api import BACKEND, IS_KERAS_2, KERAS_VERSION, keras
 from manyfit.training.engines.base import Trainable
 
-NO_CHUNKS = "the data is not arrays"
+#: Keras 3 runs a model eagerly on JAX for some of these layers, though they can be compiled.
+_IMAGE_LAYERS = "keras.src.layers.preprocessing.image_preprocessing."
 
 
 def obstacle(trial: Trainable) -> str | None:
@@ -17,11 +18,11 @@ def obstacle(trial: Trainable) -> str | None:
     if IS_KERAS_2 or BACKEND not in ("jax", "tensorflow", "torch"):
         return f"there is no compiled loop for {'Keras 2' if IS_KERAS_2 else BACKEND}"
     if trial.train.chunk_source is None:
-        return NO_CHUNKS
-    if callback := trial.callbacks.per_batch_callback:
-        return f"the callback {callback} runs between batches"
-    if model.run_eagerly or (BACKEND == "jax" and not model.jit_compile) or _runs_eagerly():
+        return "the data holds sparse or ragged tensors"
+    if model.run_eagerly or _runs_eagerly():
         return "the model runs eagerly"
+    if BACKEND == "jax" and not model.jit_compile and (reason := _why_eager_on_jax(model)):
+        return reason
     if keras_api.has_own_loop(model):
         return "the model has a training loop of its own"
     counts_steps = trial.options["steps_per_epoch"] or trial.options["validation_steps"]
@@ -35,6 +36,16 @@ def obstacle(trial: Trainable) -> str | None:
     if BACKEND == "jax" and getattr(config, "x64_mode", lambda: "off")() != "off":
         return "Keras's `x64_mode` is on"
     return _obstacle_on_torch(model) if BACKEND == "torch" else None
+
+
+def _why_eager_on_jax(model: Any) -> str | None:
+    """Return None if Keras has only been too careful."""
+    if not keras_api.left_xla_open(model):
+        return "the model runs eagerly, with `jit_compile=False`"
+    for layer in model._flatten_layers():
+        if not (layer.supports_jit or type(layer).__module__.startswith(_IMAGE_LAYERS)):
+            return f"the model runs eagerly for its layer `{type(layer).__name__}`"
+    return None
 
 
 def _obstacle_on_torch(model: Any) -> str | None:

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeVar
 
+from manyfit.training.batches.chunks import Form, layout_of
+from manyfit.training.spec import nest
 from manyfit.training.spec.tuning import Tuning
 
 Phase = Literal["train", "test"]
 T = TypeVar("T")
 
+HOLDS_TEXT = "the data holds text"
 #: A validation follows an epoch of training, which is several times as long.
 _WEIGHT_OF_A_STEP = {"train": 1, "test": 4}
 
@@ -19,17 +22,36 @@ class Unsupported(Exception):
     """The compiled engine might not do what `Model.fit` does. The text says why."""
 
 
+class NotYet(Unsupported):
+    """The step may be traceable once Keras has taken one, which builds what is missing."""
+
+
 @dataclass(frozen=True)
 class TraceRequest:
-    """Asks a backend to trace a model's `train_step` or `test_step` for one shape of batch."""
+    """Asks a backend to trace a model's `train_step` or `test_step` for one form of batch."""
 
     model: Any
     phase: Phase
     batch: Any
-    #: False for the shorter last batch.
-    is_first_shape: bool
-    steps_per_epoch: int
-    tuning: Tuning
+    form: Form
+    #: The form of the data's first batch, which most batches are taken to have.
+    usual_form: Form
+    steps_per_epoch: int = 1
+    tuning: Tuning = Tuning()  # noqa: RUF009  It is frozen.
+    #: Whether a program computes each step's logs. Most epochs need only the metrics at their end.
+    keeps_logs: bool = False
+    #: Whether a program stops after a step whose logged loss is not finite.
+    halts: bool = False
+
+    @property
+    def is_usual(self) -> bool:
+        return self.form == self.usual_form
+
+    @property
+    def is_last_batch(self) -> bool:
+        """True for the shorter batch that comes once in a pass."""
+        is_shorter = self.form.rows < self.usual_form.rows
+        return is_shorter and self.form.differs_only_in_rows_from(self.usual_form)
 
     @property
     def epoch_length(self) -> int:
@@ -37,8 +59,26 @@ class TraceRequest:
         return self.steps_per_epoch * _WEIGHT_OF_A_STEP[self.phase]
 
 
-class StepState(Protocol):
-    """The variables of one model, or of a stack of them, as a compiled program changes them."""
+class LogLayout:
+    """How the logs of a traced step lie in the flat list that its program returns."""
+
+    def __init__(self, logs: Any, request: TraceRequest) -> None:
+        self.names = set(logs)
+        self._layout = layout_of(logs) if request.keeps_logs else {}
+        #: The length of the list.
+        self.size = len(nest.leaves(self._layout))
+        #: The position of the loss on which the program halts, if it does.
+        self.loss: int | None = self.logs(range(self.size)).get("loss") if request.halts else None
+
+    def values(self, logs: Any) -> list[Any]:
+        return nest.leaves(logs) if self.size else []
+
+    def logs(self, values: Sequence[Any]) -> dict[str, Any]:
+        return dict(nest.with_leaves(self._layout, values))
+
+
+class Stack(Protocol):
+    """A copy of the state of several models, on which one program takes their steps."""
 
     def run(self, program: Any, chunk: list[Any], count: int) -> None:
         """Take a step on each of the chunk's first `count` batches."""
@@ -47,24 +87,33 @@ class StepState(Protocol):
         """Wait until the device has taken those steps."""
 
     def sync(self) -> None:
-        """Leave the state in the variables."""
+        """Give each model its state. The stack must not be used afterwards."""
 
 
-class Trace(StepState, Protocol):
-    """One model's step, traced for one shape of batch."""
+class Trace(Protocol):
+    """One model's step, traced for one form of batch."""
 
     #: Equal only for traces that compute the same function of their state and their batch.
     fingerprint: str
-    #: The names of the logs that the step returns.
-    log_names: set[str]
+    log_layout: LogLayout
+    #: The values of the last step's logs.
+    log_values: Sequence[Any]
     #: False where a compiled loop is slower than one call for each step.
     suits_a_loop: bool
     #: The bytes that a program compiled from this trace keeps alive.
     retains: int
+    #: False if the step may write to a variable that is not the model's own.
+    is_self_contained: bool
 
     @property
     def suits_stacking(self) -> bool:
         """False where it is known beforehand that a stack would fail, or gain nothing."""
+
+    def accepts(self, form: Form) -> bool:
+        """Tell whether the trace holds for batches of this form."""
+
+    def is_current(self) -> bool:
+        """Tell whether Keras would still take this step, whatever callbacks have done since."""
 
     def compile(self, length: int, width: int = 1) -> Any:
         """Return a program for a chunk of `length` batches, for any trace of this fingerprint.
@@ -72,11 +121,34 @@ class Trace(StepState, Protocol):
         With a `width`, the program is for a `stack` of so many models, or else this raises.
         """
 
-    def stack(self, traces: Sequence[Trace], width: int) -> StepState:
+    def run(self, program: Any, chunk: list[Any], count: int) -> int:
+        """Take `count` steps on the model's variables, unless it halts. Return how many it took."""
+
+    def wait(self) -> None:
+        """Wait until the device has taken those steps."""
+
+    def stack(self, traces: Sequence[Trace], width: int) -> Stack:
         """Return a copy of the state of up to `width` traces of this fingerprint."""
 
+
+class Tracer(Protocol):
+    """One model on its backend."""
+
+    #: So many forms are traced as soon as they come. A further one has to recur first.
+    forms_at_first_sight: int
+
+    @property
+    def keras_runs_python(self) -> bool:
+        """True if Keras would run the model's Python in every step, and not only to trace it."""
+
+    def trace(self, request: TraceRequest) -> Trace:
+        """Trace one step. Raise `Unsupported`, or the model's own error."""
+
+    def keras_step(self, phase: Phase, batch: Any) -> Any:
+        """Take a step as `Model.fit` does, and return its logs."""
+
     def upload(self, array: Any) -> Any:
-        """Return the tensor on the device that `run` would make of an array."""
+        """Return the tensor on the device that a program would make of an array."""
 
 
 def padded_to(models: Sequence[T], width: int) -> list[T]:

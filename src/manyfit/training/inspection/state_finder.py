@@ -7,6 +7,7 @@ containers, arrays and variables in them. Snapshots store the paths that lead to
 from __future__ import annotations
 
 import copy
+import dis
 import functools
 import pickle
 import random
@@ -15,7 +16,7 @@ from collections import deque
 from collections.abc import Container, Iterable, Mapping, MutableMapping
 from numbers import Number
 from pathlib import PurePath
-from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,7 @@ GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 #: Larger containers and arrays are data, which is too slow to copy again and again.
 _MOST_ITEMS, _MOST_BYTES = 256, 1 << 16
 _SCALARS = (Number, str, bytes, PurePath, np.generic, type(None))
+_DEFINITIONS = (type, FunctionType, BuiltinFunctionType)
 #: Code that names one of these may reach any attribute of a module.
 _DYNAMIC = frozenset({"getattr", "setattr", "vars", "globals", "__dict__"})
 #: Keras changes these attributes as it trains or builds.
@@ -174,10 +176,16 @@ class StateFinder:
     Args:
         tracked: Variables whose values are taken care of elsewhere.
         enters_keras: Whether to look inside layers, and not only at their code.
+        with_logs: Whether a list counts that the code only adds to.
     """
 
-    def __init__(self, tracked: Iterable[Any] = (), *, enters_keras: bool = True) -> None:
+    def __init__(
+        self, tracked: Iterable[Any] = (), *, enters_keras: bool = True, with_logs: bool = False
+    ) -> None:
         self._tracked, self._enters_keras = set(map(id, tracked)), enters_keras
+        self._with_logs = with_logs
+        #: The packages of all that the searches have met, and that its code imports.
+        self.packages: set[str] = set()
         #: By id, all that the searches have met.
         self.met: dict[int, Any] = {}
         #: The names and the texts in the code that the searches have met.
@@ -199,11 +207,14 @@ class StateFinder:
 
     def _visit(self, path: Path, value: Any) -> None:
         if isinstance(value, ModuleType):
-            if _is_users(name := vars(value).get("__name__", "")):
+            self.packages.add((name := vars(value).get("__name__", "")).partition(".")[0])
+            if _is_users(name):
                 self._modules[name] = value
-        elif not (is_scalar(value) or id(value) in self.met or is_outside(value)):
-            self.met[id(value)] = value
-            self._follow(path, self._inside(path, value))
+        elif not (is_scalar(value) or id(value) in self.met):
+            self.packages.add(package_of(value if isinstance(value, _DEFINITIONS) else type(value)))
+            if not is_outside(value):
+                self.met[id(value)] = value
+                self._follow(path, self._inside(path, value))
 
     def _follow(self, path: Path, parts: Mapping[Any, Any]) -> None:
         self._waiting += (((*path, _path_part(n, key)), parts[key]) for n, key in enumerate(parts))
@@ -292,7 +303,7 @@ class StateFinder:
             if not is_filled(cell) or id(cell) in self.met:
                 continue
             value = cell.cell_contents
-            if _is_a_log(code, name, value):
+            if self._is_a_log(code, name, value):
                 continue
             self.met[id(cell)] = cell
             if is_users:
@@ -310,7 +321,8 @@ class StateFinder:
         """Note the names in code, and add the globals and the modules that it uses."""
         used, named = names_in(code)
         self.names |= {*named, *texts_in(code)}
-        self._claim(namespace, (n for n in used if not _is_a_log(code, n, namespace.get(n))))
+        self._claim(namespace, (n for n in used if not self._is_a_log(code, n, namespace.get(n))))
+        self.packages |= _imported_by(code)
         package = namespace.get("__package__")
         for name in sorted(named):  # The modules that the code imports itself.
             for module in name, f"{package}.{name}":
@@ -342,14 +354,21 @@ class StateFinder:
         self._add(path, Place(cls, (n for n in members if not hasattr(members[n], "__get__"))))
         return {**members, "bases": cls.__bases__}
 
+    def _is_a_log(self, code: CodeType, name: str, value: Any) -> bool:
+        """Tell whether a variable is a list that the code only adds to, and so is no state."""
+        is_a_list = isinstance(value, list | set | deque)
+        return is_a_list and not self._with_logs and is_incidental(code, name, value)
+
 
 def _is_users(module: str | None) -> bool:
     return origin_of(module) is not ModuleOrigin.LIBRARY
 
 
-def _is_a_log(code: CodeType, name: str, value: Any) -> bool:
-    """Tell whether a variable is a list that the code only adds to, and so is no state."""
-    return isinstance(value, list | set | deque) and is_incidental(code, name, value)
+@functools.lru_cache(maxsize=1024)
+def _imported_by(code: CodeType) -> frozenset[str]:
+    imports = (op.argval for op in dis.get_instructions(code) if op.opname == "IMPORT_NAME")
+    inner = (_imported_by(each) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(name.partition(".")[0] for name in imports if name).union(*inner)
 
 
 def _is_not_input(layer: Any) -> bool:

@@ -175,11 +175,12 @@ def circumstances_of(trial: LiveTrial) -> Circumstances:
     spec = trial.spec
     # A function may give each trial other data, or give all of them the same callback.
     has_own_inputs = bool(spec.takes.keys() - {"model", "after"}) or spec.fold is not None
+    runs_users_code = trial.after is not None or trial.callbacks.has_users_code
+    keeps_its_state = trial.own_globals is not None and trial.own_globals.are_all_its_state
     return Circumstances(
         needs_stock_loop=trial.distribution.reason,
-        can_join_a_group=not has_own_inputs,
+        can_join_a_group=not has_own_inputs and (keeps_its_state or not runs_users_code),
         has_own_length="epochs" in (current().params or ()),
-        has_after=trial.after is not None,
         similar_waiting=trial.order.similar_waiting,
         is_retry=trial.attempt > 1,
     )

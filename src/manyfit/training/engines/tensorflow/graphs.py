@@ -24,6 +24,8 @@ _HARMLESS = (
     "CudnnRNN",
     "DisableCopyOnRead",
     "If",
+    "LookupTableFind",
+    "LookupTableSize",
     "ReadVariableOp",
     "Resource",
     "StatefulPartitionedCall",
@@ -65,12 +67,12 @@ class _Form:
             return self._function(node.op)
         self.operations.add(node.op)
         if "PyFunc" in node.op:
-            raise Unsupported("the model calls back into Python")
+            raise Unsupported(f"the model calls back into Python{_scope_of(node)}")
         draws = node.op.startswith("CudnnRNN") and "dropout" in node.attr and node.attr["dropout"].f
         if draws or (
             op_def_registry.get(node.op).is_stateful and not node.op.startswith(_HARMLESS)
         ):
-            raise Unsupported(f"the operation {node.op} has a state of its own")
+            raise Unsupported(f"the operation {node.op} has a state of its own{_scope_of(node)}")
         return str(node.op)
 
     def _attributes(self, attributes: Mapping[str, Any]) -> list[Any]:
@@ -102,6 +104,12 @@ class _Form:
             )
             self._digests[name] = hashlib.sha256(repr(parts).encode()).digest()
         return self._digests[name]
+
+
+def _scope_of(node: Any) -> str:
+    """Name the layers that have made a node, as Keras has put them before its name."""
+    scope = node.name.rpartition("/")[0]
+    return scope and f", in `{scope}`"
 
 
 def _rename(source: str, positions: Mapping[str, int]) -> tuple[int, str]:

@@ -16,7 +16,7 @@ from manyfit.training.engines.torch.undoing import outcome, undone
 Step = Callable[[Sequence[Any]], Any]
 
 #: Other threads hold this while they use the GPU, which a capture forbids.
-lock = threading.Lock()
+lock = threading.RLock()
 
 
 def as_graph(step: Step, state: list[Any], batch: Sequence[Any]) -> Step | None:

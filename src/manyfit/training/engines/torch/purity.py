@@ -27,13 +27,13 @@ from manyfit.training.engines.torch.users_code import (
     culprit,
     is_an_effect,
     is_users,
-    line_of,
     mentions_in,
     package_in,
     package_of,
     step_frames,
     users_frame,
 )
+from manyfit.training.inspection.users_lines import line_of
 
 #: The modules that only compute. The user's code may call no other of the standard library's.
 _PURE = FRAMEWORKS | {

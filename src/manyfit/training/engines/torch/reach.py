@@ -30,12 +30,12 @@ from manyfit.training.engines.torch.users_code import (
     Mentions,
     is_an_effect,
     is_users,
-    line_of,
     mentions_in,
     names_in,
 )
 from manyfit.training.inspection.fingerprints.keras_objects import KERAS_ATTRIBUTES
 from manyfit.training.inspection.state_finder import ABSENT
+from manyfit.training.inspection.users_lines import line_of
 
 #: Code that names one of these may reach attributes that it does not name.
 _DYNAMIC = frozenset(

@@ -7,7 +7,7 @@ import functools
 import hashlib
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,16 +28,24 @@ class Recording:
     keeps_workspaces: bool
 
     def digest(self) -> str:
+        """Return a digest of all but the tensors' values."""
         digest = hashlib.sha256(self.source.encode())
         for item in self.given:
             if torch.is_tensor(item):
-                digest.update(repr((item.shape, item.dtype)).encode() + bytes_of(item).tobytes())
+                digest.update(repr((item.shape, item.dtype)).encode())
             else:  # A function's `repr` has its address.
                 digest.update((item.__name__ if inspect.isfunction(item) else repr(item)).encode())
         return digest.hexdigest()
 
+    def constants(self) -> bytes:
+        """Return a digest of the tensors' values, which a callback may change in place."""
+        digest = hashlib.sha256()
+        for tensor in filter(torch.is_tensor, self.given):
+            digest.update(bytes_of(tensor))
+        return digest.digest()
+
     def bound(self) -> Callable[[list[Any], Sequence[Any]], Any]:
-        """Return the step as a function of the state and a batch, which gives the gradients."""
+        """Return the step as a function of the state and a batch, which gives its results."""
         given = [i._op if isinstance(i, torch._ops.OpOverload) else i for i in self.given]
         return functools.partial(_function_of(self.source), given)
 
@@ -51,24 +59,30 @@ class Recording:
 class Player:
     """Plays recordings on one state. A CUDA graph holds addresses, so trials share no player."""
 
-    def __init__(self) -> None:
+    def __init__(self, sample: Sequence[Any]) -> None:
+        self._dtypes = [keras.backend.standardize_dtype(leaf.dtype) for leaf in sample]
         self._key: object = None
-        self._step: Callable[[Sequence[Any]], Any]
+        self._step: cuda.Step | None = None
 
-    @staticmethod
-    def batches(chunk: list[Any], count: int) -> Iterator[Sequence[Any]]:
-        return zip(*(keras.ops.convert_to_tensor(s[:count]).unbind() for s in chunk), strict=True)
+    def batches(self, chunk: list[Any], count: int) -> Iterator[Sequence[Any]]:
+        """Return a chunk's first batches, as tensors of the sample's types."""
+        leaves = map(keras.ops.convert_to_tensor, (leaf[:count] for leaf in chunk), self._dtypes)
+        return zip(*(leaf.unbind() for leaf in leaves), strict=True)
 
-    def play(self, recording: Recording, state: list[Any], batches: Iterable[Sequence[Any]]) -> Any:
-        """Take a step on each batch, and return the gradients of the last."""
-        key, gradients = (recording, [value.data_ptr() for value in state]), None
+    @contextlib.contextmanager
+    def playing(self, recording: Recording, state: list[Any]) -> Iterator[cuda.Step]:
+        """Yield the function that takes a step on a batch, and returns the recording's results."""
+        if (key := (recording, [value.data_ptr() for value in state])) != self._key:
+            self._key, self._step = key, None
+
+        def step(batch: Sequence[Any]) -> Any:
+            if self._step is None:
+                plain = functools.partial(recording.bound(), state)
+                self._step = cuda.as_graph(plain, state, batch) or plain
+            return self._step(batch)
+
         with recording.below_autograd(), _flushing_subnormals():
-            for batch in batches:
-                if key is not self._key and key != self._key:
-                    self._step = functools.partial(recording.bound(), state)
-                    self._step = cuda.as_graph(self._step, state, batch) or self._step
-                self._key, gradients = key, self._step(batch)
-        return gradients
+            yield step
 
     def wait(self) -> None:
         if torch.cuda.is_initialized():

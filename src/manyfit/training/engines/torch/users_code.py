@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from types import BuiltinFunctionType, CodeType, FrameType, ModuleType
 from typing import Any
 
+from manyfit.training.inspection.users_lines import line_of
 from manyfit.training.spec.kinds import is_a
 
 #: A step is made of these. Any other library's code is examined like the user's.
@@ -87,11 +88,6 @@ def culprit(frame: FrameType | None) -> str:
         ):
             layer = f"`{type(each.f_locals['self']).__name__}`"
     return layer and f", in {layer}"
-
-
-def line_of(code: CodeType, line: int) -> str:
-    name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
-    return f"`{name}` ({os.path.basename(code.co_filename)}, line {line})"
 
 
 @functools.lru_cache(maxsize=4096)

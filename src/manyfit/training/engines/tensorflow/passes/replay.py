@@ -57,11 +57,12 @@ def replay(
     arguments: Sequence[Any],
     values: list[Any] | None = None,
     keeps_plain_masks: bool = True,
-) -> Any:
+) -> tuple[Any, list[Any]]:
     """Add a step's operations to the graph that is being traced.
 
     With `values`, it reads and replaces those, in place of the variables that it has captured.
-    Returns whether the labels were in range. The plain graph raises if not, and XLA never does.
+    Returns whether the labels were in range, and the step's results. The plain graph raises for a
+    label that is not, and XLA never does.
     """
     graph, positions = tf.compat.v1.get_default_graph(), itertools.count()
     captured = [
@@ -92,7 +93,7 @@ def replay(
             logits, labels = operands
             classes = tf.shape(logits, labels.dtype)[1]
             is_valid &= tf.reduce_all((labels >= 0) & (labels < classes))
-    return is_valid
+    return is_valid, [tensors[tensor.name] for tensor in step.graph.outputs]
 
 
 def _is_suitable(operation: Any) -> bool:

@@ -36,7 +36,7 @@ def loop(step: Any, *, keeps_plain_masks: bool) -> Any:
 
             def of_one(values: list[Any]) -> Any:
                 values = list(values)
-                return replay.replay(step, batch, values, keeps_plain_masks), values
+                return replay.replay(step, batch, values, keeps_plain_masks)[0], values
 
             valid, after = tf.vectorized_map(of_one, state, warn=False)
             after = [tf.ensure_shape(new, old.shape) for new, old in zip(after, state, strict=True)]

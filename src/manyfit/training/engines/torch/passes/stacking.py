@@ -108,7 +108,9 @@ def stack(
 class StackedState:
     """The state of several models along a new first axis, and each one's random stream."""
 
-    def __init__(self, models: Sequence[tuple[list[Any], GlobalState]], width: int) -> None:
+    def __init__(
+        self, models: Sequence[tuple[list[Any], GlobalState]], sample: list[Any], width: int
+    ) -> None:
         self._models, self._width = models, width
         columns = zip(*(values for values, _ in padded_to(models, width)), strict=True)
         self._state = [torch.stack([value.detach() for value in column]) for column in columns]
@@ -117,19 +119,18 @@ class StackedState:
         for _, global_state in models:
             with global_state.entered():
                 self._streams.append(self._generator.get_state())
-        self._player = Player()
+        self._player = Player(sample)
         self._gradients: dict[int, Any] = {}
 
     def run(self, program: Program, chunk: list[Any], count: int) -> None:
         drawn = [mask.room(self._width) for mask in program.masks]
         parts = [[room[n] for room in drawn] for n in range(len(self._models))]
 
-        def with_masks(batch: Sequence[Any]) -> list[Any]:
-            _draw(program.masks, parts, self._streams, self._generator)
-            return [*batch, *drawn]
-
-        batches = map(with_masks, self._player.batches(chunk, count))
-        gradients = self._player.play(program.recording, self._state, batches)
+        batches = self._player.batches(chunk, count)
+        with self._player.playing(program.recording, self._state) as step:
+            for batch in batches:
+                _draw(program.masks, parts, self._streams, self._generator)
+                gradients = step([*batch, *drawn])
         self._gradients = dict(zip(program.trained, gradients, strict=True))
 
     def wait(self) -> None:

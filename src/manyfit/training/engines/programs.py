@@ -1,0 +1,34 @@
+"""The compiled programs, which all trials of this process share."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import Any
+
+from manyfit.training.engines.tracing import Trace
+
+
+class ProgramCache:
+    """Compiled programs by fingerprint. The least recently used go first."""
+
+    def __init__(self, most: int = 64, most_bytes: int = 256 << 20) -> None:
+        self._most, self._most_bytes = most, most_bytes
+        self._kept: OrderedDict[tuple[str, int, int], tuple[Any, int]] = OrderedDict()
+        self.compilations = 0
+
+    def get(self, trace: Trace, length: int, width: int = 1) -> Any:
+        key = trace.fingerprint, length, width
+        if key not in self._kept:
+            self._kept[key] = trace.compile(length, width), trace.retains
+            self.compilations += 1
+        self._kept.move_to_end(key)
+        program = self._kept[key][0]
+        while len(self._kept) > self._most or self._retained() > self._most_bytes:
+            self._kept.popitem(last=False)
+        return program
+
+    def _retained(self) -> int:
+        return sum(size for _, size in self._kept.values())
+
+
+programs = ProgramCache()
