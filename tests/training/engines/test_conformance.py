@@ -51,6 +51,7 @@ def test_every_engine_trains_the_model_that_keras_trains(data, callbacks):
     options |= {"batch_size": 16} if data == "arrays" else {}
     can_group = data != "own data set" and callbacks != "between batches"
     names = {"keras": "keras", "auto": "compiled", "fused": "fused" if can_group else "compiled"}
+    names |= {"auto": "fused"} if (data, callbacks) == ("stream", "none") else {}
 
     @functools.cache
     def oracle(seed):
