@@ -95,6 +95,21 @@ def test_an_object_that_passes_on_its_attributes_travels_both_ways(pool):
     assert (type(generator), generator.random()) == (Wrapper, given[-1].random())
 
 
+def test_an_instance_of_a_cells_class_with_slots_comes_back(pool):
+    cell = in_a_cell("""
+        import dataclasses
+        @dataclasses.dataclass(slots=True)
+        class Point:
+            x: int = 0
+        class Secret:
+            __slots__ = "__kept", "__weakref__"
+            def __init__(self): self.__kept = 5
+            def kept(self): return self.__kept
+        """)
+    assert pool.apply(cell["Point"], (3,)) == cell["Point"](3)
+    assert pool.apply(cell["Secret"]).kept() == 5
+
+
 def test_a_class_that_comes_back_still_sees_its_globals(pool):
     cell = in_a_cell("""
         RATE = 1
