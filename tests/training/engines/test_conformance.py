@@ -77,15 +77,17 @@ ON_A_NEWER_KERAS = {"tuning": {"tested_keras": (3, 0)}, "shuffle": False}
 
 
 @pytest.mark.usefixtures("compiles")
-def test_a_newer_keras_with_the_same_loop_keeps_the_compiled_engine_and_its_result():
-    options = {"epochs": 2, "batch_size": 35, "validation_data": (X[:35], Y[:35])}
-    (trial,) = kit.here(mlp, X, Y, **ON_A_NEWER_KERAS, **options)
+@pytest.mark.parametrize("data", ["arrays", "stream"])
+def test_a_newer_keras_with_the_same_loop_keeps_the_compiled_engine_and_its_result(data):
+    options = {"epochs": 2, "validation_data": (X[:32], Y[:32])}
+    (trial,) = kit.here(mlp, *DATA[data]()[0], **ON_A_NEWER_KERAS, **options)
     assert trial.engine == "compiled", trial.engine_reason
-    kit.assert_matches(trial, kit.stock(trial, mlp, **options))
+    kit.assert_matches(trial, kit.stock(trial, mlp, *DATA[data]()[1], **options))
 
 
 @pytest.mark.usefixtures("compiles")
-def test_what_a_newer_keras_adds_to_its_loop_is_not_ignored(monkeypatch):
+@pytest.mark.parametrize("data", ["arrays", "own data set"])
+def test_what_a_newer_keras_adds_to_its_loop_is_not_ignored(monkeypatch, data):
     stock_fit = keras.Model.fit
 
     @functools.wraps(stock_fit)
@@ -94,7 +96,7 @@ def test_what_a_newer_keras_adds_to_its_loop_is_not_ignored(monkeypatch):
         return stock_fit(model, *given, **named)
 
     monkeypatch.setattr(keras.Model, "fit", fit_that_warms_up)
-    (trial,) = kit.here(mlp, X[:64], Y[:64], epochs=2, **ON_A_NEWER_KERAS)
+    (trial,) = kit.here(mlp, *DATA[data]()[0], epochs=2, **ON_A_NEWER_KERAS)
     assert trial.engine == "keras"
     assert "is newer than this manyfit" in trial.engine_reason
-    kit.assert_matches(trial, kit.stock(trial, mlp, X[:64], Y[:64], epochs=2))
+    kit.assert_matches(trial, kit.stock(trial, mlp, *DATA[data]()[1], epochs=2))

@@ -140,6 +140,37 @@ def test_the_users_code_gets_the_globals_that_its_builder_left(role):
 
 
 @pytest.mark.every_backend
+@pytest.mark.parametrize("tracks", [False, True])
+def test_the_users_code_keeps_a_trial_alone_only_if_it_uses_another_library(fit, tracks):
+    exec(
+        """if True:
+        def build(lr):
+            global RATE
+            RATE = lr
+            return mlp(lr)
+        def note(epoch, logs):
+            logs["rate"] = RATE
+        def after(model):
+            return {"rate_after": RATE}
+        def after_and_track(model):
+            import tqdm
+            return after(model)
+        """,
+        cell := {"mlp": mlp},
+    )
+    trials = fit(
+        cell["build"],
+        *WHOLE,
+        params=manyfit.grid(lr=[n / 64 for n in range(1, 7)]),
+        callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=cell["note"])],
+        after=cell["after_and_track" if tracks else "after"],
+        engine="fused",
+    )
+    assert ("fused" in {trial.engine for trial in trials}) != tracks
+    for trial in trials:
+        assert trial.history["rate"] == [trial.metrics["rate_after"]] == [trial.params["lr"]]
+
+
 def test_a_member_validates_with_the_globals_that_its_own_builder_left(monkeypatch):
     monkeypatch.setitem(sys.modules, "config", types.ModuleType("config"))
 

@@ -19,6 +19,11 @@ LOWERING_RULES_FOR_CPUS = Patch(
     "The random generator's rule for CPUs is far slower than the general one.",
     requires=("jax",),
 )
+RANDOM_CROP = Patch(
+    "keras:layers.RandomCrop.transform_images",
+    "It slices in Python's way, which JAX cannot trace where the slice's start is random.",
+    requires=("jax",),
+)
 
 
 def deferring_the_average(optimizer: Any) -> contextlib.AbstractContextManager[Any]:

@@ -211,7 +211,8 @@ class StateFinder:
             if _is_users(name):
                 self._modules[name] = value
         elif not (is_scalar(value) or id(value) in self.met):
-            self.packages.add(package_of(value if isinstance(value, _DEFINITIONS) else type(value)))
+            is_defined = isinstance(value, _DEFINITIONS) and value.__module__
+            self.packages.add(package_of(value if is_defined else type(value)))
             if not is_outside(value):
                 self.met[id(value)] = value
                 self._follow(path, self._inside(path, value))

@@ -110,7 +110,8 @@ class JaxTrace:
         self._python = None if model.jit_compile else eager.PythonState(model, self._variables)
         with self._python.left_alone() if self._python else contextlib.nullcontext():
             self._inputs = _shapes(self._values()), _shapes(nest.leaves(batch))
-            self._lift(jax.jit(step).trace(*self._inputs).jaxpr)
+            with eager.with_traceable_crops():
+                self._lift(jax.jit(step).trace(*self._inputs).jaxpr)
             if self._python and phase == "train" and request.is_usual:
                 given = self._values(), jax.device_put(nest.leaves(batch))
                 eager.check_agreement(

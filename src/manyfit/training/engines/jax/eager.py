@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from manyfit.training.compat.global_state import RandomState
+from manyfit.training.engines import patches
 from manyfit.training.engines.agreement import changes_agree
 from manyfit.training.engines.tracing import Unsupported
 from manyfit.training.inspection.state_finder import Opaque, StateFinder
@@ -58,6 +59,21 @@ class PythonState:
         for path, place in self._places.items():
             for key, value in place.differences(place.read(), self._values[path]).items():
                 yield path, key, value
+
+
+def with_traceable_crops() -> contextlib.AbstractContextManager[Any]:
+    def cropping_first(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def transform_images(layer: Any, images: Any, transformation: Any, **named: Any) -> Any:
+            (top, left), rank = transformation, len(images.shape)
+            if isinstance(top, jax.core.Tracer):
+                images = jax.lax.dynamic_slice_in_dim(images, top, layer.height, layer.height_axis % rank)
+                images = jax.lax.dynamic_slice_in_dim(images, left, layer.width, layer.width_axis % rank)
+                top = left = 0
+            return stock(layer, images, (top, left), **named)
+
+        return transform_images
+
+    return patches.RANDOM_CROP.applied(cropping_first)
 
 
 def check_agreement(
