@@ -106,7 +106,7 @@ def test_every_engine_matches_the_oracle_or_says_why_it_is_keras(seed):
         return kit.here(build, X, Y, shuffle=False, tuning=AS_IF_LONG, **own, **options)[-1]
 
     trials = [sweep("auto")]
-    if trials[0].engine != "keras":
+    if trials[0].engine != "keras" and oddity != "per batch":
         # Another constant is another program, but on JAX outside a branch.
         others = [{"c": 0.2, "bias": 0.0}] * (kit.backend() == "jax")
         others += [{"c": 0.3, "bias": 0.5}]
@@ -116,11 +116,10 @@ def test_every_engine_matches_the_oracle_or_says_why_it_is_keras(seed):
     tolerance = 1e-3 if oddity == "mixed precision" else 2e-5
     # On PyTorch a branch on a tensor runs in Python in every step.
     needs_python = oddity == "mixed precision" or optimizer is ACCUMULATING
-    is_stock = oddity == "per batch" or bool(kit.backend() == "torch" and needs_python)
+    is_stock = kit.backend() == "torch" and needs_python
     for trial in trials:
         assert (trial.engine == "keras") == is_stock, trial.engine_reason
         assert trial.engine_reason
-        assert oddity != "per batch" or "Cooling runs between batches" in trial.engine_reason
         assert trial.history.keys() == wanted.history.history.keys()
         for name, values in wanted.history.history.items():
             np.testing.assert_allclose(trial.history[name], values, atol=tolerance, err_msg=name)

@@ -142,7 +142,9 @@ def test_tensorboard_writes_the_steps_that_it_writes_in_keras():
     execution=st.integers(1, 5),
     longest=st.integers(1, 16),
 )
-def test_a_quiet_hook_acts_as_if_it_was_called_for_each_execution(epochs, every, execution, longest):
+def test_a_quiet_hook_acts_as_if_it_was_called_for_each_execution(
+    epochs, every, execution, longest
+):
     from manyfit.training.engines.batch_hooks import BatchHooks
 
     def saver(saves):

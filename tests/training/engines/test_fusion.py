@@ -74,7 +74,8 @@ def test_a_stack_that_fails_half_way_is_dropped_and_its_members_take_turns(monke
     from manyfit.training.engines import stacked_steps
 
     def run(self, chunk):
-        if calls.append(chunk) or len(calls) == 4:  # The second of the second epoch.
+        calls.extend([chunk] * (chunk.form.rows == 32))
+        if len(calls) == 4:  # The second of the second epoch.
             raise MemoryError
         stock(self, chunk)
 

@@ -82,10 +82,10 @@ class Batches(keras.utils.Sequence):
         return X[index::2], Y[index::2]
 
 
-def test_a_data_set_that_a_function_returns_goes_to_keras(fit):
+def test_a_data_set_that_a_function_returns_is_compiled_too(fit):
     options = {"epochs": 2, "validation_data": VALIDATION}
     (trial,) = fit(mlp, lambda: Batches(), shuffle=False, **options)
-    assert trial.engine == "keras"
+    assert trial.engine == kit.fast_engine()
     assert_matches(trial, stock(trial, mlp, Batches(), None, **options))
 
 

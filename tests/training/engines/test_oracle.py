@@ -187,25 +187,26 @@ def test_a_step_that_calls_back_into_python_gets_the_stock_loop(fit):
         return classifier(layers.Lambda(lambda x: python_scale(x, scale), output_shape=(8,)))
 
     (trial,) = fit(build, *WHOLE, params=[{"scale": 2.0}], shuffle=False)
-    assert (trial.engine, trial.engine_reason) == ("keras", "the model calls back into Python")
+    assert trial.engine == "keras"
+    assert trial.engine_reason.startswith("the model calls back into Python, in ")
     assert_matches(trial, stock(trial, lambda: build(2.0), *WHOLE))
 
 
-@pytest.mark.parametrize("reason", ["has a state of its own", "not the model's own"])
-def test_state_outside_the_model_gets_the_stock_loop_on_tensorflow(fit, reason):
+@pytest.mark.parametrize("engine", ["keras", "compiled"])
+def test_on_tensorflow_state_outside_the_model_is_compiled_if_a_variable_holds_it(fit, engine):
     kit.only_on("tensorflow")
 
     def noise():
         import tensorflow as tf
 
-        return tf.random.normal([8]) if "state" in reason else keras.random.normal([8])
+        return tf.random.normal([8]) if engine == "keras" else keras.random.normal([8])
 
     def build():
         return classifier(layers.Lambda(lambda x: x + noise(), output_shape=(8,)))
 
     (trial,) = fit(build, *WHOLE, shuffle=False, epochs=2)
-    assert trial.engine == "keras"
-    assert reason in trial.engine_reason
+    assert trial.engine == engine
+    assert ("has a state of its own, in `" in trial.engine_reason) == (engine == "keras")
     kit.assert_same_history(trial.history, stock(trial, build, *WHOLE, epochs=2).history.history)
 
 

@@ -148,7 +148,7 @@ class ArrayBatches(Batches, ChunkSource):
         return min(self.steps or self.count, self.count)
 
     def samples(self) -> list[Any]:
-        return [self.sample(size) for size in self._batch_sizes]
+        return list(self._samples.values())
 
     def starts_a_loader(self, epoch: int) -> bool:
         return self.restarts or not self.steps or epoch == self.first_epoch
@@ -172,6 +172,10 @@ class ArrayBatches(Batches, ChunkSource):
     def _batch_sizes(self) -> list[int]:
         whole, rest = divmod(len(self.rows), self.batch_size)
         return [self.batch_size] * (whole > 0) + [rest] * (rest > 0)
+
+    @functools.cached_property
+    def _samples(self) -> dict[int, Any]:
+        return {size: self.sample(size) for size in self._batch_sizes}
 
     @functools.cached_property
     def _row_bytes(self) -> int:
@@ -203,7 +207,7 @@ class ArrayBatches(Batches, ChunkSource):
             np.size, (rows[:whole].reshape(-1, self.batch_size), rows[None, whole:])
         ):
             size = part.shape[1]
-            one, length = Chunk.of(self.sample(size)), 1
+            one, length = Chunk.of(self._samples[size]), 1
             if size == self.batch_size and self.steps_per_epoch > 1 and request.may_read_ahead:
                 length = batches_to_a_chunk(one.batch(0), request.longest)
             for start in range(0, len(part), length):

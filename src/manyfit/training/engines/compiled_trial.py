@@ -114,6 +114,7 @@ class CompiledTrial(abc.ABC):
     def close(self) -> None:
         for steps in filter(None, (self.training, self.validation)):
             steps.source.close()
+        del self.training, self.validation  # They refer to this, and would keep the data alive.
 
     def evaluate(self, steps: Steps) -> Logs:
         """Do what `Model.evaluate` does without callbacks, on steps that have no hooks."""

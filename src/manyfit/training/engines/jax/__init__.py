@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import os
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -200,7 +201,8 @@ class JaxTrace:
 
     def _calling_back(self) -> Unsupported:
         calls = (e for e in self._jaxpr.eqns if e.effects or "callback" in e.primitive.name)
-        lines = (f", in {source_info_util.summarize(call.source_info)}" for call in calls)
+        places = (source_info_util.summarize(call.source_info) for call in calls)
+        lines = (f", in {os.path.basename(place)}" for place in places)
         return Unsupported(f"the model calls back into Python{next(lines, '')}")
 
     def _step(self, scalars: list[Any], state: list[Any], batch: list[Any]) -> Any:

@@ -66,8 +66,12 @@ def with_traceable_crops() -> contextlib.AbstractContextManager[Any]:
         def transform_images(layer: Any, images: Any, transformation: Any, **named: Any) -> Any:
             (top, left), rank = transformation, len(images.shape)
             if isinstance(top, jax.core.Tracer):
-                images = jax.lax.dynamic_slice_in_dim(images, top, layer.height, layer.height_axis % rank)
-                images = jax.lax.dynamic_slice_in_dim(images, left, layer.width, layer.width_axis % rank)
+                images = jax.lax.dynamic_slice_in_dim(
+                    images, top, layer.height, layer.height_axis % rank
+                )
+                images = jax.lax.dynamic_slice_in_dim(
+                    images, left, layer.width, layer.width_axis % rank
+                )
                 top = left = 0
             return stock(layer, images, (top, left), **named)
 
