@@ -60,21 +60,22 @@ def install_program(session: nox.Session, program: str, package: str) -> None:
     session.run("apt-get", "install", "-qqy", "--no-install-recommends", package, external=True)
 
 
+def environment_for(backend: str) -> dict[str, str]:
+    # The tests' models are tiny, and optimizing their code would take a third of the time.
+    unoptimized = {"XLA_FLAGS": "--xla_backend_optimization_level=0"} if backend == "jax" else {}
+    return {"KERAS_BACKEND": backend, **unoptimized}
+
+
 def run_marked(session: nox.Session, marker: str, backend: str = "jax") -> None:
     """In the environment of `tests`, which takes minutes to make."""
     arguments = [*IN_PARALLEL, "-m", marker, *session.posargs]
     command = [sys.executable, "-m", "nox", "--sessions", "tests", "--", *arguments]
-    session.run(*command, env={"KERAS_BACKEND": backend})
+    session.run(*command, env=environment_for(backend))
 
 
 def run_on(session: nox.Session, backend: str, *files: str) -> None:
-    marked, env = f"not ({' or '.join(FURTHER)})", {"KERAS_BACKEND": backend}
-    if backend == "jax":
-        # The tests' models are tiny, and optimizing their code would take a third of the time.
-        env["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-    else:
-        marked += " and every_backend"
-    session.run("pytest", *IN_PARALLEL, "-m", marked, *files, env=env)
+    marked = f"not ({' or '.join(FURTHER)})" + " and every_backend" * (backend != "jax")
+    session.run("pytest", *IN_PARALLEL, "-m", marked, *files, env=environment_for(backend))
 
 
 def run_on_each_backend(session: nox.Session) -> None:

@@ -476,8 +476,10 @@ def test_a_recording_is_current_until_something_that_it_has_read_changes(monkeyp
     model.fit(X[:16], Y[:16], validation_data=VALIDATION, verbose=0)
     model.optimizer.learning_rate, layer.beta = 0.5, float("1")
     annealed.assign(2.0)
+    model.train()
     assert trace.is_current()
     changes = [
+        model.eval,
         lambda: setattr(dropout, "rate", 0.1),
         lambda: setattr(layer, "beta", 2.0),
         lambda: setattr(layer, "late", 2.0),
