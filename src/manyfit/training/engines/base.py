@@ -47,6 +47,8 @@ class Circumstances:
     needs_stock_loop: str | None = None
     #: Whether it can have the same data as another trial, and its code can take turns with theirs.
     can_join_a_group: bool = True
+    #: Whether its callbacks may hold the very objects that its batches are read from.
+    may_steer_its_data: bool = True
     #: Whether it may be far longer than the trials that it would be grouped with.
     has_own_length: bool = False
     #: The trials of its kind that wait for this worker.

@@ -50,8 +50,7 @@ class Runner:
         return self.owner.has_loaders or bool(self.steps.hooks) or not is_traced
 
     def chunks(self, announce: Callable[[int], None]) -> Iterator[Chunk]:
-        may_stay = not self.owner.circumstances.is_retry
-        return self.steps.chunks(self.epoch, announce, may_stay_on_gpu=may_stay)
+        return self.steps.chunks(self.epoch, announce, self.owner.circumstances)
 
     def begin(self) -> None:
         if self.owner.has_loaders and self.steps.source.starts_a_loader(self.epoch):

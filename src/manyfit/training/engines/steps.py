@@ -12,7 +12,7 @@ from manyfit.system.stopwatch import spending
 from manyfit.training.batches.base import ChunkRequest, ChunkSource
 from manyfit.training.batches.chunks import Chunk, Form, batches_to_a_chunk
 from manyfit.training.compat.keras_api import overrides
-from manyfit.training.engines.base import Logs, Trainable
+from manyfit.training.engines.base import Circumstances, Logs, Trainable
 from manyfit.training.engines.batch_hooks import BatchHooks
 from manyfit.training.engines.programs import programs
 from manyfit.training.engines.tracing import NotYet, Phase, Trace, Tracer, TraceRequest, Unsupported
@@ -100,16 +100,18 @@ class Steps:
             self._traced_for(Chunk.of(sample), 0)
 
     def chunks(
-        self, epoch: int, announce: Callable[[int], None], *, may_stay_on_gpu: bool
+        self, epoch: int, announce: Callable[[int], None], circumstances: Circumstances
     ) -> Iterator[Chunk]:
-        # A data set of the trial's own may share a random generator with the model's Python.
-        takes_turns = self._tracer.keras_runs_python and not self.source.samples()
+        if self.source.samples():
+            takes_turns = self.hooks.are_loud and circumstances.may_steer_its_data
+        else:  # A data set of the trial's own may share a random generator with any Python.
+            takes_turns = self.hooks.are_loud or self._tracer.keras_runs_python
         request = ChunkRequest(
             epoch,
             self._tuning.longest_chunk,
             self._tracer.upload,
-            may_stay_on_gpu=may_stay_on_gpu,
-            may_read_ahead=not (self.hooks.are_loud or takes_turns),
+            may_stay_on_gpu=not circumstances.is_retry,
+            may_read_ahead=not takes_turns,
             announce=announce,
         )
         chunks = self.source.chunks(request)
@@ -154,7 +156,7 @@ class Steps:
             return self._last
         if self._last is None or not self._keeps_logs:
             return dict(self._model.get_metrics_result())
-        return self._last.log_layout.logs(self._last.log_values)
+        return self._last.log_layout.logs([*map(_as_number, self._last.log_values)])
 
     def epoch_logs(self) -> Logs:
         """Return the metrics or, as Keras does if they have other names, the last step's logs."""
@@ -232,3 +234,8 @@ class Steps:
         ):
             self.why_not_stacked = f"`{self.phase}_step` has logs of its own"
         return Traced(trace, length, programs.get(trace, length))
+
+
+def _as_number(value: Any) -> Any:
+    """Read a scalar from the device, in a fraction of the time that Keras's own way takes."""
+    return float(value) if getattr(value, "shape", None) == () else value

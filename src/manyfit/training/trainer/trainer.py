@@ -108,7 +108,8 @@ class Trainer:
                 setup = TrialSetup(order, self._job, is_inline=self._is_inline)
                 trial = control.trials[order.trial] = setup.build(self._data, meter)
             with trial.global_state.entered(), spending("compiling"):
-                group = self._engines.admit(trial, circumstances_of(trial))
+                circumstances = circumstances_of(trial, is_inline=self._is_inline)
+                group = self._engines.admit(trial, circumstances)
             control.send_warnings()
             control.send_observations(trial)
             send(events.Opened(trial.id, trial.attempt, trial.epoch, group.key, group.size))

@@ -170,7 +170,7 @@ class TrialSetup:
         return callbacks
 
 
-def circumstances_of(trial: LiveTrial) -> Circumstances:
+def circumstances_of(trial: LiveTrial, *, is_inline: bool) -> Circumstances:
     """Return what an engine should know of a trial. Call this inside the trial's scope."""
     spec = trial.spec
     # A function may give each trial other data, or give all of them the same callback.
@@ -180,6 +180,7 @@ def circumstances_of(trial: LiveTrial) -> Circumstances:
     return Circumstances(
         needs_stock_loop=trial.distribution.reason,
         can_join_a_group=not has_own_inputs and (keeps_its_state or not runs_users_code),
+        may_steer_its_data=is_inline or not spec.takes.keys().isdisjoint(inputs.DATA_ARGUMENTS),
         has_own_length="epochs" in (current().params or ()),
         similar_waiting=trial.order.similar_waiting,
         is_retry=trial.attempt > 1,

@@ -180,7 +180,7 @@ class JaxTrace:
         return _StackedState(variables, [trace._lifted.constants for trace in traces], width)
 
     def _values(self) -> list[Any]:
-        return [variable.value for variable in self._variables]
+        return [variable._value for variable in self._variables]
 
     def _lift(self, jaxpr: Any) -> None:
         outputs, size = _shapes(jaxpr.out_avals), len(self._variables)

@@ -6,6 +6,7 @@ passes   what rewrites a traced step
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -161,7 +162,7 @@ class TensorFlowTrace:
     def _call(self, program: _Program, chunk: list[Any], count: int) -> Any:
         pairs = zip(program.positions, program.own, strict=True)
         captures = [own if position < 0 else self._captures[position] for position, own in pairs]
-        return program.function._call_flat([*map(tf.constant, (count, *chunk))], captures)
+        return program.function._call_flat([_scalar(count), *map(tf.constant, chunk)], captures)
 
     def _loop(self, length: int, *, replays: bool) -> _Program:
         def steps(count: Any, *chunk: Any) -> Any:
@@ -205,6 +206,11 @@ def _signature_for(request: TraceRequest) -> list[Any]:
             for pair in zip(form.shapes, usual.shapes, strict=True)
         ]
     return [tf.TensorSpec(*pair) for pair in zip(shapes, form.dtypes, strict=True)]
+
+
+@functools.cache
+def _scalar(count: int) -> Any:
+    return tf.constant(count)
 
 
 def _trace(function: Any, signature: list[Any], uses_xla: bool) -> Any:
