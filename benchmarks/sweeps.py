@@ -27,6 +27,7 @@ TARGET_OF_THE_MEAN = 2.5
 TUNED_TARGETS = {
     "tf.data": dict.fromkeys(BACKENDS, 3),
     "pydataset": dict.fromkeys(BACKENDS, 3),
+    "stock": dict.fromkeys(BACKENDS, 1),
     "layers": {"torch": 3},
     "hook": dict.fromkeys(BACKENDS, 1.5),
 }

@@ -32,6 +32,7 @@ def with_manyfit(workload: Workload) -> float:
             **arguments,
             params=workload.points,
             epochs=workload.epochs,
+            engine=workload.engine,
             monitor="val_accuracy",
             directory=folder,
             verbose=0,

@@ -28,6 +28,7 @@ class Workload:
     epochs: int = 2
     batch_size: int = 32
     convolves: bool = False
+    engine: str = "auto"
 
     def toy(self) -> Workload:
         """Enough to show that a way works."""
@@ -170,6 +171,9 @@ WORKLOADS = {
 BEYOND_ARRAYS = {
     "tf.data": OnTfData("32 MLPs on a tf.data pipeline", mlp, _rates(32), 30_000, 6_000),
     "pydataset": OnPyDataset("32 MLPs on a PyDataset", mlp, _rates(32), 30_000, 6_000),
+    "stock": OnTfData(
+        "12 MLPs on tf.data in Keras's loop", mlp, _rates(12), 30_000, 6_000, engine="keras"
+    ),
     "layers": Workload("16 MLPs with layers of their own", gated, _rates(16), 30_000, 6_000),
     "hook": Hooked("16 MLPs with a hook on every batch", mlp, _rates(16), 30_000, 6_000),
 }

@@ -1,6 +1,9 @@
 """Records steps on PyTorch.
 
-tape        a step's operations as a function; `purity` keeps unknown Python out of it
+tape        a step's operations as a function
+purity      keeps out of it what Python does besides; `tensor_values` and `gradients` help it
+reads       the Python values that a step has read, in the `places` that `reach` finds
+users_code  tells the user's code from the libraries'
 recording   that function, and its playing; `cuda` makes a graph of it
 undoing     steps that leave no trace
 passes      what rewrites a recording
