@@ -81,18 +81,18 @@ def test_trials_with_a_hook_share_their_program():
 
 @pytest.mark.parametrize("engine", ["auto", "fused"])
 def test_terminate_on_nan_stops_at_the_very_step_in_the_middle_of_a_call(engine, capsys):
-    def build(power):
+    def build(lr):
         model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, None, False, "ones")])
-        model.compile(keras.optimizers.SGD(10.0**power), "mse")
+        model.compile(keras.optimizers.SGD(lr), "mse")
         return model
 
-    data, options = (np.ones((40, 1)), np.zeros((40, 1))), {"epochs": 2, "batch_size": 2}
+    data, options = (np.full((40, 1), 20.0), np.zeros((40, 1))), {"epochs": 2, "batch_size": 2}
     options["callbacks"] = [keras.callbacks.TerminateOnNaN()]
-    trials = here(build, *data, params=manyfit.grid(power=[-2, 3]), engine=engine, **options)
+    trials = here(build, *data, params=manyfit.grid(lr=[0.0003, 0.9]), engine=engine, **options)
     said = capsys.readouterr().out
     assert [len(trial.history["loss"]) for trial in trials] == [2, 1]
     for trial in trials:
-        assert "Keras" not in trial.engine_reason
+        assert trial.engine == ("fused" if engine == "fused" else "compiled")
         assert "one step to a call" not in trial.engine_reason
         wanted = kit.stock(trial, lambda: build(**trial.params), *data, **options)  # noqa: B023
         kit.assert_matches(trial, wanted)

@@ -141,10 +141,18 @@ def test_the_users_code_gets_the_globals_that_its_builder_left(role):
 
 
 @pytest.mark.every_backend
-@pytest.mark.parametrize("tracks", [False, True])
-def test_the_users_code_keeps_a_trial_alone_only_if_it_uses_another_library(fit, tracks):
+@pytest.mark.parametrize(
+    ("more", "groups"),
+    [
+        ("pass", True),
+        ("import tqdm", False),
+        ("if model is None: import tensorflow", False),
+        ("if model is None: model.load_weights('best.weights.h5')", False),
+    ],
+)
+def test_the_users_code_keeps_a_trial_alone_only_if_it_may_have_state_elsewhere(fit, more, groups):
     exec(
-        """if True:
+        f"""if True:
         def build(lr):
             global RATE
             RATE = lr
@@ -152,10 +160,8 @@ def test_the_users_code_keeps_a_trial_alone_only_if_it_uses_another_library(fit,
         def note(epoch, logs):
             logs["rate"] = RATE
         def after(model):
-            return {"rate_after": RATE}
-        def after_and_track(model):
-            import tqdm
-            return after(model)
+            {more}
+            return dict(rate_after=RATE)
         """,
         cell := {"mlp": mlp},
     )
@@ -164,10 +170,10 @@ def test_the_users_code_keeps_a_trial_alone_only_if_it_uses_another_library(fit,
         *WHOLE,
         params=manyfit.grid(lr=[n / 64 for n in range(1, 7)]),
         callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=cell["note"])],
-        after=cell["after_and_track" if tracks else "after"],
+        after=cell["after"],
         engine="fused",
     )
-    assert ("fused" in {trial.engine for trial in trials}) != tracks
+    assert ("fused" in {trial.engine for trial in trials}) == groups
     for trial in trials:
         assert trial.history["rate"] == [trial.metrics["rate_after"]] == [trial.params["lr"]]
 

@@ -120,3 +120,28 @@ def test_members_whose_programs_part_go_on_where_they_were_in_an_endless_generat
         assert trial.engine == "fused", trial.engine_reason
         wanted = kit.stock(trial, lambda: mlp(**trial.params), endless(), None, **options)  # noqa: B023
         kit.assert_matches(trial, wanted)
+
+
+def test_a_generator_may_fill_one_array_again_while_a_step_runs():
+    def refilling():
+        x, y = np.empty((8, 6), "float32"), np.empty(8, "int64")
+        for x[:], y[:] in in_batches()[:-1]:
+            yield x, y
+
+    options = {
+        "callbacks": [keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_, **__: 0)]
+    }
+    (trial,) = here(mlp, lambda: refilling(), shuffle=False, **options)
+    assert trial.engine == "compiled"
+    kit.assert_matches(trial, kit.stock(trial, mlp, Listed(in_batches()[:-1]), None))
+
+
+@pytest.mark.filterwarnings("ignore:Your input ran out of data")
+def test_an_epoch_without_a_batch_logs_what_keras_logs():
+    options = {"epochs": 2, "steps_per_epoch": 3}
+    (trial,) = here(mlp, iter(in_batches()[:3]), shuffle=False, **options)
+    assert trial.engine == "compiled"
+    wanted = kit.stock(trial, mlp, (batch for batch in in_batches()[:3]), None, **options)
+    assert [loss for loss in trial.history["loss"] if loss is not None] == pytest.approx(
+        wanted.history.history["loss"]
+    )

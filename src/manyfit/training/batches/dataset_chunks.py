@@ -58,10 +58,8 @@ class DatasetChunks(ChunkSource):
 
     def chunks(self, request: ChunkRequest) -> Iterator[Chunk]:
         def join(batches: Iterator[Any]) -> Iterator[Chunk]:
-            arrays = map(_as_arrays, batches)
-            if request.may_read_ahead:
-                return chunked(arrays, request.longest)
-            return map(Chunk.of, arrays)
+            longest = request.longest if request.may_read_ahead else 1
+            return chunked(map(_as_arrays, batches), longest)
 
         return chunks_of_an_epoch(self._iterator, request, join)
 

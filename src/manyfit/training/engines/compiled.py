@@ -102,7 +102,10 @@ class CompiledEngine:
         only_traced_steps = steps.taken.keys() <= {None}
         if steps.taken and not (trial.train.is_stateless and only_traced_steps):
             return False
-        refusal = steps.refusal or (self._check and self._check(trial, steps))
+        refusal = steps.refusal
+        if self._check and not (refusal or steps.hooks.are_loud):
+            refusal = self._check(trial, steps)
+            compiled.set_mode("train")  # The check may have validated.
         if refusal:
             self.release(trial)
             self._refusals[trial] = refusal

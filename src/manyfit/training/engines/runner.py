@@ -37,6 +37,7 @@ class Runner:
         self.is_training = steps.phase == "train"
         #: Whether the trial has heeded a stop, and takes no more steps.
         self.has_ended = False
+        self._steps_before = steps.taken.total()
         steps.hooks.rewind()
 
     @property
@@ -83,4 +84,6 @@ class Runner:
         may_go_on = self.owner.has_loaders and not self.is_stopped
         if may_go_on and self.steps.source.ends_a_pass(self.epoch):
             self.owner.start_a_loader()
+        if self.owner.has_loaders and self.steps.taken.total() == self._steps_before:
+            return {}  # The data has run out. On the other backends, Keras logs zeros.
         return self.steps.epoch_logs()

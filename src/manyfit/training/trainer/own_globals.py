@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any
 
-from manyfit.serialization.module_origin import ModuleOrigin, origin_of
 from manyfit.training.inspection.state_finder import (
     ABSENT,
     GENERATORS,
@@ -18,16 +16,6 @@ from manyfit.training.inspection.state_finder import (
     StateFinder,
     Values,
     is_scalar,
-)
-
-#: The libraries that keep nothing between two calls, or only what each trial has to itself.
-_WITHOUT_STATE = frozenset(sys.stdlib_module_names) | {
-    *("manyfit", "keras", "tf_keras", "tensorflow", "jax", "jaxlib", "torch", "ml_dtypes"),
-    *("numpy", "scipy", "pandas", "sklearn", "PIL", "h5py"),
-}
-#: The names by which code gets at the standard library's state for the whole process.
-_OF_THE_PROCESS = frozenset(
-    {"environ", "putenv", "chdir", "stdout", "stderr", "basicConfig", "addHandler"}
 )
 
 
@@ -47,8 +35,8 @@ class TrialGlobals:
         self._own: dict[Place, Values] = {}
         #: The values that the trial found as it entered, or None while it is outside.
         self._outside: dict[Place, Values] | None = None
-        #: False if the code may rely on state that this cannot keep, such as MLflow's current run.
-        self.are_all_its_state = True
+        #: The names and the texts in the code.
+        self.names: set[str] = set()
         self._find_places()
         if with_environment:
             self._own[Entries(os.environ)] = {}
@@ -96,10 +84,7 @@ class TrialGlobals:
         known = {(id(p.owner), key) for p in self._own for key in p.keys or [None]}
         new, finder = [], StateFinder(enters_keras=False)
         places = finder.find("", self._code)
-        self.are_all_its_state = finder.names.isdisjoint(_OF_THE_PROCESS) and all(
-            name in sys.modules and origin_of(name) is not ModuleOrigin.LIBRARY
-            for name in finder.packages - _WITHOUT_STATE
-        )
+        self.names |= finder.names
         for place in places.values():
             if place.keys is not None:
                 place.keys = {key for key in place.keys if (id(place.owner), key) not in known}

@@ -31,6 +31,7 @@ from manyfit.training.trainer.own_globals import TrialGlobals
 from manyfit.training.trainer.scorer import Scorer
 from manyfit.training.trainer.shared_state import SharedState
 from manyfit.training.trainer.snapshots import Snapshot, refuse_loss
+from manyfit.training.trainer.turn_taking import can_take_turns
 from manyfit.workers.context import current
 
 
@@ -176,10 +177,13 @@ def circumstances_of(trial: LiveTrial, *, is_inline: bool) -> Circumstances:
     # A function may give each trial other data, or give all of them the same callback.
     has_own_inputs = bool(spec.takes.keys() - {"model", "after"}) or spec.fold is not None
     runs_users_code = trial.after is not None or trial.callbacks.has_users_code
-    keeps_its_state = trial.own_globals is not None and trial.own_globals.are_all_its_state
+    can_join_a_group = not has_own_inputs
+    if can_join_a_group and runs_users_code:
+        code, own_globals = (trial.callbacks.given, trial.after), trial.own_globals
+        can_join_a_group = own_globals is not None and can_take_turns(code, own_globals.names)
     return Circumstances(
         needs_stock_loop=trial.distribution.reason,
-        can_join_a_group=not has_own_inputs and (keeps_its_state or not runs_users_code),
+        can_join_a_group=can_join_a_group,
         may_steer_its_data=is_inline or not spec.takes.keys().isdisjoint(inputs.DATA_ARGUMENTS),
         has_own_length="epochs" in (current().params or ()),
         similar_waiting=trial.order.similar_waiting,
