@@ -1,5 +1,7 @@
 """Data sets on the compiled engine, in groups too, whatever the forms of their batches."""
 
+from types import SimpleNamespace
+
 import keras
 import numpy as np
 import pytest
@@ -122,18 +124,26 @@ def test_members_whose_programs_part_go_on_where_they_were_in_an_endless_generat
         kit.assert_matches(trial, wanted)
 
 
-def test_a_generator_may_fill_one_array_again_while_a_step_runs():
-    def refilling():
-        x, y = np.empty((8, 6), "float32"), np.empty(8, "int64")
-        for x[:], y[:] in in_batches()[:-1]:
-            yield x, y
+def test_a_generator_may_fill_its_array_again_while_a_step_still_reads_the_last_batch():
+    kit.only_on("jax")  # Whose steps run behind the loop.
+    from manyfit.training.batches.base import ChunkRequest
+    from manyfit.training.batches.from_data import batches_of
+    from manyfit.training.spec.inputs import Part
 
-    options = {
-        "callbacks": [keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_, **__: 0)]
-    }
-    (trial,) = here(mlp, lambda: refilling(), shuffle=False, **options)
-    assert trial.engine == "compiled"
-    kit.assert_matches(trial, kit.stock(trial, mlp, Listed(in_batches()[:-1]), None))
+    def refilling():
+        x = np.empty((8, 6), "float32")
+        for number in range(5):
+            x[:] = number
+            yield x, Y[:8]
+
+    source = batches_of(Part(refilling(), None, None, None), None, None).chunk_source
+    source.open(mlp(), SimpleNamespace(epoch=0))
+    chunks = list(source.chunks(ChunkRequest(0, 64, np.asarray, may_read_ahead=False)))
+    assert [chunk.leaves[0].max() for chunk in chunks[2:]] == [
+        2,
+        3,
+        4,
+    ]  # Keras keeps the first two.
 
 
 @pytest.mark.filterwarnings("ignore:Your input ran out of data")

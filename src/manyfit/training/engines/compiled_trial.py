@@ -57,6 +57,10 @@ class CompiledTrial(abc.ABC):
     def build(self, batch: Any) -> None:
         """Make the variables that `fit` and `evaluate` make before their first callback."""
 
+    @abc.abstractmethod
+    def logs_without_steps(self, steps: Steps) -> Logs:
+        """Return what Keras logs for an epoch before which the data has run out."""
+
     def set_mode(self, phase: Phase) -> None:
         """Tell the model which steps come next."""
         return

@@ -24,6 +24,8 @@ class Owner(Protocol):
 
     def start_a_loader(self) -> None: ...
 
+    def logs_without_steps(self, steps: Steps) -> Logs: ...
+
 
 class Runner:
     """Takes steps and calls the hooks between them, as the inner loop of `Model.fit` does.
@@ -84,6 +86,6 @@ class Runner:
         may_go_on = self.owner.has_loaders and not self.is_stopped
         if may_go_on and self.steps.source.ends_a_pass(self.epoch):
             self.owner.start_a_loader()
-        if self.owner.has_loaders and self.steps.taken.total() == self._steps_before:
-            return {}  # The data has run out. On the other backends, Keras logs zeros.
+        if self.steps.taken.total() == self._steps_before:
+            return self.owner.logs_without_steps(self.steps)
         return self.steps.epoch_logs()

@@ -52,6 +52,7 @@ class Steps:
         self.why_not_stacked: str | None = None
         #: The number of steps that Keras has taken, by the reason. None counts the others.
         self.taken: Counter[str | None] = Counter()
+        self.last_epoch_logs: Logs = {}
         self._trial, self._model, self._tracer, self._tuning = trial, trial.model, tracer, tuning
         self._has_own_logs = overrides(self._model, f"{phase}_step", "compute_metrics")
         self._keeps_logs = self._has_own_logs or self.hooks.are_loud or self.hooks.halt
@@ -162,7 +163,8 @@ class Steps:
         """Return the metrics or, as Keras does if they have other names, the last step's logs."""
         metrics = dict(self._model.get_metrics_result())
         logs = self.logs() if self._has_own_logs else metrics
-        return metrics if logs.keys() == metrics.keys() else logs
+        self.last_epoch_logs = metrics if logs.keys() == metrics.keys() else logs
+        return dict(self.last_epoch_logs)
 
     def on_stacked(self, count: int) -> None:
         """Hear that a stack has taken so many of these steps."""

@@ -20,10 +20,11 @@ from jax.extend import source_info_util
 
 from manyfit.training.batches.chunks import Form
 from manyfit.training.compat.keras_api import build_like_fit, is_on_a_gpu, unbuilt_parts
-from manyfit.training.engines.base import Circumstances, Trainable
+from manyfit.training.engines.base import Circumstances, Logs, Trainable
 from manyfit.training.engines.compiled_trial import CompiledTrial
 from manyfit.training.engines.jax import eager
 from manyfit.training.engines.jax.passes.lifting import Lifted
+from manyfit.training.engines.steps import Steps
 from manyfit.training.engines.tracing import (
     HOLDS_TEXT,
     LogLayout,
@@ -75,6 +76,9 @@ class JaxTrial(CompiledTrial):
 
     def upload(self, array: Any) -> Any:
         return jax.device_put(array)
+
+    def logs_without_steps(self, steps: Steps) -> Logs:
+        return dict(steps.last_epoch_logs)
 
     def build(self, batch: Any) -> None:
         build_like_fit(self.trial.model, batch)

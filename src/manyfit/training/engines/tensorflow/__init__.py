@@ -22,7 +22,9 @@ from manyfit.training.compat.keras_api import (
     left_xla_open,
 )
 from manyfit.training.compat.model_state import variables_of
+from manyfit.training.engines.base import Logs
 from manyfit.training.engines.compiled_trial import CompiledTrial
+from manyfit.training.engines.steps import Steps
 from manyfit.training.engines.tensorflow.graphs import canonical_form
 from manyfit.training.engines.tensorflow.passes import replay, stacking
 from manyfit.training.engines.tracing import LogLayout, Phase, TraceRequest, Unsupported
@@ -56,6 +58,9 @@ class TensorFlowTrial(CompiledTrial):
 
     def upload(self, array: Any) -> Any:
         return tf.identity(array)
+
+    def logs_without_steps(self, steps: Steps) -> Logs:
+        return steps.epoch_logs()
 
     def build(self, batch: Any) -> None:
         if can_build_early(self.trial.model):  # Else the trace builds it, as that of `fit` would.

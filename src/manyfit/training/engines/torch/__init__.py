@@ -25,7 +25,9 @@ from manyfit.training.compat import keras_api
 from manyfit.training.compat.global_state import GlobalState
 from manyfit.training.compat.keras_api import keras
 from manyfit.training.compat.model_state import variables_of
+from manyfit.training.engines.base import Logs
 from manyfit.training.engines.compiled_trial import CompiledTrial
+from manyfit.training.engines.steps import Steps
 from manyfit.training.engines.torch import cuda
 from manyfit.training.engines.torch.passes import stacking
 from manyfit.training.engines.torch.purity import MAKES_A_VARIABLE, only_repeatable_code
@@ -72,6 +74,9 @@ class TorchTrial(CompiledTrial):
 
     def upload(self, array: Any) -> Any:
         return _as_tensor(array)
+
+    def logs_without_steps(self, steps: Steps) -> Logs:
+        return {}
 
     def build(self, batch: Any) -> None:
         if keras_api.unbuilt_parts(self.trial.model) - {"optimizer"}:
