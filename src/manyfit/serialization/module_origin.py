@@ -25,8 +25,8 @@ class ModuleOrigin(enum.Enum):
     SCRIPT = enum.auto()
 
 
-def package_of(kind: Any) -> str:
-    """Return a definition's top-level package. Its `__module__` may be no text: see `origin_of`."""
+def package_of(kind: type) -> str:
+    """Return a type's top-level package. Its `__module__` may be no text: see `origin_of`."""
     return str(kind.__module__).partition(".")[0]
 
 

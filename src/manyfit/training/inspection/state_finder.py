@@ -184,8 +184,8 @@ class StateFinder:
     ) -> None:
         self._tracked, self._enters_keras = set(map(id, tracked)), enters_keras
         self._with_logs = with_logs
-        #: The packages of all that the searches have met, and that its code imports.
-        self.packages: set[str] = set()
+        #: The libraries of all that the searches have met, and that its code imports.
+        self.libraries: set[str] = set()
         #: By id, all that the searches have met.
         self.met: dict[int, Any] = {}
         #: The names and the texts in the code that the searches have met.
@@ -207,15 +207,19 @@ class StateFinder:
 
     def _visit(self, path: Path, value: Any) -> None:
         if isinstance(value, ModuleType):
-            self.packages.add((name := vars(value).get("__name__", "")).partition(".")[0])
+            self._note_origin(name := vars(value).get("__name__", ""))
             if _is_users(name):
                 self._modules[name] = value
         elif not (is_scalar(value) or id(value) in self.met):
             is_defined = isinstance(value, _DEFINITIONS) and value.__module__
-            self.packages.add(package_of(value if is_defined else type(value)))
+            self._note_origin((value if is_defined else type(value)).__module__)
             if not is_outside(value):
                 self.met[id(value)] = value
                 self._follow(path, self._inside(path, value))
+
+    def _note_origin(self, module: str) -> None:
+        if not _is_users(module):
+            self.libraries.add(str(module).partition(".")[0])
 
     def _follow(self, path: Path, parts: Mapping[Any, Any]) -> None:
         self._waiting += (((*path, _path_part(n, key)), parts[key]) for n, key in enumerate(parts))
@@ -323,7 +327,9 @@ class StateFinder:
         used, named = names_in(code)
         self.names |= {*named, *texts_in(code)}
         self._claim(namespace, (n for n in used if not self._is_a_log(code, n, namespace.get(n))))
-        self.packages |= _imported_by(code)
+        self.libraries |= {
+            n for n in _imported_by(code) if n not in sys.modules or not _is_users(n)
+        }
         package = namespace.get("__package__")
         for name in sorted(named):  # The modules that the code imports itself.
             for module in name, f"{package}.{name}":

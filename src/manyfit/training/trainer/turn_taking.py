@@ -10,7 +10,6 @@ import sys
 from collections.abc import Set as AbstractSet
 from typing import Any
 
-from manyfit.serialization.module_origin import ModuleOrigin, origin_of
 from manyfit.training.inspection.state_finder import StateFinder
 
 #: The libraries that keep nothing between two calls, or only what each trial has to itself. Not
@@ -32,8 +31,5 @@ def can_take_turns(code: Any, all_names: AbstractSet[str]) -> bool:
     finder = StateFinder(enters_keras=False)
     finder.find("", code)
     reads_files = any(name.startswith(_READING) for name in finder.names)
-    has_no_library = all(
-        name in sys.modules and origin_of(name) is not ModuleOrigin.LIBRARY
-        for name in finder.packages - _WITHOUT_STATE
-    )
+    has_no_library = finder.libraries <= _WITHOUT_STATE
     return has_no_library and not reads_files and _OF_THE_PROCESS.isdisjoint(all_names)
