@@ -15,7 +15,9 @@ X = np.arange(360, dtype="float32").reshape(30, 4, 3)
 
 
 def same(got, wanted):
-    np.testing.assert_array_equal(got, wanted, strict=True)
+    np.testing.assert_array_equal(got, wanted)
+    got, wanted = np.asarray(got), np.asarray(wanted)
+    assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
 
 
 @pytest.fixture
