@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import re
 import signal
@@ -13,6 +14,10 @@ if "MANYFIT_CACHE_DIR" not in os.environ:  # No test may find what another run h
     os.environ["MANYFIT_CACHE_DIR"] = _cache.name
 # A shell starts a background job with Ctrl-C ignored, which the tests' processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+#: These are written with `keras.ops`, which the Keras 2 of TensorFlow 2.12 lacks.
+if importlib.metadata.version("keras").startswith("2."):
+    collect_ignore_glob = ["corpus/*", "training/engines/test_recorded_python.py"]
 
 _ENGINE_ERROR = re.compile(rb'"engine_reason": *"[^"]*((?:tracing|it) raised \w+)')
 

@@ -13,7 +13,7 @@ from kit import X, Y, here, mlp
 pytestmark = [pytest.mark.every_backend, pytest.mark.usefixtures("compiles")]
 
 
-class Listed(keras.utils.PyDataset):
+class Listed(keras.utils.Sequence):
     def __init__(self, batches):
         super().__init__()
         self.batches = batches
