@@ -16,6 +16,7 @@ compiled         the compiled engine: many steps to a call, on programs that tri
   steps            one trial's steps, traced for each form of batch or else Keras's own
   stacked_steps    the steps of several trials as one program
   programs         the compiled programs of this process
+  undoing          takes back the steps that a group has tried
   agreement        tells whether two ways of taking a step agree
   tracing          what `steps` needs of a backend; `jax`, `tensorflow` and `torch` provide it,
                    and keep what rewrites a traced step in their `passes`

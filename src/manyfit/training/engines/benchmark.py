@@ -15,11 +15,11 @@ from manyfit.system import timings
 from manyfit.system.stopwatch import spending
 from manyfit.training.batches.chunks import chunked
 from manyfit.training.compat.keras_api import BACKEND, is_on_a_gpu, keras
-from manyfit.training.compat.model_state import TrainingState
 from manyfit.training.engines.base import Trainable
 from manyfit.training.engines.group_size import worth_benchmarking_stacking
 from manyfit.training.engines.runner import Runner
 from manyfit.training.engines.stacked_steps import StackedSteps, trying_to_stack
+from manyfit.training.engines.undoing import restore, states_of
 
 #: A smaller gain may be noise.
 _MARGIN = 1.15
@@ -94,9 +94,9 @@ def measure(runners: Sequence[Runner]) -> Timing | None:
             (_timed(lambda: stacked.run(chunk), stacked.wait), one_by_one()) for _ in range(_ROUNDS)
         ]
         together, alone = (min(seconds) for seconds in zip(*rounds, strict=True))
-        outcome = [state.digest() for state in _states_of(trials)]
+        outcome = _digests_of(trials)
         stacked.sync()
-        is_exact = [state.digest() for state in _states_of(trials)] == outcome
+        is_exact = _digests_of(trials) == outcome
         setting_up = max(_timed(shortest_stacked_pass, all_traced[0].trace.wait) - together, 0.0)
         together = together / chunk.count + setting_up / all_steps[0].source.steps_per_epoch
         return Timing(alone / chunk.count, together, is_exact)
@@ -128,19 +128,15 @@ def _timed(run: Callable[[], object], wait: Callable[[], None]) -> float:
     return time.perf_counter() - began
 
 
-def _states_of(trials: Sequence[Trainable]) -> Iterator[TrainingState]:
-    for trial in trials:
-        with trial.global_state.entered():
-            state = TrainingState.capture(trial.model)
-        yield state
+def _digests_of(trials: Sequence[Trainable]) -> list[bytes]:
+    """Copy one trial's state at a time."""
+    return [states_of([trial])[0].digest() for trial in trials]
 
 
 @contextlib.contextmanager
 def _undone(trials: Sequence[Trainable]) -> Iterator[None]:
-    states = list(_states_of(trials))
+    states = states_of(trials)
     try:
         yield
     finally:
-        for trial, state in zip(trials, states, strict=True):
-            with trial.global_state.entered():
-                state.restore(trial.model)
+        restore(trials, states)

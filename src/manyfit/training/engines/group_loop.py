@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from manyfit.training.batches.chunks import Chunk
-from manyfit.training.compat.model_state import TrainingState
 from manyfit.training.engines.base import Control
 from manyfit.training.engines.runner import Runner
 from manyfit.training.engines.stacked_steps import StackedSteps, trying_to_stack
+from manyfit.training.engines.undoing import restore, states_of
 
 
 class GroupLoop:
@@ -88,16 +88,12 @@ class GroupLoop:
     def _keep(self, stacked: StackedSteps) -> bool:
         """Give the models their state, unless one should have halted at some step of the stack."""
         halting = [runner.trial.model for runner in self._runners if runner.steps.hooks.halt]
-        states = []
-        for runner in self._runners if halting else ():
-            with runner.trial.global_state.entered():
-                states.append(TrainingState.capture(runner.trial.model))
+        trials = [runner.trial for runner in self._runners]
+        states = states_of(trials) if halting else []
         stacked.sync()
         if all(math.isfinite(model.get_metrics_result().get("loss", 0)) for model in halting):
             return True
-        for runner, state in zip(self._runners, states, strict=True):
-            with runner.trial.global_state.entered():
-                state.restore(runner.trial.model)
+        restore(trials, states)
         return False
 
 
