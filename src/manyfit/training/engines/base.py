@@ -100,6 +100,9 @@ class Engine(Protocol):
     def evaluate(self, trial: Trainable, data: Batches) -> Logs:
         """Measure the present weights on the trial's training or validation data, unobserved."""
 
+    def computation(self, trial: Trainable) -> str | None:
+        """Return a digest of all the trial's steps, with their constants, if they are known."""
+
     def describe(self, trial: Trainable) -> tuple[str, str]:
         """Return what `Trial.engine` and `Trial.engine_reason` say of this engine's work."""
 

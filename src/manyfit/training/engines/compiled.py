@@ -88,6 +88,9 @@ class CompiledEngine:
             return compiled.evaluate(steps)
         return stock.evaluate(trial.model, data)
 
+    def computation(self, trial: Trainable) -> str | None:
+        return self._trials[trial].computation()
+
     def describe(self, trial: Trainable) -> tuple[str, str]:
         return self._trials[trial].describe()
 

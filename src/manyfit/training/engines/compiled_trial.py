@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import hashlib
 from typing import Any
 
 from manyfit.training.batches.base import ChunkSource
@@ -129,8 +130,18 @@ class CompiledTrial(abc.ABC):
             runner.take(chunk, lambda trial: None)
         return keras_api.pythonified(runner.end())
 
+    def computation(self) -> str | None:
+        parts = [self.training.computation]
+        if self.trial.validation is not None:
+            parts.append(self.validation.computation if self.validation else None)
+        return None if None in parts else hashlib.sha256(repr(parts).encode()).hexdigest()
+
     def describe(self) -> tuple[str, str]:
         """Return the name of the way in which the trial has trained, and the details."""
+        name, how = self._way()
+        return name, "; ".join([how, *self.training.shared])
+
+    def _way(self) -> tuple[str, str]:
         if self.largest_stack > 1:
             return "fused", f"stacked into one program, in a group of {self.largest_stack}"
         steps = self.training
@@ -147,7 +158,7 @@ class CompiledTrial(abc.ABC):
             return "compiled", how
         if steps.why_not_stacked:
             how += f"; no stacking: {steps.why_not_stacked}"
-        return "fused", f"each batch read once for a group of {self._largest_group}; {how}"
+        return "fused", f"{steps.together} a group of {self._largest_group}; {how}"
 
     def _open(self, source: ChunkSource) -> None:
         source.open(self.trial.model, self.trial)

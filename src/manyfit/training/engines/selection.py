@@ -38,6 +38,9 @@ class Engines:
     def evaluate(self, trial: Trainable, data: Batches) -> Logs:
         return self._engine_of(trial).evaluate(trial, data)
 
+    def computation(self, trial: Trainable) -> str | None:
+        return self._engine_of(trial).computation(trial)
+
     def describe(self, trial: Trainable) -> tuple[str, str]:
         """Return the engine's name, and why no faster one trains the trial or else how it does."""
         name, reason = self._engine_of(trial).describe(trial)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from manyfit.system.stopwatch import spending
 from manyfit.training.batches.base import ChunkRequest, ChunkSource
-from manyfit.training.batches.chunks import Chunk, Form, batches_to_a_chunk
+from manyfit.training.batches.chunks import Chunk, Form, batches_to_a_chunk, form_of
 from manyfit.training.compat.keras_api import overrides
 from manyfit.training.engines.base import Circumstances, Logs, Trainable
 from manyfit.training.engines.batch_hooks import BatchHooks
@@ -39,10 +39,19 @@ class Steps:
 
     Keras traces a step when it first takes it, and a callback may have changed the model by then.
     So the steps are traced at the same moments, and again when Keras would trace anew.
+
+    Args:
+        model: What is traced: the trial's model, or a part of it that shares its variables.
     """
 
     def __init__(
-        self, trial: Trainable, phase: Phase, source: ChunkSource, tracer: Tracer, tuning: Tuning
+        self,
+        trial: Trainable,
+        phase: Phase,
+        source: ChunkSource,
+        tracer: Tracer,
+        tuning: Tuning,
+        model: Any = None,
     ) -> None:
         self.phase, self.source = phase, source
         self.hooks = BatchHooks(trial.callbacks.given, phase, trial.model.steps_per_execution)
@@ -53,7 +62,10 @@ class Steps:
         #: The number of steps that Keras has taken, by the reason. None counts the others.
         self.taken: Counter[str | None] = Counter()
         self.last_epoch_logs: Logs = {}
-        self._trial, self._model, self._tracer, self._tuning = trial, trial.model, tracer, tuning
+        #: How a group has gone through these steps, as the words before "a group of".
+        self.together = "each batch read once for"
+        self._trial, self._tracer, self._tuning = trial, tracer, tuning
+        self._model = trial.model if model is None else model
         self._has_own_logs = overrides(self._model, f"{phase}_step", "compute_metrics")
         self._keeps_logs = self._has_own_logs or self.hooks.are_loud or self.hooks.halt
         self._usual_form: Form | None = None
@@ -75,6 +87,23 @@ class Steps:
         if (usual := self.usual) is None or not usual.trace.is_self_contained:
             return None
         return usual.trace.fingerprint, usual.length, self.source.key
+
+    @property
+    def computation(self) -> tuple[object, ...] | None:
+        """A value that is equal only for steps that make the same of equal variables and batches.
+
+        None unless every form of batch is known ahead, and has been traced.
+        """
+        forms = [form_of(sample) for sample in self.source.samples()]
+        traces = [t.trace for form in forms if form and (t := self._known(form))]
+        if not forms or len(traces) < len(forms) or not all(t.is_self_contained for t in traces):
+            return None
+        return *forms, *((trace.fingerprint, trace.constants) for trace in traces)
+
+    @property
+    def shared(self) -> list[str]:
+        """What these steps share with those of other trials, in words for `engine_reason`."""
+        return []
 
     @property
     def why_keras_steps(self) -> str | None:
@@ -176,13 +205,15 @@ class Steps:
         self._renewals += bool(self._traced)
         self._traced.clear()
 
+    def _known(self, form: Form) -> Traced | None:
+        accepting = (traced for traced in self._traced.values() if traced.trace.accepts(form))
+        return self._traced.get(form) or next(accepting, None)
+
     def _traced_for(self, chunk: Chunk, index: int) -> Traced | str:
         """Return the traced step for a batch, or else the reason why Keras has to take it."""
         if (form := chunk.form) is None:
             return "the batches hold sparse or ragged tensors"
-        if traced := self._traced.get(form):
-            return traced
-        if traced := next((t for t in self._traced.values() if t.trace.accepts(form)), None):
+        if traced := self._known(form):
             return traced
         if reason := self.refusal or self._why_not_now(form):
             return reason

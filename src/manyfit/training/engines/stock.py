@@ -32,6 +32,9 @@ class StockEngine:
     def evaluate(self, trial: Trainable, data: Batches) -> Logs:
         return evaluate(trial.model, data)
 
+    def computation(self, trial: Trainable) -> None:
+        return None
+
     def describe(self, trial: Trainable) -> tuple[str, str]:
         return "keras", "Keras's own loop"
 

@@ -93,8 +93,10 @@ class Stack(Protocol):
 class Trace(Protocol):
     """One model's step, traced for one form of batch."""
 
-    #: Equal only for traces that compute the same function of their state and their batch.
+    #: Equal only for traces that one program can run, on the state and the batch of each.
     fingerprint: str
+    #: What a shared program takes from this trace beside those, such as a dropout rate.
+    constants: bytes
     log_layout: LogLayout
     #: The values of the last step's logs.
     log_values: Sequence[Any]

@@ -191,6 +191,7 @@ class JaxTrace:
         if outputs[:size] != self._inputs[0] or len(outputs) != size + self.log_layout.size:
             raise Unsupported("the step changes the type of a variable")
         self._logs, self._jaxpr, self._lifted = outputs[size:], jaxpr, Lifted(jaxpr)
+        self.constants = self._lifted.constants.tobytes()
         if jaxpr.effects:
             raise self._calling_back()
         form = self._lifted.form

@@ -70,6 +70,8 @@ class TensorFlowTrial(CompiledTrial):
 class TensorFlowTrace:
     """A step as a graph. Another model runs the graph by putting its own variables in."""
 
+    constants = b""
+
     def __init__(self, request: TraceRequest) -> None:
         model, phase, batch = request.model, request.phase, request.batch
 

@@ -124,9 +124,9 @@ class TorchTrace:
             recorded = outcome(state)
         self.suits_stacking = tape.bytes <= _MOST_BYTES_TO_STACK and not tape.seeds_a_generator
         shapes = [(tensor.shape, tensor.dtype) for tensor in (*state, *self._batch)]
-        self._constants = self._recording.constants()
+        self.constants = self._recording.constants()
         form = repr((shapes, self._recording.digest()))
-        self.fingerprint = hashlib.sha256(form.encode() + self._constants).hexdigest()
+        self.fingerprint = hashlib.sha256(form.encode() + self.constants).hexdigest()
         with undone(state):
             with self._recording.below_autograd():
                 self._recording.bound()([value.detach() for value in state], self._batch)
@@ -169,7 +169,7 @@ class TorchTrace:
         self._player.wait()
 
     def stack(self, traces: Sequence[Any], width: int) -> stacking.StackedState:
-        if any(trace._recording.constants() != trace._constants for trace in traces):
+        if any(trace._recording.constants() != trace.constants for trace in traces):
             raise Unsupported("a callback has changed a tensor that the step reads")
         models = [(trace._values(), trace._global_state) for trace in traces]
         return stacking.StackedState(models, self._batch, width)
