@@ -14,6 +14,15 @@ def mlp(
     return _classifier([*hidden, layers.Dropout(dropout)], lr, compile_options)
 
 
+def tabular(lr: float, widths: tuple[int, ...], dropout: float, **compile_options: Any) -> Any:
+    import keras
+    from keras import layers
+
+    body = [each for n in widths for each in (layers.Dense(n, "relu"), layers.Dropout(dropout))]
+    model = keras.Sequential([keras.Input((49,)), *body, layers.Dense(10, "softmax")])
+    return _compiled(model, lr, compile_options)
+
+
 def gated(lr: float, **compile_options: Any) -> Any:
     """An MLP with two layers that are not Keras's."""
     from keras import layers

@@ -13,10 +13,10 @@ import psutil
 
 from benchmarks.races import ALLOCATOR, Run, family_of, report, timed, verdict, watched
 from benchmarks.ways import PLAIN, TUNED
-from benchmarks.workloads import BEYOND_ARRAYS, WORKLOADS
+from benchmarks.workloads import BEYOND_ARRAYS, SHARING, WORKLOADS
 
 BACKENDS = ("jax", "tensorflow", "torch")
-SWEEPS = WORKLOADS | BEYOND_ARRAYS
+SWEEPS = WORKLOADS | BEYOND_ARRAYS | SHARING
 PEERS = tuple(way for way in (*PLAIN, *TUNED) if way != "manyfit")
 #: These meet every peer. The other workloads meet joblib, plain and tuned.
 CONTESTED = ("mlp", "cnn")
@@ -30,6 +30,7 @@ TUNED_TARGETS = {
     "stock": dict.fromkeys(BACKENDS, 1),
     "layers": {"torch": 3},
     "hook": dict.fromkeys(BACKENDS, 1.5),
+    "table": {"jax": 5, "tensorflow": 10, "torch": 10},
 }
 ACCURACY_TOLERANCE = 0.01
 #: The ways that listen on a port, and so run where only loopback exists.

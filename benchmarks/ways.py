@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import os
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,15 +17,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from benchmarks import offline
 from benchmarks.races import one_thread_each
-from benchmarks.workloads import BEYOND_ARRAYS, ON_A_GPU, WORKLOADS, Hooked, Workload
+from benchmarks.workloads import (
+    BEYOND_ARRAYS,
+    ON_A_GPU,
+    SHARING,
+    WORKLOADS,
+    Hooked,
+    Table,
+    Workload,
+)
 
 
 def with_manyfit(workload: Workload) -> float:
     import manyfit
 
     arguments = workload.arguments(*workload.load())
+    if isinstance(workload, Table):
+        arguments |= {"validation_data": None, "folds": workload.splits()}
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:
         os.environ["MANYFIT_CACHE_DIR"] = cache  # It has measured nothing yet.
         results = manyfit.fit(
@@ -38,7 +51,8 @@ def with_manyfit(workload: Workload) -> float:
             verbose=0,
         )
     assert all(trial.status == "completed" for trial in results)
-    return results.best.metrics["val_accuracy"]
+    scores = [t.metrics["val_accuracy"] for t in results if t.point == results.best.point]
+    return statistics.mean(scores)
 
 
 def in_a_loop(workload: Workload) -> float:
@@ -185,9 +199,19 @@ def _cores() -> int:
 
 
 def _train(workload: Workload, point: dict[str, Any], x: Any, y: Any, validation: Any) -> float:
+    if not isinstance(workload, Table):
+        return _history(workload, point, x, y, validation)["val_accuracy"][-1]
+    histories = [
+        _history(workload, point, x[own], y[own], (x[others], y[others]))
+        for own, others in workload.splits()
+    ]
+    return statistics.mean(h["val_accuracy"][np.argmin(h["val_loss"])] for h in histories)
+
+
+def _history(workload: Workload, point: dict[str, Any], x: Any, y: Any, validation: Any) -> Any:
     model = workload.build(**point)
     history = model.fit(**workload.arguments(x, y, validation), epochs=workload.epochs, verbose=0)
-    return history.history["val_accuracy"][-1]
+    return history.history
 
 
 #: With stock `Model.fit`, as most people run it.
@@ -202,7 +226,7 @@ TUNED = {
 
 
 def main(name: str, way: str, *flags: str) -> float:
-    workload = (WORKLOADS | BEYOND_ARRAYS | ON_A_GPU)[name]
+    workload = (WORKLOADS | BEYOND_ARRAYS | SHARING | ON_A_GPU)[name]
     workload = workload.toy() if "--toy" in flags else workload
     if way in PLAIN:
         return PLAIN[way](workload)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.models import alexnet, cnn, gated, lstm, mlp, transformer, upsampler
+from benchmarks.models import alexnet, cnn, gated, lstm, mlp, tabular, transformer, upsampler
 
 FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 
@@ -89,6 +89,27 @@ class Hooked(Workload):
         return super().arguments(x, y, validation) | {"callbacks": [hook]}
 
 
+@dataclass(frozen=True)
+class Table(Workload):
+    """Each image as a row of 49 means. It is cross-validated, with early stopping."""
+
+    folds: int = 5
+
+    def load(self) -> tuple[Any, Any, tuple[Any, Any]]:
+        x, y, validation = super().load()
+        return x.reshape(-1, 7, 4, 7, 4).mean(axis=(2, 4)).reshape(-1, 49), y, validation
+
+    def splits(self) -> list[tuple[Any, Any]]:
+        fold = np.arange(self.train_rows) % self.folds
+        return [(np.flatnonzero(fold != n), np.flatnonzero(fold == n)) for n in range(self.folds)]
+
+    def arguments(self, x: Any, y: Any, validation: Any) -> dict[str, Any]:
+        import keras
+
+        stop = keras.callbacks.EarlyStopping(patience=3, restore_best_weights=True)
+        return super().arguments(x, y, validation) | {"callbacks": [stop]}
+
+
 class Upsampling(Workload):
     def load(self) -> tuple[Any, Any, tuple[Any, Any]]:
         def pairs(flat: Any) -> tuple[Any, Any]:
@@ -120,6 +141,22 @@ def _read_idx(name: str, header: int) -> Any:
 
 def _rates(count: int) -> list[dict[str, Any]]:
     return [{"lr": float(lr)} for lr in np.geomspace(1e-4, 1e-2, count)]
+
+
+def _random_points(count: int) -> list[dict[str, Any]]:
+    generator = np.random.default_rng(0)
+
+    def between(low: float, high: float) -> float:
+        return float(np.exp(generator.uniform(np.log(low), np.log(high))))
+
+    return [
+        {
+            "widths": (round(between(16, 256)), round(between(16, 256))),
+            "dropout": float(generator.uniform(0.05, 0.5)),
+            "lr": between(1e-3, 1e-2),
+        }
+        for _ in range(count)
+    ]
 
 
 def _grid(**axes: list[Any]) -> list[dict[str, Any]]:
@@ -176,5 +213,11 @@ BEYOND_ARRAYS = {
     ),
     "layers": Workload("16 MLPs with layers of their own", gated, _rates(16), 30_000, 6_000),
     "hook": Hooked("16 MLPs with a hook on every batch", mlp, _rates(16), 30_000, 6_000),
+}
+#: Trials that have work in common.
+SHARING = {
+    "table": Table(
+        "32 random MLPs x 5 folds on a table", tabular, _random_points(32), 4_012, 1, epochs=40
+    ),
 }
 ON_A_GPU = {"mlp64": Synthetic("64 MLPs, 64 learning rates", mlp, _rates(64), 50_000, 10_000)}

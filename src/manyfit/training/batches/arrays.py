@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -140,6 +141,10 @@ class ArrayBatches(Batches, ChunkSource):
 
     @property
     def key(self) -> str:
+        return repr((self.key_without_rows, self._rows_key))
+
+    @property
+    def key_without_rows(self) -> str:
         order = self.batch_size, self.steps, self.shuffle, self.seed, self.first_epoch
         return repr((self._content_key, order))
 
@@ -160,11 +165,9 @@ class ArrayBatches(Batches, ChunkSource):
         upload = request.upload
         if not is_on_a_gpu():
             return self._cut(request, self.rows_of_epoch(request.epoch), self._leaves_of)
-        if request.may_stay_on_gpu and (copy := self._copy_on_gpu(upload)):
-            by_position = replace(self, part=replace(self.part, rows=range(len(self.rows))))
-            places = by_position.rows_of_epoch(request.epoch)
-            return self._cut(request, places, lambda rows: gpu_feed.take(copy, upload(rows)))
         rows = self.rows_of_epoch(request.epoch)
+        if request.may_stay_on_gpu and (copy := self._copy_on_gpu(upload)):
+            return self._cut(request, rows, lambda rows: gpu_feed.take(copy, upload(rows)))
         uploaded = self._cut(request, rows, lambda rows: [*map(upload, self._leaves_of(rows))])
         return gpu_feed.prefetched(uploaded)
 
@@ -183,11 +186,19 @@ class ArrayBatches(Batches, ChunkSource):
 
     @property
     def _content_key(self) -> str:
-        """A text that tells the rows' values apart, whatever their order and the batch size."""
+        """A text that tells the arrays' values apart, whichever rows are taken of them."""
         part = self.part
         arrays = nest.map_leaves(_address, (part.x, part.y, part.sample_weight))
-        rows = part.rows if isinstance(part.rows, range) else _address(part.rows)
-        return repr((arrays, rows, self.floatx, self.lists_as, self.class_weight))
+        return repr((arrays, self.floatx, self.lists_as, self.class_weight))
+
+    @functools.cached_property
+    def _rows_key(self) -> str:
+        rows = self.part.rows
+        return (
+            repr(rows)
+            if isinstance(rows, range)
+            else hashlib.sha256(self.rows.astype("int64").data).hexdigest()
+        )
 
     def _start_of(self, epoch: int) -> tuple[int, int]:
         """Return the pass that an epoch lies in, and the batch with which the epoch begins.
@@ -216,15 +227,15 @@ class ArrayBatches(Batches, ChunkSource):
                 yield replace(one, leaves=leaves, count=len(batches))
 
     def _copy_on_gpu(self, upload: Upload) -> list[Any] | None:
+        """Return all rows of the arrays, since other folds and the validation take the others."""
         arrays = nest.leaves((self.part.x, self.part.y, self.part.sample_weight))
         if any(array.flags.writeable or array.dtype.kind in "OSU" for array in arrays):
             return None  # A callback may change them, or they are text.
-        step = max(1, self.tuning.upload_bytes // self._row_bytes)
+        rows, step = np.arange(len(arrays[0])), max(1, self.tuning.upload_bytes // self._row_bytes)
         pieces = (
-            [*map(upload, self._leaves_of(self.rows[start : start + step]))]
-            for start in range(0, len(self.rows), step)
+            [*map(upload, self._leaves_of(rows[start : start + step]))] for start in rows[::step]
         )
-        return gpu_feed.copy_of(self._content_key, self, self._row_bytes * len(self.rows), pieces)
+        return gpu_feed.copy_of(self._content_key, self, self._row_bytes * len(rows), pieces)
 
     def _for_keras(
         self, model: Any, count: int, start: Callable[[], tuple[int, int]] = lambda: (0, 0)

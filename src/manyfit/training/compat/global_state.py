@@ -133,6 +133,12 @@ class RandomState:
                 torch.cuda.set_rng_state_all([torch.tensor(state) for state in self.cuda])
 
 
+def keras_settings() -> dict[str, Any]:
+    """Return all that Keras 3 keeps for the present trial, but the traces of earlier models."""
+    own = vars(global_state.GLOBAL_STATE_TRACKER)
+    return {name: own[name] for name in sorted(own) if name not in _TRACES}
+
+
 def global_seed_state() -> Any:
     """Return the state of the generator behind unseeded `keras.random` calls, if there is one."""
     generator = None if IS_KERAS_2 else global_state.get_global_attribute("global_seed_generator")

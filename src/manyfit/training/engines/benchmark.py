@@ -18,7 +18,7 @@ from manyfit.training.compat.keras_api import BACKEND, is_on_a_gpu, keras
 from manyfit.training.engines.base import Trainable
 from manyfit.training.engines.group_size import worth_benchmarking_stacking
 from manyfit.training.engines.runner import Runner
-from manyfit.training.engines.stacked_steps import StackedSteps, trying_to_stack
+from manyfit.training.engines.stacked_steps import StackedSteps, shape_of, trying_to_stack
 from manyfit.training.engines.undoing import restore, states_of
 
 #: A smaller gain may be noise.
@@ -54,7 +54,7 @@ class StackingBenchmark:
         # A validation leaves only sums, whose bits could agree by chance.
         if steps.phase == "test" and not (owner.largest_stack > 1 or is_on_a_gpu()):
             return False
-        key = "stacking", steps.usual.trace.fingerprint, steps.usual.length, size
+        key = "stacking", steps.usual.trace.fingerprint, *shape_of([r.steps for r in runners]), size
         if key not in self._timings:
             if not worth_benchmarking_stacking(owner, steps, size):
                 return False
@@ -72,7 +72,7 @@ def measure(runners: Sequence[Runner]) -> Timing | None:
     chunk = next(
         chunked([all_steps[0].source.samples()[0]] * min(length, _STEPS_OF_A_ROUND), length)
     )
-    leaves = chunk.window(0, length)
+    leaves, chunks = chunk.window(0, length), [chunk] * len(runners)
 
     def one_by_one() -> float:
         seconds = 0.0
@@ -84,14 +84,15 @@ def measure(runners: Sequence[Runner]) -> Timing | None:
 
     def shortest_stacked_pass() -> None:
         stacked = StackedSteps(all_steps)
-        stacked.run(chunk)
+        stacked.run(chunks, chunk.count)
         stacked.sync()
 
     with _undone(trials), trying_to_stack(all_steps):
         stacked = StackedSteps(all_steps)
         # The two alternate, so that a slow spell of the machine falls on both.
         rounds = [
-            (_timed(lambda: stacked.run(chunk), stacked.wait), one_by_one()) for _ in range(_ROUNDS)
+            (_timed(lambda: stacked.run(chunks, chunk.count), stacked.wait), one_by_one())
+            for _ in range(_ROUNDS)
         ]
         together, alone = (min(seconds) for seconds in zip(*rounds, strict=True))
         outcome = _digests_of(trials)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from typing import Any
 
-from manyfit.training.engines.tracing import Trace
+from manyfit.training.engines.tracing import StackShape, Trace
 
 
 class ProgramCache:
@@ -13,13 +13,15 @@ class ProgramCache:
 
     def __init__(self, most: int = 64, most_bytes: int = 256 << 20) -> None:
         self._most, self._most_bytes = most, most_bytes
-        self._kept: OrderedDict[tuple[str, int, int], tuple[Any, int]] = OrderedDict()
+        self._kept: OrderedDict[tuple[str, int | StackShape], tuple[Any, int]] = OrderedDict()
         self.compilations = 0
 
-    def get(self, trace: Trace, length: int, width: int = 1) -> Any:
-        key = trace.fingerprint, length, width
+    def get(self, trace: Trace, size: int | StackShape) -> Any:
+        """Return the program for one model's chunks of some length, or for a stack."""
+        key = trace.fingerprint, size
         if key not in self._kept:
-            self._kept[key] = trace.compile(length, width), trace.retains
+            program = trace.compile(size) if isinstance(size, int) else trace.compile_stack(size)
+            self._kept[key] = program, trace.retains
             self.compilations += 1
         self._kept.move_to_end(key)
         program = self._kept[key][0]

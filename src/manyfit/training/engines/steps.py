@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from manyfit.system.stopwatch import spending
+from manyfit.training.batches.arrays import ArrayBatches
 from manyfit.training.batches.base import ChunkRequest, ChunkSource
 from manyfit.training.batches.chunks import Chunk, Form, batches_to_a_chunk, form_of
 from manyfit.training.compat.keras_api import overrides
@@ -86,7 +87,7 @@ class Steps:
         """A value that is equal for steps that a group can take together. None if there is none."""
         if (usual := self.usual) is None or not usual.trace.is_self_contained:
             return None
-        return usual.trace.fingerprint, usual.length, self.source.key
+        return usual.trace.fingerprint, usual.length, self._usual_form, self._batches_key
 
     @property
     def computation(self) -> tuple[object, ...] | None:
@@ -103,7 +104,8 @@ class Steps:
     @property
     def shared(self) -> list[str]:
         """What these steps share with those of other trials, in words for `engine_reason`."""
-        return []
+        is_padded = self.usual is not None and self.usual.trace.pads_widths
+        return ["padded to share its program with other widths"] * is_padded
 
     @property
     def why_keras_steps(self) -> str | None:
@@ -201,6 +203,12 @@ class Steps:
         self.taken[None] += count
         self.hooks.after(count, dict)
 
+    @property
+    def _batches_key(self) -> Hashable:
+        """Members may each have their own rows of the same arrays, as folds do."""
+        source = self.source
+        return source.key_without_rows if isinstance(source, ArrayBatches) else source.key
+
     def _forget(self) -> None:
         self._renewals += bool(self._traced)
         self._traced.clear()
@@ -254,11 +262,14 @@ class Steps:
             self._tuning,
             keeps_logs=self._keeps_logs,
             halts=hooks.halt,
+            may_pad=not hooks.are_loud,
         )
         trace, length = self._tracer.trace(request), 1
         loops = trace.suits_a_loop and request.steps_per_epoch > 1 and not hooks.are_loud
         if loops and request.is_usual:
             length = batches_to_a_chunk(batch, self._tuning.longest_chunk)
+        elif self.usual and self.usual.trace.fingerprint == trace.fingerprint:
+            length = self.usual.length  # Its rows are padded.
         # A stack returns no logs, so the metrics must be able to stand in for them.
         if hooks.are_loud:
             self.why_not_stacked = "a callback runs between the batches"
@@ -271,4 +282,5 @@ class Steps:
 
 def _as_number(value: Any) -> Any:
     """Read a scalar from the device, in a fraction of the time that Keras's own way takes."""
-    return float(value) if getattr(value, "shape", None) == () else value
+    is_scalar = getattr(value, "shape", None) == () and "string" not in str(value.dtype)
+    return float(value) if is_scalar else value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from manyfit.training.batches.chunks import Form, layout_of
 from manyfit.training.spec import nest
@@ -42,6 +42,8 @@ class TraceRequest:
     keeps_logs: bool = False
     #: Whether a program stops after a step whose logged loss is not finite.
     halts: bool = False
+    #: False where each step takes a call, for which the variables would be padded anew.
+    may_pad: bool = True
 
     @property
     def is_usual(self) -> bool:
@@ -77,6 +79,14 @@ class LogLayout:
         return dict(nest.with_leaves(self._layout, values))
 
 
+class StackShape(NamedTuple):
+    #: The batches of a chunk, and the models.
+    length: int
+    width: int
+    #: Whether each model has batches of its own. They then lie along a chunk's second axis.
+    has_own_batches: bool
+
+
 class Stack(Protocol):
     """A copy of the state of several models, on which one program takes their steps."""
 
@@ -106,6 +116,8 @@ class Trace(Protocol):
     retains: int
     #: False if the step may write to a variable that is not the model's own.
     is_self_contained: bool
+    #: Whether the program is that of other widths too.
+    pads_widths: bool
 
     @property
     def suits_stacking(self) -> bool:
@@ -117,11 +129,11 @@ class Trace(Protocol):
     def is_current(self) -> bool:
         """Tell whether Keras would still take this step, whatever callbacks have done since."""
 
-    def compile(self, length: int, width: int = 1) -> Any:
-        """Return a program for a chunk of `length` batches, for any trace of this fingerprint.
+    def compile(self, length: int) -> Any:
+        """Return a program for a chunk of `length` batches, for any trace of this fingerprint."""
 
-        With a `width`, the program is for a `stack` of so many models, or else this raises.
-        """
+    def compile_stack(self, shape: StackShape) -> Any:
+        """Return a program for a `stack`, or raise."""
 
     def run(self, program: Any, chunk: list[Any], count: int) -> int:
         """Take `count` steps on the model's variables, unless it halts. Return how many it took."""
@@ -129,8 +141,8 @@ class Trace(Protocol):
     def wait(self) -> None:
         """Wait until the device has taken those steps."""
 
-    def stack(self, traces: Sequence[Trace], width: int) -> Stack:
-        """Return a copy of the state of up to `width` traces of this fingerprint."""
+    def stack(self, traces: Sequence[Trace], shape: StackShape) -> Stack:
+        """Return a copy of the state of some traces of this fingerprint."""
 
 
 class Tracer(Protocol):

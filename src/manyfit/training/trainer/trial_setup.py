@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping
@@ -56,7 +57,7 @@ class TrialSetup:
     def build(self, data: inputs.Data, meter: Meter | None) -> LiveTrial:
         if self._snapshot is not None:
             refuse_loss([*self._snapshot.lost, *self._snapshot.traced], "is rebuilt")
-        with self._state.entered():
+        with self._state.entered(), _building_quickly():
             return self._build(data, meter)
 
     def _build(self, data: inputs.Data, meter: Meter | None) -> LiveTrial:
@@ -175,7 +176,7 @@ def circumstances_of(trial: LiveTrial, *, is_inline: bool) -> Circumstances:
     """Return what an engine should know of a trial. Call this inside the trial's scope."""
     spec = trial.spec
     # A function may give each trial other data, or give all of them the same callback.
-    has_own_inputs = bool(spec.takes.keys() - {"model", "after"}) or spec.fold is not None
+    has_own_inputs = bool(spec.takes.keys() - {"model", "after", "rows"})
     runs_users_code = trial.after is not None or trial.callbacks.has_users_code
     can_join_a_group = not has_own_inputs
     if can_join_a_group and runs_users_code:
@@ -189,6 +190,14 @@ def circumstances_of(trial: LiveTrial, *, is_inline: bool) -> Circumstances:
         similar_waiting=trial.order.similar_waiting,
         is_retry=trial.attempt > 1,
     )
+
+
+def _building_quickly() -> contextlib.AbstractContextManager[None]:
+    if BACKEND != "jax":
+        return contextlib.nullcontext()
+    from manyfit.training.engines.jax import initializers
+
+    return initializers.without_compiling()
 
 
 def _make_variables(model: Any, train: Batches, *, for_snapshot: bool) -> None:

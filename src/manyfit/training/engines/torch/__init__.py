@@ -40,6 +40,7 @@ from manyfit.training.engines.tracing import (
     LogLayout,
     NotYet,
     Phase,
+    StackShape,
     TraceRequest,
     Unsupported,
 )
@@ -101,7 +102,7 @@ class TorchTrace:
     """One real step, recorded and undone. Models that are stacked need the same constants."""
 
     suits_a_loop = is_self_contained = True
-    retains = 0
+    retains, pads_widths = 0, False
 
     def __init__(self, request: TraceRequest, global_state: GlobalState) -> None:
         model, batch = request.model, nest.map_leaves(_as_tensor, request.batch)
@@ -140,13 +141,13 @@ class TorchTrace:
         # Keras traces nothing here, so whatever a callback changes counts from the next step on.
         return self._model.training == self._mode and self._reads.are_unchanged()
 
-    def compile(self, length: int, width: int = 1) -> stacking.Program | None:
-        """Return None for one model, which plays its own recording."""
-        if width == 1:
-            return None
+    def compile(self, length: int) -> None:
+        """A model plays its own recording."""
+
+    def compile_stack(self, shape: StackShape) -> stacking.Program:
         with undone([]):
             state = [value.detach() for value in self._values()]
-            return stacking.stack(self._without_logs, state, self._batch, width, self._most_bytes)
+            return stacking.stack(self._without_logs, state, self._batch, shape, self._most_bytes)
 
     def run(self, program: None, chunk: list[Any], count: int) -> int:
         values, layout, taken = self._values(), self.log_layout, 0
@@ -168,11 +169,11 @@ class TorchTrace:
     def wait(self) -> None:
         self._player.wait()
 
-    def stack(self, traces: Sequence[Any], width: int) -> stacking.StackedState:
+    def stack(self, traces: Sequence[Any], shape: StackShape) -> stacking.StackedState:
         if any(trace._recording.constants() != trace.constants for trace in traces):
             raise Unsupported("a callback has changed a tensor that the step reads")
         models = [(trace._values(), trace._global_state) for trace in traces]
-        return stacking.StackedState(models, self._batch, width)
+        return stacking.StackedState(models, self._batch, shape.width)
 
     def _values(self) -> list[Any]:
         return [variable.value for variable in self._variables]

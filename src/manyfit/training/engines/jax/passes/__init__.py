@@ -1,4 +1,4 @@
 """Passes over a step that JAX has traced. `JaxTrace` applies them before it takes a fingerprint.
 
-lifting    makes inputs of the scalar constants
+reading    writes a jaxpr as a listing, whose sizes and constants `listings` then takes out
 """

@@ -1,5 +1,6 @@
-"""Passes over a step that TensorFlow has traced. `TensorFlowTrace` chooses and applies them.
+"""Passes over a step that TensorFlow has traced.
 
-replay     rebuilds a plain graph's step for XLA; `philox` keeps its random numbers
+reading    writes a graph as a listing; `philox` keeps its random numbers
+xla        tells whether XLA can take that listing
 stacking   joins the steps of several models into one graph
 """

@@ -7,8 +7,6 @@ rest of a small model's step. The generator is Philox 4x32-10 (Salmon and others
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,25 +19,26 @@ _FIRST_KEY = 0x3EC8F720, 0x02461E29
 _ONE, _MANTISSA = 0x3F800000, 0x007FFFFF
 
 
-def uniform(shape: Sequence[int], seed: Any) -> Any:
-    """Return what `tf.random.stateless_uniform(shape, seed)` gives in float32 without XLA."""
+def uniform(seed: Any, index: Any) -> Any:
+    """Return the floats that `tf.random.stateless_uniform` has at some positions, without XLA."""
     seed = tf.bitcast(tf.cast(seed, tf.int64), tf.uint64)
     mixed = _block([*_halves(seed[0]), *_halves(seed[1])], [*map(_word, _FIRST_KEY)])
     # Every element computes its whole block of four, so that XLA makes one kernel of it all.
-    index = tf.range(math.prod(shape))
     number, lane = tf.cast(tf.bitwise.right_shift(index, 2), tf.uint32), index & 3
     block = _block([number, _word(0), *mixed[2:]], mixed[:2])
     bits = block[0]
     for n in (1, 2, 3):
         bits = tf.where(tf.equal(lane, n), block[n], bits)
-    return tf.reshape(tf.bitcast(bits & _word(_MANTISSA) | _word(_ONE), tf.float32) - 1, shape)
+    return tf.bitcast(bits & _word(_MANTISSA) | _word(_ONE), tf.float32) - 1
 
 
 @functools.cache
 def is_faithful() -> bool:
     """Tell whether this version of TensorFlow draws the same numbers."""
     seed = tf.constant([-12345, 2**31 - 2])
-    return bool(np.array_equal(uniform((3, 7), seed), tf.random.stateless_uniform((3, 7), seed)))
+    return bool(
+        np.array_equal(uniform(seed, tf.range(21)), tf.random.stateless_uniform([21], seed))
+    )
 
 
 def _block(counter: list[Any], key: list[Any]) -> list[Any]:

@@ -7,8 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from manyfit.training.engines.tensorflow.passes import replay
-from manyfit.training.engines.tracing import padded_to
+from manyfit.training.engines.listings.formula import Step
+from manyfit.training.engines.tensorflow.functions import concrete, cut, loop, padded, scalar, specs
+from manyfit.training.engines.tensorflow.passes.reading import IO
+from manyfit.training.engines.tracing import StackShape, padded_to
 
 
 def obstacle(step: Any) -> str | None:
@@ -19,45 +21,60 @@ def obstacle(step: Any) -> str | None:
             tensor.dtype == tf.resource for tensor in operation.inputs
         )
         # `vectorized_map` would loop over convolutions whose kernels differ.
-        if has_body or "Conv" in operation.type or (has_state and operation.type not in replay.IO):
+        is_unknown = any(tensor.shape.rank is None for tensor in operation.outputs)
+        if (
+            has_body
+            or is_unknown
+            or "Conv" in operation.type
+            or (has_state and operation.type not in IO)
+        ):
             return str(operation.type)
     return None
 
 
-def loop(step: Any, *, keeps_plain_masks: bool) -> Any:
-    """Return a function of a count, stacked variables and a chunk of batches, to be traced.
+def program(step: Step, shape: StackShape, *, uses_xla: bool) -> Any:
+    """Return a function of a count, and the stack's constants, state and chunk of batches.
 
-    The function returns whether the labels were in range, and the variables after so many steps.
+    The function returns whether the labels were in range, and the state after so many steps.
     """
+    (length, width, has_own_batches), formula = shape, step.formula
 
-    def steps(count: Any, state: list[Any], chunk: list[Any]) -> Any:
-        def take_step(index: Any, is_valid: Any, state: list[Any]) -> Any:
+    def steps(count: Any, constants: Any, state: list[Any], chunk: list[Any]) -> Any:
+        def take_step(index: Any, is_valid: Any, *state: Any) -> list[Any]:
             batch = [leaf[index] for leaf in chunk]
 
-            def of_one(values: list[Any]) -> Any:
-                values = list(values)
-                return replay.replay(step, batch, values, keeps_plain_masks)[0], values
+            def of_one(own: Any) -> Any:
+                results = formula(own[0], own[1], own[2] or batch)
+                return results[-1], results[: len(state)]
 
-            valid, after = tf.vectorized_map(of_one, state, warn=False)
+            own = constants, state, batch * has_own_batches
+            valid, after = tf.vectorized_map(of_one, own, warn=False)
             after = [tf.ensure_shape(new, old.shape) for new, old in zip(after, state, strict=True)]
-            return index + 1, is_valid & tf.reduce_all(valid), after
+            return [index + 1, is_valid & tf.reduce_all(valid), *after]
 
-        start = 0, tf.constant(True), state
-        return tf.while_loop(lambda i, *_: i < count, take_step, start, parallel_iterations=1)[1:]
+        return loop(take_step, [tf.constant(True), *state], count, length)[1:]
 
-    return steps
+    chunk = specs(formula.batch, length, *[width] * has_own_batches)
+    constants = tf.TensorSpec((width, len(step.constants)))
+    signature = [tf.TensorSpec((), tf.int32), constants, specs(formula.state, width), chunk]
+    return concrete(steps, signature, uses_xla)
 
 
 class StackedState:
     """The state of several models along a new first axis."""
 
-    def __init__(self, variables: Sequence[list[Any]], width: int) -> None:
-        self._variables = variables
-        columns = zip(*padded_to(variables, width), strict=True)
-        self._state = [tf.stack([variable.value for variable in column]) for column in columns]
+    def __init__(self, members: Sequence[tuple[list[Any], Step]], width: int) -> None:
+        self._variables = [variables for variables, _ in members]
+        columns = zip(*padded_to(self._variables, width), strict=True)
+        self._state = [
+            tf.stack([padded(variable.value, shape) for variable in column])
+            for column, (shape, _) in zip(columns, members[0][1].formula.state, strict=True)
+        ]
+        self._constants = tf.stack(padded_to([step.constants for _, step in members], width))
 
     def run(self, program: Any, chunk: list[Any], count: int) -> None:
-        is_valid, self._state = program(tf.constant(count), self._state, [*map(tf.constant, chunk)])
+        chunk = [*map(tf.constant, chunk)]
+        is_valid, *self._state = program(scalar(count), self._constants, self._state, chunk)
         if not is_valid:
             raise ValueError("A label is out of range.")
 
@@ -67,4 +84,4 @@ class StackedState:
     def sync(self) -> None:
         for column, values in zip(zip(*self._variables, strict=True), self._state, strict=True):
             for variable, value in zip(column, tf.unstack(values), strict=False):
-                variable.assign(value)
+                variable.assign(cut(value, variable.shape))

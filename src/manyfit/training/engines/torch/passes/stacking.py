@@ -17,7 +17,7 @@ import torch
 from manyfit.training.compat.global_state import GlobalState
 from manyfit.training.engines.torch.recording import Player, Recording
 from manyfit.training.engines.torch.tape import Tape, aten
-from manyfit.training.engines.tracing import Unsupported, padded_to
+from manyfit.training.engines.tracing import StackShape, Unsupported, padded_to
 
 # Other masks would change a gradient as a whole. A GPU's TF32 changes its third digit.
 _TOLERANCE = 0.01
@@ -56,7 +56,7 @@ class _Mask:
 
 @dataclass(frozen=True)
 class Program:
-    #: This recording's batch is that of one model, and then the masks of all.
+    #: This recording's batch is that of one model or of each, and then the masks of all.
     recording: Recording
     masks: list[_Mask]
     #: The positions in the state of the variables whose gradients it returns.
@@ -64,7 +64,7 @@ class Program:
 
 
 def stack(
-    alone: Recording, state: list[Any], batch: list[Any], width: int, most_bytes: int
+    alone: Recording, state: list[Any], batch: list[Any], shape: StackShape, most_bytes: int
 ) -> Program:
     """Stack a recording. The state and the batch stay as they are, but the generator moves on."""
     given = [item.clone() if torch.is_tensor(item) else item for item in alone.given]
@@ -90,14 +90,19 @@ def stack(
         gradients = _with_randomness(alone, apply).bound()(state, batch)
         return [gradients[n] for n in trained]
 
+    width = shape.width
     stacked = [torch.stack([value] * width) for value in state]
+    if shape.has_own_batches:
+        batch = [torch.stack([leaf] * width) for leaf in batch]
     drawn = [mask.room(width) for mask in masks]
     _draw(masks, [[room[-1] for room in drawn]], [stream], generator)
     tape = Tape(stacked, [*batch, *drawn], most_bytes)
     with torch.no_grad(), tape, _without_remarks():
-        shared = [leaf.expand(width, *leaf.shape) for leaf in batch]
+        own = (
+            batch if shape.has_own_batches else [leaf.expand(width, *leaf.shape) for leaf in batch]
+        )
         try:
-            gradients = torch.vmap(of_one)(stacked, shared, drawn)
+            gradients = torch.vmap(of_one)(stacked, own, drawn)
         except RuntimeError as error:  # An operation has no batched form, or memory is short.
             raise Unsupported(str(error).splitlines()[0]) from error
     if not (_agree(gradients, [wanted[n] for n in trained]) and _agree(stacked, after)):

@@ -1,0 +1,222 @@
+"""Spares a model the tracing of a step that an equal model has been through.
+
+Equal configs prove nothing. But a step that runs only Keras's code can read only the objects that
+the model holds, Keras's settings, and the libraries' namespaces. All three are compared in full.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import inspect
+import itertools
+import operator
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, TypeVar
+
+import numpy as np
+
+from manyfit.serialization.module_origin import ModuleOrigin, origin_of
+from manyfit.training.compat.global_state import keras_settings
+from manyfit.training.compat.keras_api import BACKEND, keras, unbuilt_parts
+from manyfit.training.engines.tracing import TraceRequest
+
+T = TypeVar("T")
+
+_MOST_KEPT = 256
+#: A larger array is a constant that a formula would keep alive.
+_MOST_BYTES = 1 << 16
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+#: What no step reads: Keras's records of the objects that are walked anyway, and of its own loop.
+_UNREAD = frozenset(
+    """
+    _tracker _nodes _auto_config _tracked history
+    train_function test_function predict_function _eval_epoch_iterator
+    """.split()  # noqa: SIM905
+)
+#: The modules, beside all of Keras's, in which people replace functions.
+_OF_THE_BACKEND = {
+    "jax": ("jax", "jax.lax", "jax.nn", "jax.numpy", "jax.random"),
+    "tensorflow": ("tensorflow", "tensorflow.math", "tensorflow.nn", "tensorflow.random"),
+}
+
+#: The attribute in which each of these holds the function that it calls.
+_WRAPPERS: dict[type, str] = {
+    functools.partial: "func",
+    property: "fget",
+    **dict.fromkeys((staticmethod, classmethod, MethodType), "__func__"),
+}
+
+_kept: OrderedDict[bytes, Any] = OrderedDict()
+
+
+def recall(request: TraceRequest, read: Callable[[TraceRequest], T]) -> T:
+    """Return `read(request)`, which must hold no model, or what an equal model has got."""
+    if (key := _key_of(request)) is None:
+        return read(request)
+    if key not in _kept:
+        variables = len(request.model.variables), len(request.model.metrics_variables)
+        found = read(request)
+        if variables != (len(request.model.variables), len(request.model.metrics_variables)):
+            return found  # The next model has to make those too.
+        _kept[key] = found
+        if len(_kept) > _MOST_KEPT:
+            _kept.popitem(last=False)
+    _kept.move_to_end(key)
+    known: T = _kept[key]
+    return known
+
+
+class _Unknown(Exception):
+    """An object may hold state that cannot be seen, or run code that is not Keras's."""
+
+
+def _key_of(request: TraceRequest) -> bytes | None:
+    if unbuilt_parts(request.model):
+        return None
+    walk = _Walk()
+    try:
+        walk.visit([request.model, keras_settings()])
+        version = _namespaces.version()
+    except (_Unknown, RecursionError):
+        return None
+    settings = sys.modules["jax"].config.values if BACKEND == "jax" else None
+    rest = replace(request, model=None, batch=None), settings, version
+    return hashlib.sha256(repr((walk.result(), rest)).encode()).digest()
+
+
+class _Walk:
+    """Lists all that can be reached from an object, but for the values of variables."""
+
+    def __init__(self) -> None:
+        self._parts: list[Any] = []
+        #: By id, the number of each object that has been met. The objects are kept alive.
+        self._met: dict[int, tuple[str, object]] = {}
+
+    def result(self) -> list[Any]:
+        """Return the list, with numbers in place of the ids by which Keras looks objects up."""
+        met = self._met
+        return [met[p][0] if type(p) is int and p in met else p for p in self._parts]
+
+    def visit(self, value: Any) -> None:
+        kind, parts = type(value), self._parts
+        if kind in _ATOMS:
+            parts.append(value)
+        elif id(value) in self._met:
+            parts.append(id(value))
+        else:
+            self._met[id(value)] = f"#{len(self._met)}", value
+            contents = _contents_of(value)
+            parts.append((kind.__qualname__, kind.__module__, len(contents)))
+            for item in contents:
+                self.visit(item)
+
+
+def _contents_of(value: Any) -> list[Any]:
+    kind = type(value)
+    package = kind.__module__.partition(".")[0]
+    if package in ("builtins", "collections", "keras", "tensorflow"):
+        if isinstance(value, dict):
+            return [*itertools.chain.from_iterable(value.items())]
+        if isinstance(value, list | tuple):
+            return list(value)
+        if isinstance(value, set | frozenset) and _ATOMS.issuperset(map(type, value)):
+            return sorted(value, key=repr)
+    if package == "keras" and hasattr(value, "__dict__"):
+        skipped = _UNREAD | {"_value"} if isinstance(value, keras.Variable) else _UNREAD
+        # TensorFlow keeps its own records under names that begin with `_self_`.
+        names = [name for name in vars(value) if name not in skipped and name[:6] != "_self_"]
+        return [" ".join(names), *map(vars(value).__getitem__, names)]
+    if kind is FunctionType and value.__globals__["__name__"].startswith("keras."):
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return [value.__globals__["__name__"], str(id(value.__code__)), value.__defaults__, *cells]
+    if kind is MethodType:
+        return [value.__func__, value.__self__]
+    if isinstance(value, type | ModuleType) and _is_a_librarys(value):
+        return [repr(value)]
+    if kind is inspect.Signature:  # That of a layer's `call`.
+        return [*value.parameters]
+    if kind in (np.ndarray, *np.ScalarType) or keras.ops.is_tensor(value):
+        return _contents_of_array(value)
+    if kind.__name__ == "_DefaultDistributionStrategy":
+        return []
+    raise _Unknown
+
+
+def _contents_of_array(value: Any) -> list[Any]:
+    if hasattr(value, "assign"):  # A variable of the backend's own.
+        raise _Unknown
+    try:
+        array = np.asarray(value)
+    except (TypeError, NotImplementedError):  # It is left over from a trace.
+        raise _Unknown from None
+    if array.dtype.hasobject or array.nbytes > _MOST_BYTES:
+        raise _Unknown
+    return [array.dtype.name, array.shape, array.tobytes()]
+
+
+def _is_a_librarys(value: type | ModuleType) -> bool:
+    name = value.__module__ if isinstance(value, type) else value.__name__
+    return name.partition(".")[0] in ("builtins", "keras", "numpy")
+
+
+class _Namespaces:
+    """Watches the modules and the classes of Keras for attributes that are replaced."""
+
+    def __init__(self) -> None:
+        self._modules = self._version = 0
+        self._spaces: list[Any] = []
+        self._values: list[Any] = []
+        self._has_users_code = False
+
+    def version(self) -> int:
+        """Return a number that changes with any attribute. Raise if one is the user's function."""
+        if self._modules != len(sys.modules):
+            self._modules, self._spaces = len(sys.modules), [*_spaces()]
+        values = [*itertools.chain.from_iterable(space.values() for space in self._spaces)]
+        same = len(values) == len(self._values)
+        changed = [*itertools.compress(values, map(operator.is_not, values, self._values))]
+        if not (same and all(map(_is_manyfits, changed))):
+            self._version += 1
+            self._has_users_code = any(map(_is_users_code, values))
+        self._values = values
+        if self._has_users_code:
+            raise _Unknown
+        return self._version
+
+
+def _spaces() -> Iterator[Any]:
+    for name, module in list(sys.modules.items()):
+        is_keras = name.partition(".")[0] == "keras"
+        # The one module holds each trial's own `keras_settings`.
+        if (is_keras or name in _OF_THE_BACKEND[BACKEND]) and not name.endswith(".global_state"):
+            yield vars(module)
+            classes = (value for value in list(vars(module).values()) if isinstance(value, type))
+            yield from (vars(each) for each in classes if each.__module__ == name)
+
+
+def _module_of(value: Any) -> str | None:
+    """Return the module of the code that runs when a value is called, if Python's code does."""
+    if inner := _WRAPPERS.get(type(value)):
+        return _module_of(getattr(value, inner))
+    if isinstance(value, FunctionType):
+        return value.__globals__.get("__name__")
+    return (value if isinstance(value, type) else type(value)).__module__
+
+
+def _is_manyfits(value: Any) -> bool:
+    return str(_module_of(value)).startswith("manyfit.")
+
+
+def _is_users_code(value: Any) -> bool:
+    is_code = (callable(value) or type(value) in _WRAPPERS) and not _is_manyfits(value)
+    module = _module_of(value) if is_code else None
+    is_generated = str(module).startswith("namedtuple_")
+    return is_code and not is_generated and origin_of(module) is not ModuleOrigin.LIBRARY
+
+
+_namespaces = _Namespaces()

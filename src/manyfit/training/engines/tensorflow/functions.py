@@ -1,0 +1,55 @@
+"""The parts of which programs are made on TensorFlow."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+
+def concrete(function: Any, signature: list[Any], uses_xla: bool) -> Any:
+    # Keras turns autograph off for its steps too.
+    traced = tf.function(function, jit_compile=uses_xla, autograph=False)
+    return traced.get_concrete_function(*signature)
+
+
+def loop(
+    take_step: Callable[..., list[Any]],
+    start: list[Any],
+    count: Any,
+    length: int,
+    loss: int | None = None,
+) -> list[Any]:
+    """Carry an index and some values through `count` steps, or until the `loss` is not finite."""
+
+    def goes_on(index: Any, *carried: Any) -> Any:
+        if loss is None:
+            return index < count
+        return (index < count) & tf.reduce_all(tf.math.is_finite(carried[loss]))
+
+    start = [tf.constant(0), *start]
+    if length == 1:
+        return take_step(*start)
+    return list(tf.while_loop(goes_on, take_step, start, parallel_iterations=1))
+
+
+def specs(inputs: Sequence[tuple[Any, Any]], *leading: int) -> list[Any]:
+    return [tf.TensorSpec((*leading, *shape), dtype) for shape, dtype in inputs]
+
+
+def padded(tensor: Any, shape: Sequence[int]) -> Any:
+    """Fill a tensor up with zeros. Its own shape need not be known yet."""
+    if shape and tensor.shape != shape:
+        tensor = tf.pad(tensor, tf.stack([[0] * len(shape), shape - tf.shape(tensor)], axis=1))
+    return tf.ensure_shape(tensor, shape)
+
+
+def cut(tensor: Any, shape: Any) -> Any:
+    return tf.slice(tensor, [0] * tensor.shape.rank, shape) if tensor.shape.rank else tensor
+
+
+@functools.cache
+def scalar(count: int) -> Any:
+    return tf.constant(count)

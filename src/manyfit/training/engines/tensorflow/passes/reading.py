@@ -1,0 +1,280 @@
+"""Writes a TensorFlow graph as a listing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context, execute
+
+from manyfit.training.engines.listings import axes
+from manyfit.training.engines.listings.axes import HIGHEST, LOWEST, Axes, Shape
+from manyfit.training.engines.listings.listing import Action, Draw, Listing, Value
+from manyfit.training.engines.tensorflow.passes import philox
+
+SEEDING, DRAWING = "StatelessRandomGetKeyCounter", "StatelessRandomUniformV2"
+SPARSE_LOSS = "SparseSoftmaxCrossEntropyWithLogits"
+#: All that a step may do with its variables, to become a function of their values.
+IO = frozenset({"ReadVariableOp", "AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
+
+_ELEMENTWISE = frozenset(
+    """
+    Cast AddN AddV2 Sub Mul RealDiv DivNoNan MulNoNan FloorDiv FloorMod Neg Abs Sign Reciprocal
+    Square SquaredDifference Sqrt SqrtGrad Rsqrt RsqrtGrad Pow Exp Log Log1p Erf Erfc Maximum
+    Equal NotEqual Less LessEqual Greater GreaterEqual IsFinite LogicalAnd LogicalOr LogicalNot
+    SelectV2 Relu ReluGrad Relu6 Relu6Grad LeakyRelu LeakyReluGrad Elu EluGrad Selu SeluGrad Tanh
+    TanhGrad Sigmoid SigmoidGrad Softplus BitwiseAnd Minimum
+    """.split()  # noqa: SIM905
+)
+_REDUCTIONS = {
+    "Sum": 0,
+    "Any": 0,
+    "Prod": 1,
+    "All": 1,
+    "Max": LOWEST,
+    "ArgMax": LOWEST,
+    "Min": HIGHEST,
+}
+_MEASURES: dict[str, Any] = {"Shape": tuple, "ShapeN": tuple, "Size": math.prod, "Rank": len}
+_MOST_ELEMENTS_TO_FOLD = 1 << 16
+
+
+def listing_of(step: Any, *, draws_in_arithmetic: bool) -> Listing:
+    """Read a concrete function whose state is the variables that it has captured.
+
+    The last result tells whether the labels were in range. The plain graph raises for one that is
+    not, and XLA never does.
+    """
+    variables = {id(variable.handle): variable for variable in step.variables}
+    captured = [
+        _value(variables[id(tensor)]) if tensor.dtype == tf.resource else Value.of(tensor.numpy())
+        for tensor in step.captured_inputs
+    ]
+    batch = [*map(_value, step.graph.inputs[: len(step.graph.inputs) - len(captured)])]
+    reader = _Reader(
+        Listing([v for v in captured if v.constant is None], batch), draws_in_arithmetic
+    )
+    values = dict(
+        zip((tensor.name for tensor in step.graph.inputs), [*batch, *captured], strict=True)
+    )
+    # The operations come in the order of tracing, which orders their effects.
+    for operation in step.graph.get_operations():
+        if operation.type not in ("Placeholder", "NoOp"):
+            results = reader.apply(operation, [values[tensor.name] for tensor in operation.inputs])
+            values.update(zip((tensor.name for tensor in operation.outputs), results, strict=True))
+    logs = [values[tensor.name] for tensor in step.graph.outputs]
+    reader.listing.end([*reader.contents.values(), *logs, reader.is_valid])
+    return reader.listing
+
+
+@dataclass(frozen=True)
+class Op:
+    """One of TensorFlow's operations, with its attributes."""
+
+    type: str
+    settings: tuple[tuple[str, bytes], ...]
+    attributes: dict[str, Any] = field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, operation: Any) -> Op:
+        attributes = {k: v for k, v in sorted(operation.node_def.attr.items()) if k[0] != "_"}
+        settings = ((name, value.SerializeToString()) for name, value in attributes.items())
+        return cls(operation.type, tuple(settings), attributes)
+
+    def __call__(self, operands: list[Any], shapes: Sequence[Shape]) -> Sequence[Any]:
+        graph, tensors = tf.compat.v1.get_default_graph(), [*map(tf.convert_to_tensor, operands)]
+        outputs: Sequence[Any] = graph._create_op_internal(
+            self.type, tensors, attrs=self.attributes
+        ).outputs
+        return outputs
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function of `tf` that takes the operands, and perhaps the shape of its result."""
+
+    name: str
+    takes_the_shape: bool = False
+
+    def __call__(self, operands: list[Any], shapes: Sequence[Shape]) -> list[Any]:
+        shape = [np.array(shapes[0], "int32")] * self.takes_the_shape
+        return [getattr(tf, self.name)(*operands, *shape)]
+
+
+@dataclass(frozen=True)
+class Philox(Draw):
+    dtype = np.dtype("float32")
+
+    def at(self, seed: Any, positions: Any) -> Any:
+        return philox.uniform(seed, positions)
+
+    @staticmethod
+    def in_bulk(operands: list[Any], shapes: Sequence[Shape]) -> list[Any]:
+        """Call TensorFlow's own kernel, which XLA must not replace."""
+        return [tf.random.stateless_uniform(shapes[0], operands[0])]
+
+
+_RESHAPE, _BROADCAST = Call("reshape", True), Call("broadcast_to", True)
+
+
+class _Reader:
+    def __init__(self, listing: Listing, draws_in_arithmetic: bool) -> None:
+        self.listing, self._draws_in_arithmetic = listing, draws_in_arithmetic
+        #: What each variable holds by now.
+        self.contents = {variable: variable for variable in listing.state}
+        self.is_valid = Value.of(True)
+
+    def apply(self, operation: Any, inputs: list[Value]) -> Sequence[Value]:
+        kind = operation.type
+        if kind in IO:
+            return self._on_variable(kind, *inputs)
+        if kind in ("Identity", "IdentityN", "StopGradient"):
+            return inputs
+        if kind == SEEDING and self._draws_in_arithmetic:
+            return inputs * 2
+        outputs = [*map(_value, operation.outputs)]
+        if kind == DRAWING and self._draws_in_arithmetic:
+            return self.listing.draw(Philox(), inputs[1], *outputs)
+        if any(None in value.shape for value in (*inputs, *outputs)):
+            return self._add(Op.of(operation), inputs, outputs, None)
+        if (arrays := _folded(operation, inputs, outputs)) is not None:
+            return [*map(Value.of, arrays)]
+        if kind == SPARSE_LOSS:
+            self._check_labels(inputs[1], inputs[0].shape[-1])
+        if rewritten := self._without_sizes(kind, inputs, outputs[0]):
+            return [rewritten]
+        return self._add(Op.of(operation), inputs, outputs, _axes_of(operation, inputs, outputs))
+
+    def _add(
+        self, action: Action, inputs: Sequence[Value], outputs: Sequence[Value], labels: Axes | None
+    ) -> Sequence[Value]:
+        data = len(labels.inputs) if labels else 0
+        inputs = [*map(self._broadcast_if_uniform, inputs[:data]), *inputs[data:]]
+        return self.listing.add(action, inputs, outputs, labels)
+
+    def _elementwise(self, action: Action, inputs: Sequence[Value], output: Value) -> Value:
+        labels = axes.elementwise([value.shape for value in inputs], output.shape)
+        return self._add(action, inputs, [output], labels)[0]
+
+    def _broadcast_if_uniform(self, value: Value) -> Value:
+        """A constant that holds one number throughout can be padded, once it is a broadcast."""
+        array = value.constant
+        if (
+            array is None
+            or array.size < 2
+            or array.tobytes() != array.flat[:1].tobytes() * array.size
+        ):
+            return value
+        return self._elementwise(
+            _BROADCAST, [Value.of(array.flat[0])], Value(value.shape, value.dtype)
+        )
+
+    def _on_variable(self, kind: str, variable: Value, *operand: Value) -> list[Value]:
+        if kind == "ReadVariableOp":
+            return [self.contents[variable]]
+        (new,) = operand
+        if kind != "AssignVariableOp":
+            action = Call("add" if kind == "AssignAddVariableOp" else "subtract")
+            new = self._elementwise(
+                action, [self.contents[variable], new], Value(variable.shape, variable.dtype)
+            )
+        self.contents[variable] = new
+        return []
+
+    def _without_sizes(self, kind: str, inputs: list[Value], output: Value) -> Value | None:
+        """Rewrite an operation that is told the size of an axis, or divides by it."""
+        source = inputs[kind == "Fill"]
+        if kind in ("Reshape", "Squeeze", "ExpandDims"):
+            labels = axes.reshaping(source.shape, output.shape)
+            return self._add(_RESHAPE, [source], [output], labels)[0]
+        pairs = zip(source.shape, output.shape, strict=False)
+        if kind in ("Fill", "BroadcastTo") or (
+            kind == "Tile" and all(a in (1, b) for a, b in pairs)
+        ):
+            return self._elementwise(_BROADCAST, [source], output)
+        if kind in ("ZerosLike", "OnesLike"):
+            return self._elementwise(
+                _BROADCAST, [Value.of(output.dtype.type(kind == "OnesLike"))], output
+            )
+        if kind == "Mean" and output.dtype == np.float32 and inputs[1].constant is not None:
+            along = np.ravel(inputs[1].constant).tolist()
+            keeps = Value.of(len(output.shape) == len(source.shape))
+            labels = axes.reduction(source.shape, output.shape, along, 0)
+            (total,) = self._add(
+                Call("reduce_sum"), [*inputs, keeps], [Value(output.shape, output.dtype)], labels
+            )
+            count = Value.of(np.float32(math.prod(source.shape[axis] for axis in along)))
+            return self._elementwise(Call("divide"), [total, count], output)
+        return None
+
+    def _check_labels(self, labels: Value, classes: int) -> None:
+        for comparison, bound in (("greater_equal", 0), ("less", classes)):
+            bounded = [labels, Value.of(labels.dtype.type(bound))]
+            each = self._elementwise(Call(comparison), bounded, Value(labels.shape, _BOOL))
+            (holds,) = self._add(
+                Call("reduce_all"), [each], [Value((), _BOOL)], Axes([[0]], [()], 1)
+            )
+            self.is_valid = self._elementwise(
+                Call("logical_and"), [self.is_valid, holds], Value((), _BOOL)
+            )
+
+
+_BOOL = np.dtype(bool)
+
+
+def _value(tensor: Any) -> Value:
+    return Value(tuple(tensor.shape), np.dtype(tensor.dtype.as_numpy_dtype))
+
+
+def _folded(operation: Any, inputs: list[Value], outputs: list[Value]) -> list[Any] | None:
+    """Return the results if they follow from constants and shapes, as all sizes do."""
+    kind = operation.type
+    if kind == "Const":
+        return [tf.make_ndarray(operation.get_attr("value"))]
+    if measure := _MEASURES.get(kind):
+        return [np.array(measure(value.shape), outputs[0].dtype) for value in inputs]
+    is_small = sum(math.prod(value.shape) for value in outputs) <= _MOST_ELEMENTS_TO_FOLD
+    if not is_small or kind in (SEEDING, DRAWING) or any(v.constant is None for v in inputs):
+        return None
+    settings = [(each.name, operation.get_attr(each.name)) for each in operation.op_def.attr]
+    flat = tuple(getattr(item, "as_datatype_enum", item) for pair in settings for item in pair)
+    tensors = [tf.constant(value.constant) for value in inputs]
+    results = execute.execute(kind.encode(), len(outputs), tensors, flat, context.context())
+    return [result.numpy() for result in results]
+
+
+def _axes_of(operation: Any, inputs: list[Value], outputs: list[Value]) -> Axes | None:
+    kind, setting = operation.type, inputs[-1].constant
+    sources, results = [value.shape for value in inputs], [value.shape for value in outputs]
+    if kind == "Pow" and setting is not None:  # XLA has cheap forms of some powers.
+        return axes.elementwise(sources[:1], *results)
+    is_unbroadcast = all(shape in ((), results[0]) for shape in sources)
+    if (
+        kind in _ELEMENTWISE
+        or (kind == "Select" and is_unbroadcast)
+        or (kind == "Bitcast" and sources == results)
+    ):
+        return axes.elementwise(sources, *results)
+    if kind in _REDUCTIONS and setting is not None:
+        return axes.reduction(sources[0], results[0], np.ravel(setting).tolist(), _REDUCTIONS[kind])
+    match kind:
+        case "BiasAdd" if operation.get_attr("data_format") == b"NHWC":
+            return axes.elementwise(sources, *results)
+        case "BiasAddGrad" if operation.get_attr("data_format") == b"NHWC":
+            return axes.reduction(sources[0], results[0], range(len(sources[0]) - 1), 0)
+        case "MatMul":
+            left = "ki" if operation.get_attr("transpose_a") else "ik"
+            return Axes([left, "jk" if operation.get_attr("transpose_b") else "kj"], ["ij"])
+        case "Transpose" if setting is not None:
+            return Axes([range(len(setting))], [setting.tolist()])
+        case "ConcatV2" if setting is not None:
+            return axes.along(int(setting), sources[:-1], results)
+        case "Softmax" | "LogSoftmax":
+            return axes.along(-1, sources, results)
+        case "SoftmaxCrossEntropyWithLogits" | "SparseSoftmaxCrossEntropyWithLogits":
+            return Axes([[0, None], [0, None][: len(sources[1])]], [[0], [0, None]])
+    return None
