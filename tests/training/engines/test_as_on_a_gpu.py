@@ -39,12 +39,12 @@ def test_data_that_fits_is_sent_once_and_other_data_is_sent_ahead(monkeypatch):
     monkeypatch.setattr(ArrayBatches, "gather", gather)
     wanted, fixed = sweep(X, Y), (read_only(X), read_only(Y))
     monkeypatch.setattr(arrays, "is_on_a_gpu", lambda: True)
-    size = 66 * 36
+    size = 70 * 36
     gpu = SimpleNamespace(free=4 * size)
     monkeypatch.setattr(gpu_feed, "visible_gpus", lambda: [gpu])
 
     assert sweep(*fixed) == wanted
-    assert [rows for _, rows in gathered[-2:]] == [40, 26]
+    assert [rows for _, rows in gathered[-2:]] == [40, 30]
     assert not gpu_feed.copies
 
     for room, data in ((size - 1, fixed), (size, (X, Y))):

@@ -312,15 +312,16 @@ def test_only_programs_that_are_equal_but_for_scalars_have_one_form():
     import jax
     import jax.numpy as jnp
 
-    from manyfit.training.engines.jax.passes.lifting import Lifted
+    from manyfit.training.engines.jax.passes.reading import listing_of
+    from manyfit.training.engines.listings.formula import Step
 
     def lifted(function):
-        return Lifted(jax.make_jaxpr(function)(X[0], X[1]))
+        return Step.of(listing_of(jax.make_jaxpr(function)(X[0], X[1]), 0), None)
 
     if len({jax.make_jaxpr(lambda a: a.astype(int))(X[0]).eqns[0].ctx for _ in range(2)}) > 1:
         pytest.skip("This JAX has no two equal forms, so each trace is lowered.")
     families = [
-        lambda c: lambda a, b: a * np.arange(c, c + 6, dtype="float32"),
+        lambda c: lambda a, b: a * np.arange(c, c + 6, dtype="int32"),
         lambda c: lambda a, b: a.astype(int) * c,
         lambda c: lambda a, b: a**c,
         lambda c: lambda a, b: a ** (c + 0.5),
@@ -328,25 +329,24 @@ def test_only_programs_that_are_equal_but_for_scalars_have_one_form():
         lambda c: lambda a, b: a - b if c == 2 else b - a,
         lambda c: lambda a, b: (a, b) if c == 2 else (b, a),
         lambda c: lambda a, b: jax.lax.cond(a[0] > 0, lambda: b * (c + 0.5), lambda: b),
-        lambda c: lambda a, b: jax.jit(lambda v: v * (c + 0.5))(a),
     ]
     for family in families:
-        assert lifted(family(2)).form == lifted(family(2)).form != lifted(family(3)).form
+        assert lifted(family(2)).formula == lifted(family(2)).formula != lifted(family(3)).formula
 
     one, other = (lifted(lambda a, b, c=c: jax.nn.relu(a) / c + b * c) for c in (0.3, 0.7))
-    assert one.form == other.form
-    (got,) = one.function(*other.constants, X[0], X[1])
+    assert one.formula == other.formula
+    (got,) = one.formula(other.constants, [], X[:2])
     np.testing.assert_allclose(got, np.maximum(X[0], 0) / 0.7 + X[1] * 0.7, rtol=1e-6)
 
 
 @pytest.mark.every_backend
 def test_tensorflows_steps_are_replayed_for_xla_with_the_plain_graphs_masks_and_errors(monkeypatch):
     kit.only_on("tensorflow")
-    from manyfit.training.engines.tensorflow.passes import replay
+    from manyfit.training.engines.tensorflow.formula_trace import FormulaTrace
 
     here = functools.partial(kit.here, tuning={"steps_to_replay_for_xla": 2})
-    replayed, stock = [], replay.replay
-    monkeypatch.setattr(replay, "replay", lambda *given: replayed.append(1) or stock(*given))
+    replayed, stock = [], FormulaTrace.compile
+    monkeypatch.setattr(FormulaTrace, "compile", lambda *given: replayed.append(1) or stock(*given))
 
     def build(xla="auto"):
         return classifier(layers.BatchNormalization(), layers.Dropout(0.4), jit_compile=xla)

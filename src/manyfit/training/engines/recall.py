@@ -21,8 +21,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from manyfit.serialization.module_origin import ModuleOrigin, origin_of
-from manyfit.training.compat.global_state import keras_settings
+from manyfit.training.compat.global_state import RandomState, keras_settings
 from manyfit.training.compat.keras_api import BACKEND, keras, unbuilt_parts
+from manyfit.training.compat.model_state import variables_of
 from manyfit.training.engines.tracing import TraceRequest
 
 T = TypeVar("T")
@@ -59,16 +60,24 @@ def recall(request: TraceRequest, read: Callable[[TraceRequest], T]) -> T:
     if (key := _key_of(request)) is None:
         return read(request)
     if key not in _kept:
-        variables = len(request.model.variables), len(request.model.metrics_variables)
+        before = _side_effects(request.model)
         found = read(request)
-        if variables != (len(request.model.variables), len(request.model.metrics_variables)):
-            return found  # The next model has to make those too.
+        if _side_effects(request.model) != before:  # The next model has to have those too.
+            return found
         _kept[key] = found
         if len(_kept) > _MOST_KEPT:
             _kept.popitem(last=False)
     _kept.move_to_end(key)
     known: T = _kept[key]
     return known
+
+
+def _side_effects(model: Any) -> tuple[int, bytes]:
+    return len(_state_of(model)), RandomState.capture().digest()
+
+
+def _state_of(model: Any) -> set[int]:
+    return {*map(id, variables_of(model)), *map(id, model.metrics_variables)}
 
 
 class _Unknown(Exception):
@@ -81,12 +90,12 @@ def _key_of(request: TraceRequest) -> bytes | None:
     walk = _Walk()
     try:
         walk.visit([request.model, keras_settings()])
-        version = _namespaces.version()
+        parts, version = walk.result(_state_of(request.model)), _namespaces.version()
     except (_Unknown, RecursionError):
         return None
     settings = sys.modules["jax"].config.values if BACKEND == "jax" else None
     rest = replace(request, model=None, batch=None), settings, version
-    return hashlib.sha256(repr((walk.result(), rest)).encode()).digest()
+    return hashlib.sha256(repr((parts, rest)).encode()).digest()
 
 
 class _Walk:
@@ -94,13 +103,24 @@ class _Walk:
 
     def __init__(self) -> None:
         self._parts: list[Any] = []
-        #: By id, the number of each object that has been met. The objects are kept alive.
-        self._met: dict[int, tuple[str, object]] = {}
+        #: By id, the objects that have been met. They are kept alive, so that no id recurs.
+        self._met: dict[int, object] = {}
 
-    def result(self) -> list[Any]:
-        """Return the list, with numbers in place of the ids by which Keras looks objects up."""
-        met = self._met
-        return [met[p][0] if type(p) is int and p in met else p for p in self._parts]
+    def result(self, state: set[int]) -> list[Any]:
+        """Return the list, with numbers in place of the ids by which Keras looks objects up.
+
+        A variable outside the `state` would have its value traced in.
+        """
+        numbers: dict[int | str, list[int]] = {}
+        for number, value in enumerate(self._met.values()):
+            numbers[id(value)] = [number]
+            if isinstance(value, keras.Variable):
+                if id(value) not in state:
+                    raise _Unknown
+                numbers[getattr(value._value, "_unique_id", id(value))] = [number]  # TensorFlow's.
+        return [
+            numbers.get(part, part) if type(part) in (int, str) else part for part in self._parts
+        ]
 
     def visit(self, value: Any) -> None:
         kind, parts = type(value), self._parts
@@ -109,7 +129,7 @@ class _Walk:
         elif id(value) in self._met:
             parts.append(id(value))
         else:
-            self._met[id(value)] = f"#{len(self._met)}", value
+            self._met[id(value)] = value
             contents = _contents_of(value)
             parts.append((kind.__qualname__, kind.__module__, len(contents)))
             for item in contents:
@@ -178,9 +198,9 @@ class _Namespaces:
         if self._modules != len(sys.modules):
             self._modules, self._spaces = len(sys.modules), [*_spaces()]
         values = [*itertools.chain.from_iterable(space.values() for space in self._spaces)]
-        same = len(values) == len(self._values)
-        changed = [*itertools.compress(values, map(operator.is_not, values, self._values))]
-        if not (same and all(map(_is_manyfits, changed))):
+        pairs = zip(values, self._values, strict=False)
+        changed = itertools.compress(pairs, map(operator.is_not, values, self._values))
+        if len(values) != len(self._values) or not all(itertools.starmap(_are_alike, changed)):
             self._version += 1
             self._has_users_code = any(map(_is_users_code, values))
         self._values = values
@@ -210,6 +230,13 @@ def _module_of(value: Any) -> str | None:
 
 def _is_manyfits(value: Any) -> bool:
     return str(_module_of(value)).startswith("manyfit.")
+
+
+def _are_alike(new: Any, old: Any) -> bool:
+    """Accept what is set anew for each trial: Keras's settings, and manyfit's own patches."""
+    if type(new) is type(old) and type(new) in _ATOMS:
+        return bool(new == old)
+    return _is_manyfits(new) and _is_manyfits(old)
 
 
 def _is_users_code(value: Any) -> bool:
