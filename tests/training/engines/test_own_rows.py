@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.every_backend, pytest.mark.usefixtures("compiles")]
 
 ROWS = np.arange(len(X))
 #: In batches of 16: three whole ones, three and a part, and two and a part.
-FOLDS = [(ROWS[:48], ROWS[48:]), (ROWS[20:], ROWS[:20]), (ROWS[10:57], ROWS[52:])]
+FOLDS = [(ROWS[:48], ROWS[48:]), (ROWS[20:], ROWS[:20]), (ROWS[10:57], ROWS[57:])]
 OPTIONS = {"epochs": 2, "batch_size": 16}
 
 

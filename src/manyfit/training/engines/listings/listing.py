@@ -85,7 +85,8 @@ class Listing:
         An optimizer computes the same factors for each variable. Once their constants are lifted,
         no compiler could tell.
         """
-        if axes and not any(value.shape for value in (*inputs, *outputs)):
+        varies = any(value.constant is None for value in inputs)  # Else two sizes may coincide.
+        if axes and varies and not any(value.shape for value in (*inputs, *outputs)):
             operands = (
                 v if v.constant is None else (v.dtype, v.constant.tobytes()) for v in inputs
             )

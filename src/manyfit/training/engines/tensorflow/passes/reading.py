@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,8 @@ _ELEMENTWISE = frozenset(
     Square SquaredDifference Sqrt SqrtGrad Rsqrt RsqrtGrad Pow Exp Log Log1p Erf Erfc Maximum
     Equal NotEqual Less LessEqual Greater GreaterEqual IsFinite LogicalAnd LogicalOr LogicalNot
     SelectV2 Relu ReluGrad Relu6 Relu6Grad LeakyRelu LeakyReluGrad Elu EluGrad Selu SeluGrad Tanh
-    TanhGrad Sigmoid SigmoidGrad Softplus BitwiseAnd Minimum
+    TanhGrad Sigmoid SigmoidGrad Softplus BitwiseAnd Minimum SoftplusGrad Softsign SoftsignGrad
+    IsInf IsNan Ceil Floor Cos Sin Expm1
     """.split()  # noqa: SIM905
 )
 _REDUCTIONS = {
@@ -46,8 +47,8 @@ _MOST_ELEMENTS_TO_FOLD = 1 << 16
 def listing_of(step: Any, *, draws_in_arithmetic: bool) -> Listing:
     """Read a concrete function whose state is the variables that it has captured.
 
-    The last result tells whether the labels were in range. The plain graph raises for one that is
-    not, and XLA never does.
+    The last result tells whether labels and segments were in range. The plain graph raises for one
+    that is not, and XLA never does.
     """
     variables = {id(variable.handle): variable for variable in step.variables}
     captured = [
@@ -144,8 +145,11 @@ class _Reader:
         if (arrays := _folded(operation, inputs, outputs)) is not None:
             return [*map(Value.of, arrays)]
         if kind == SPARSE_LOSS:
-            self._check_labels(inputs[1], inputs[0].shape[-1])
-        if rewritten := self._without_sizes(kind, inputs, outputs[0]):
+            self._require(inputs[1], "greater_equal", 0)
+            self._require(inputs[1], "less", inputs[0].shape[-1])
+        if kind == "UnsortedSegmentSum":
+            self._require(inputs[1], "less", outputs[0].shape[0])
+        if rewritten := self._without_sizes(operation, inputs, outputs[0]):
             return [rewritten]
         return self._add(Op.of(operation), inputs, outputs, _axes_of(operation, inputs, outputs))
 
@@ -185,9 +189,10 @@ class _Reader:
         self.contents[variable] = new
         return []
 
-    def _without_sizes(self, kind: str, inputs: list[Value], output: Value) -> Value | None:
+    def _without_sizes(self, operation: Any, inputs: list[Value], output: Value) -> Value | None:
         """Rewrite an operation that is told the size of an axis, or divides by it."""
-        source = inputs[kind == "Fill"]
+        kind = operation.type
+        source = inputs[1 if kind == "Fill" else 0]
         if kind in ("Reshape", "Squeeze", "ExpandDims"):
             labels = axes.reshaping(source.shape, output.shape)
             return self._add(_RESHAPE, [source], [output], labels)[0]
@@ -202,25 +207,19 @@ class _Reader:
             )
         if kind == "Mean" and output.dtype == np.float32 and inputs[1].constant is not None:
             along = np.ravel(inputs[1].constant).tolist()
-            keeps = Value.of(len(output.shape) == len(source.shape))
             labels = axes.reduction(source.shape, output.shape, along, 0)
-            (total,) = self._add(
-                Call("reduce_sum"), [*inputs, keeps], [Value(output.shape, output.dtype)], labels
-            )
+            summing = replace(Op.of(operation), type="Sum")
+            (total,) = self._add(summing, inputs, [Value(output.shape, output.dtype)], labels)
             count = Value.of(np.float32(math.prod(source.shape[axis] for axis in along)))
             return self._elementwise(Call("divide"), [total, count], output)
         return None
 
-    def _check_labels(self, labels: Value, classes: int) -> None:
-        for comparison, bound in (("greater_equal", 0), ("less", classes)):
-            bounded = [labels, Value.of(labels.dtype.type(bound))]
-            each = self._elementwise(Call(comparison), bounded, Value(labels.shape, _BOOL))
-            (holds,) = self._add(
-                Call("reduce_all"), [each], [Value((), _BOOL)], Axes([[0]], [()], 1)
-            )
-            self.is_valid = self._elementwise(
-                Call("logical_and"), [self.is_valid, holds], Value((), _BOOL)
-            )
+    def _require(self, indices: Value, comparison: str, bound: int) -> None:
+        bounded, rank = [indices, Value.of(indices.dtype.type(bound))], len(indices.shape)
+        each = self._elementwise(Call(comparison), bounded, Value(indices.shape, _BOOL))
+        labels = Axes([range(rank)], [()], neutral=1)
+        both = [self.is_valid, *self._add(Call("reduce_all"), [each], [Value((), _BOOL)], labels)]
+        self.is_valid = self._elementwise(Call("logical_and"), both, Value((), _BOOL))
 
 
 _BOOL = np.dtype(bool)

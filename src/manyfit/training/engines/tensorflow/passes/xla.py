@@ -31,7 +31,8 @@ _SUITABLE = frozenset(
     Sum Mean Prod Max Min All Any ArgMax Equal NotEqual Less LessEqual Greater GreaterEqual IsFinite
     LogicalAnd LogicalOr LogicalNot Select SelectV2 Relu ReluGrad Relu6 Relu6Grad LeakyRelu
     LeakyReluGrad Elu EluGrad Selu SeluGrad Tanh TanhGrad Sigmoid SigmoidGrad Softplus Softmax
-    LogSoftmax SoftmaxCrossEntropyWithLogits Bitcast BitwiseAnd
+    LogSoftmax SoftmaxCrossEntropyWithLogits Bitcast BitwiseAnd InvertPermutation SoftplusGrad
+    Softsign SoftsignGrad IsInf IsNan Ceil Floor Cos Sin Expm1 ReverseV2 Cumsum UnsortedSegmentSum
     """.split()  # noqa: SIM905
 )
 
