@@ -76,6 +76,11 @@ def assert_matches(trial, model):
     assert_same_weights(trial.load_model(), model)
 
 
+def way_of(trial):
+    """How the trial has trained, without what it has shared."""
+    return trial.engine_reason.partition(";")[0]
+
+
 def backend():
     import keras
 

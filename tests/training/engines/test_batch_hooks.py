@@ -107,7 +107,7 @@ def test_a_checkpoint_by_steps_has_the_weights_and_the_logs_of_its_step():
         return OPTIONS | {"callbacks": [saver]}
 
     (trial,) = here(mlp, X, Y, shuffle=False, **options("ours"))
-    assert trial.engine_reason == "many steps to a call"
+    assert kit.way_of(trial) == "many steps to a call"
     kit.assert_matches(trial, kit.stock(trial, mlp, **options("stock")))
     ours, stock = (sorted(Path(folder).iterdir()) for folder in ("ours", "stock"))
     assert [file.name for file in ours] == [file.name for file in stock] != []
@@ -129,7 +129,7 @@ def test_tensorboard_writes_the_steps_that_it_writes_in_keras():
         return {e.step: np.frombuffer(e.tensor_proto.tensor_content, "f")[0] for e in events}
 
     (trial,) = here(mlp, X, Y, shuffle=False, **options("ours"))
-    assert trial.engine_reason == "many steps to a call"
+    assert kit.way_of(trial) == "many steps to a call"
     kit.assert_matches(trial, kit.stock(trial, mlp, **options("stock")))
     assert len(losses_in("stock")) == 4
     assert losses_in("ours") == pytest.approx(losses_in("stock"), rel=1e-5)

@@ -61,7 +61,7 @@ def test_a_stack_is_taken_only_if_it_was_faster_and_exact_and_is_measured_once(m
     for timings_to_take in (1, 0):
         trials, measured = sweep("fast", stacked=0.1, is_exact=True)
         assert len(measured) == timings_to_take
-        assert trials[0].engine_reason == "stacked into one program, in a group of 2"
+        assert kit.way_of(trials[0]) == "stacked into one program, in a group of 2"
 
 
 def test_the_benchmark_notices_one_bit(monkeypatch):
@@ -71,7 +71,7 @@ def test_the_benchmark_notices_one_bit(monkeypatch):
         """Leaves the models as their own steps did, but for so many bits."""
 
         def __init__(self, all_steps):
-            self.run, self.wait = lambda chunk: None, lambda: None
+            self.run, self.wait = lambda chunks, count: None, lambda: None
 
         def sync(self):
             bias = models[-1].layers[0].bias

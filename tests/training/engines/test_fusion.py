@@ -62,7 +62,7 @@ def test_members_that_stop_diverge_or_fail_leave_the_others_untouched():
     assert [trial.status for trial in fused] == [trial.status for trial in alone]
     for n in (0, 1, 4):
         assert (fused[n].engine, alone[n].engine) == ("fused", "compiled")
-        assert fused[n].engine_reason == "stacked into one program, in a group of 5"
+        assert kit.way_of(fused[n]) == "stacked into one program, in a group of 5"
         kit.assert_same_history(fused[n].history, alone[n].history)
         kit.assert_same_weights(fused[n].load_model(), alone[n].load_model())
 
@@ -73,11 +73,11 @@ def test_members_that_stop_diverge_or_fail_leave_the_others_untouched():
 def test_a_stack_that_fails_half_way_is_dropped_and_its_members_take_turns(monkeypatch):
     from manyfit.training.engines import stacked_steps
 
-    def run(self, chunk):
-        calls.extend([chunk] * (chunk.form.rows == 32))
+    def run(self, chunks, count):
+        calls.extend([count] * (chunks[0].form.rows == 32))
         if len(calls) == 4:  # The second of the second epoch.
             raise MemoryError
-        stock(self, chunk)
+        stock(self, chunks, count)
 
     calls, stock = [], stacked_steps.StackedSteps.run
     monkeypatch.setattr(stacked_steps.StackedSteps, "run", run)
@@ -102,7 +102,7 @@ def test_a_stack_validates_too_and_a_wrong_label_raises_keras_own_error():
     options = {"epochs": 2, "validation_data": WHOLE}
     sweep = {"params": manyfit.grid(lr=[0.1, 0.03, 0.01]), "engine": "fused", "shuffle": False}
     last = here(mlp, *WHOLE, **sweep, **options)[-1]
-    assert last.engine_reason == "stacked into one program, in a group of 3"
+    assert kit.way_of(last) == "stacked into one program, in a group of 3"
     kit.assert_matches(last, kit.stock(last, mlp, *WHOLE, **options))
     if kit.backend() != "jax":  # Which takes any label.
         with pytest.raises(Exception, match=r"label value of 3|Target 3 is out of bounds"):
@@ -204,7 +204,7 @@ def test_a_group_is_no_larger_than_its_share_of_the_hosts_memory():
     state = 3 * sum(weight.nbytes for weight in mlp().get_weights())  # With Adam's two moments.
     tuning = {"share_of_memory_for_a_group": 2.5 * state / available_memory(with_swap=False)[0]}
     trials = here(mlp, *WHOLE, repeats=4, engine="fused", tuning=tuning)
-    assert {t.engine_reason for t in trials} == {"stacked into one program, in a group of 2"}
+    assert {*map(kit.way_of, trials)} == {"stacked into one program, in a group of 2"}
 
 
 def test_a_group_is_judged_as_one_and_its_losers_are_saved_at_once():
@@ -321,7 +321,7 @@ def test_only_programs_that_are_equal_but_for_scalars_have_one_form():
     if len({jax.make_jaxpr(lambda a: a.astype(int))(X[0]).eqns[0].ctx for _ in range(2)}) > 1:
         pytest.skip("This JAX has no two equal forms, so each trace is lowered.")
     families = [
-        lambda c: lambda a, b: a * np.arange(c, c + 6, dtype="int32"),
+        lambda c: lambda a, b: a.astype(int) * np.arange(c, c + 6, dtype="int32"),
         lambda c: lambda a, b: a.astype(int) * c,
         lambda c: lambda a, b: a**c,
         lambda c: lambda a, b: a ** (c + 0.5),

@@ -52,7 +52,7 @@ def test_a_stack_reads_a_data_set_once_for_training_and_for_validation(options):
 
     sweep = {"params": manyfit.grid(lr=[0.1, 0.03, 0.01]), "engine": "fused", "shuffle": False}
     last = here(mlp, Listed(in_batches()), **sweep, **arguments())[-1]
-    assert last.engine_reason == "stacked into one program, in a group of 3"
+    assert kit.way_of(last) == "stacked into one program, in a group of 3"
     kit.assert_matches(last, kit.stock(last, mlp, Listed(in_batches()), None, **arguments()))
 
 

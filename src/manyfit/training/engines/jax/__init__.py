@@ -113,12 +113,16 @@ class JaxTrace:
         self.log_values: Sequence[Any] = []
         self._python = None if model.jit_compile else eager.PythonState(model, self._variables)
         with self._python.left_alone() if self._python else contextlib.nullcontext():
-            self._step, self.log_layout, self._logs, digest, convolves = recall(request, _read)
+            reading = _read(request) if self._python else recall(request, _read)
+            self._step, self.log_layout, self._logs, digest, convolves = reading
+            self.constants, self.pads_widths = (
+                self._step.constants.tobytes(),
+                self._step.pads_widths,
+            )
             self._options = _options_for(request, self._step)
             self.fingerprint = f"{digest}-{self.log_layout.loss}-{self._options}"
             if self._python and phase == "train" and request.is_usual:
                 self._check_against_eager(request)
-        self.constants, self.pads_widths = self._step.constants.tobytes(), self._step.pads_widths
         self.suits_a_loop = is_on_a_gpu() or not convolves
 
     def accepts(self, form: Form) -> bool:
