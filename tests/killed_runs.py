@@ -24,7 +24,7 @@ import numpy as np
 
 import kit
 import manyfit
-from manyfit.training.trainer.importing import import_keras_quickly
+from manyfit.runs.framework import import_keras
 
 RATES = [0.02, 0.3, 0.1]
 OPERATIONS = ("open", "os.mkdir", "os.remove", "os.rename")
@@ -112,7 +112,7 @@ def models_in(directory):
 def main(kills, options):
     options["callbacks"] = make_callbacks
     if options["processes"] == 0:
-        import_keras_quickly()
+        import_keras()
         # Every epoch is saved, as if it were long.
         options["tuning"] = {"share_of_time_for_checkpoints": math.inf}
     operations = call("run-straight", options)

@@ -1,6 +1,6 @@
 """What a run leaves behind: trials, their ranking, and the directory that keeps them.
 
-trial      `Trial`; `framework` imports Keras to load its model
+trial      `Trial`; `framework` imports Keras to load its model, with `deferred_imports`
 results    `Results`, with `ranking`, `summary`, `table` and `plot`
 directory  the run directory, which holds `records`, `checkpoint`, `attachments`, `lineage`, `logs`
 files      atomic writes; `encoding` has the JSON

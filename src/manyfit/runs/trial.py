@@ -5,11 +5,12 @@ from __future__ import annotations
 import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from manyfit.runs import attachments
-from manyfit.runs.framework import import_keras
+from manyfit.runs.framework import import_keras, sparing_tensorflow
 from manyfit.system.locks import lockable
 
 Status = Literal["completed", "failed", "stopped"]
@@ -73,7 +74,7 @@ class Trial:
             raise ValueError(f"{self.model_path} {state}. Resume the run to have it made again.")
         keras = import_keras()
         if self._loader is not None:
-            return self._loader(self.model_path, **keras_options)
+            return sparing_tensorflow(partial(self._loader, self.model_path, **keras_options))
         if self.model_path.name.endswith(".weights.h5"):
             raise RuntimeError(
                 f"Keras could save only the weights of trial {self.name}, since its model has no "
@@ -81,7 +82,7 @@ class Trial:
                 f"`model.load_weights({str(self.model_path)!r})`."
             )
         with lockable(self.model_path) as path:
-            return keras.models.load_model(path, **keras_options)
+            return sparing_tensorflow(partial(keras.models.load_model, path, **keras_options))
 
     def _attachment(self, what: str) -> Any:
         name = self._attached.get(what)

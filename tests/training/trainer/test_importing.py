@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import manyfit
-from manyfit.training.trainer.importing import import_keras_quickly
+from manyfit.runs.framework import import_keras
 
 SPARED = ["matplotlib", "scipy.signal", "sklearn"]
 
@@ -15,7 +15,7 @@ SPARED = ["matplotlib", "scipy.signal", "sklearn"]
 @pytest.mark.skipif(not all(map(importlib.util.find_spec, SPARED[::2])), reason="needs both")
 def test_keras_imports_a_seldom_needed_library_when_it_is_used(tmp_path):
     def use_keras():
-        import_keras_quickly()
+        import_keras()
         at_first = [name for name in SPARED if name in sys.modules]
         import keras
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from manyfit.runs.framework import without_tensorflow
 from manyfit.serialization.inheritance import when_imported
 from manyfit.training.compat import patches
 from manyfit.training.compat.keras_api import (
@@ -23,7 +24,6 @@ from manyfit.training.compat.keras_api import (
     keras,
     noting_xla_left_open,
     to_numpy,
-    without_tensorflow,
 )
 from manyfit.workers.context import Context, using
 

@@ -177,10 +177,3 @@ def noting_xla_left_open() -> Iterator[None]:
 
     with patches.COMPILE.applied(noting, keras.Model):
         yield
-
-
-def without_tensorflow() -> contextlib.AbstractContextManager[Any]:
-    """Keep Keras from importing TensorFlow only to seed it or to ask for its types."""
-    if "tensorflow" in sys.modules:
-        return contextlib.nullcontext()
-    return patches.AVAILABILITY_OF_TENSORFLOW.applied(lambda stock: False)

@@ -7,11 +7,6 @@ COMPILE = Patch(
     'Keras keeps no note of whether `jit_compile` was left on "auto".',
     requires=("keras3",),
 )
-AVAILABILITY_OF_TENSORFLOW = Patch(
-    "keras.src.utils.module_utils:tensorflow._available",
-    "Keras would import TensorFlow (3 s, 400 MB) only to seed it or to ask for its types.",
-    requires=("keras3",),
-)
 GLOBAL_STATE_TRACKER = Patch(
     "keras.src.backend.common.global_state:GLOBAL_STATE_TRACKER",
     "It holds Keras's settings and name counters, which each trial has to itself.",

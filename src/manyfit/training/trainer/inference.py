@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -60,7 +58,7 @@ def apply(request: InferenceRequest, task: InferenceTask) -> Any:
     batches = batches_of(_part_for(request, task), request.batch_size or 32, request.steps)
     predicts = request.method == "predict"
     # To predict, a loss or metric of the user's own need not be found.
-    model = _load(task.trial, **{"compile": False} if predicts else {}, **request.load_options)
+    model = task.trial.load_model(**{"compile": False} if predicts else {}, **request.load_options)
     with batches.for_inference(model) as arguments:
         if predicts:
             return model.predict(**arguments, steps=request.steps, verbose=0)
@@ -75,13 +73,3 @@ def _part_for(request: InferenceRequest, task: InferenceTask) -> inputs.Part:
     part, _ = inputs.split(data, inputs.UNDIVIDED)
     (x, y), _ = reordered((part.x, part.y), inputs.trained_on(columns), task.columns)
     return replace(part, x=x, y=None if request.method == "predict" else y)
-
-
-def _load(trial: Trial, **options: Any) -> Any:
-    """Try to load a model without TensorFlow, which Keras imports though few layers need it."""
-    from manyfit.training.compat.keras_api import without_tensorflow
-
-    if "tensorflow" not in sys.modules:
-        with contextlib.suppress(Exception), without_tensorflow():
-            return trial.load_model(**options)
-    return trial.load_model(**options)

@@ -2,10 +2,6 @@
 
 from manyfit.system.patching import Patch
 
-IMPORT = Patch(
-    "builtins:__import__", "Put off the imports that Keras makes only in case they are needed."
-)
-
 USES_OF_A_MODEL = {
     name: Patch(f"keras:Model.{name}", "Learn which weights the score of `after` describes.")
     for name in (

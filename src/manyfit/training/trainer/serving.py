@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import sys
 
 from manyfit.devices import Placement
+from manyfit.runs.framework import import_keras
 from manyfit.system.allocator import keeping_freed_memory
 from manyfit.training.spec.messages import Connection
 from manyfit.training.trainer.file_sync import FileSyncConnection
-from manyfit.training.trainer.importing import import_keras_quickly
 from manyfit.workers import output_marks
 
 
@@ -22,7 +23,8 @@ def serve(placement: Placement, connection: Connection) -> None:
     )
     with output_marks.diverting(), allocator:
         if "keras" not in sys.modules:
-            import_keras_quickly()
+            import_keras()
+            gc.freeze()
         from manyfit.training.trainer import trainer
 
         trainer.run_job(FileSyncConnection(connection) if placement.is_remote else connection)

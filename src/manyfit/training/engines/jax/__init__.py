@@ -45,6 +45,8 @@ from manyfit.training.spec.tuning import Tuning
 # XLA's older code generator for CPUs gives the same numbers, in half the time to compile and up to
 # twice the time to run. That suits the last partial batch, which comes once in an epoch.
 _QUICK_ON_CPU: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
+#: It also suits a small network whose epoch has no more steps than this.
+_STEPS_TO_COMPILE_QUICKLY = 64
 # Unoptimized, it compiles six times as fast again, and runs several times as long. It also rounds
 # differently, so the rule goes by the data alone.
 _UNOPTIMIZED_ON_CPU = _QUICK_ON_CPU | {"xla_backend_optimization_level": 0}
@@ -325,8 +327,11 @@ def _calling_back(jaxpr: Any) -> Unsupported:
 
 
 def _options_for(request: TraceRequest, step: Step) -> dict[str, Any]:
-    if is_on_a_gpu() or step.pads_rows or not request.is_last_batch:
+    if is_on_a_gpu():
         return {}
+    if step.pads_rows or not request.is_last_batch:
+        is_small = step.pads_widths and request.epoch_length <= _STEPS_TO_COMPILE_QUICKLY
+        return _QUICK_ON_CPU if is_small else {}
     is_hidden = request.epoch_length > request.tuning.steps_to_hide_unoptimized
     return _UNOPTIMIZED_ON_CPU if is_hidden else _QUICK_ON_CPU
 

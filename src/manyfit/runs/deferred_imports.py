@@ -1,22 +1,20 @@
-"""Imports Keras in a worker, without what Keras imports only in case it is needed.
+"""Puts off what Keras imports only in case it is needed.
 
 Where they are installed, Keras imports Matplotlib for its galleries, SciPy for audio files, and
-scikit-learn with pandas for its wrappers. That is up to half of the time, in every worker.
+scikit-learn with pandas for its wrappers. That is up to half of the time.
 """
 
 from __future__ import annotations
 
 import builtins
 import contextlib
-import gc
 import importlib
 import importlib.util
 from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-from manyfit.runs.framework import import_keras
-from manyfit.training.trainer import patches
+from manyfit.runs import patches
 
 _SPLASH = "jax.experimental.pallas.ops.tpu.splash_attention"
 #: The modules that Keras gets only when it first uses them.
@@ -33,22 +31,8 @@ _DEFERRED = {
 }
 
 
-def import_keras_quickly() -> None:
-    """Import Keras with its optional libraries deferred, and hide it from garbage collection.
-
-    A framework is a million objects that stay, and scanning them for garbage costs seconds.
-    """
-    gc.disable()
-    try:
-        with _deferring_imports():
-            import_keras()
-        gc.freeze()
-    finally:
-        gc.enable()
-
-
 @contextlib.contextmanager
-def _deferring_imports() -> Iterator[None]:
+def deferring_imports() -> Iterator[None]:
     """Give Keras's own import statements a `_LazyModule`, which `sys.modules` never holds."""
 
     def import_(
