@@ -16,7 +16,7 @@ from manyfit.runs.framework import import_keras
 from manyfit.training.compat import patches
 from manyfit.training.spec import nest
 
-keras = import_keras()
+keras: Any = import_keras()
 IS_KERAS_2 = not hasattr(keras, "ops")
 KERAS_VERSION = (2, 0) if IS_KERAS_2 else tuple(map(int, keras.__version__.split(".")[:2]))
 BACKEND: str = keras.backend.backend()

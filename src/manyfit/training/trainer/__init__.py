@@ -1,7 +1,6 @@
 """The worker's side of `fit`. Importing this package imports no framework.
 
 serving           takes a worker into a run; `gang_member` for one model on several hosts
-  importing         imports Keras quickly
   file_sync         moves a trial's files between hosts
 trainer           obeys the coordinator's commands
 control           stops, prunes, checkpoints and ends the trials that an engine trains

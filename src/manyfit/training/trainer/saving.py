@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from manyfit.runs import checkpoint
+from manyfit.runs.framework import without_tensorflow
 from manyfit.serialization import CannotTravel, serialize_model_without_weights
-from manyfit.training.compat.keras_api import IS_KERAS_2, has_call, keras, without_tensorflow
+from manyfit.training.compat.keras_api import IS_KERAS_2, has_call, keras
 from manyfit.training.compat.structure import structure_of
 from manyfit.training.spec.messages import SavedModel
 

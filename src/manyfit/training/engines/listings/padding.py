@@ -6,6 +6,7 @@ with true elements, so these are computed as they would be without it.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -51,23 +52,20 @@ class Dimensions:
     def _join_by(self, axes: Axes, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
         first: dict[Hashable, Axis | None] = {None: None}
         for values, all_labels in ((inputs, axes.inputs), (outputs, axes.outputs)):
-            for n, value in enumerate(values):
-                is_free = n < len(all_labels) and value.constant is None
-                for axis, size in enumerate(value.shape):
-                    if size != 1:
-                        other = (
-                            first.setdefault(all_labels[n][axis], (value, axis))
-                            if n < len(all_labels)
-                            else None
-                        )
-                        self._join((value, axis), other)
-                        if not is_free or not size or (other and size_of(other) != size):
-                            self._join((value, axis), None)
+            for value, labels in itertools.zip_longest(values, all_labels):
+                for n, size in enumerate(value.shape):
+                    if size == 1:
+                        continue
+                    other = first.setdefault(labels[n] if labels else None, (value, n))
+                    self._join((value, n), other)
+                    if value.constant is not None or not size or (other and size_of(other) != size):
+                        self._join((value, n), None)
 
     def _join(self, one: Axis, other: Axis | None) -> None:
         child, parent = self._find(one), self._find(other)
         if child != parent:
-            self._parents[child or parent] = child and parent
+            child, parent = (child, parent) if child else (parent, child)  # None stays a root.
+            self._parents[child] = parent
 
     def _find(self, axis: Axis | None) -> Axis | None:
         root = axis
