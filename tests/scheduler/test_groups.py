@@ -3,8 +3,8 @@
 import pytest
 
 from manyfit.scheduler import Device, Scheduler
-from manyfit.scheduler.decisions import Advance, Open
-from manyfit.scheduler.events import Ended, Opened, SlotLost, SlotReady
+from manyfit.scheduler.decisions import Advance, Close, Open
+from manyfit.scheduler.events import Ended, Opened, Recalled, SlotLost, SlotReady
 
 
 def started(kinds, **settings):
@@ -45,3 +45,16 @@ def test_the_members_of_a_group_whose_worker_died_train_alone():
     for trial, event in enumerate([SlotReady(0), Ended(0, 2)]):
         assert scheduler.handle(event) == [Open(0, trial, 2)]
         assert scheduler.handle(opened(trial, attempt=2)) == [Advance(0, (trial,), None)]
+
+
+def test_a_trial_that_waits_for_its_equal_stays_while_no_other_needs_the_worker():
+    scheduler = started("a")
+    assert scheduler.handle(Opened(0, 1, 0, None, waits=True)) == []
+    assert scheduler.handle(Recalled(0, 3)) == [Advance(0, (0,), None)]
+
+
+def test_a_trial_that_has_waited_without_a_worker_goes_first():
+    scheduler = started("aaa")
+    assert scheduler.handle(Opened(0, 1, 0, None, waits=True)) == [Close(0, 0), Open(0, 1, 1)]
+    assert scheduler.handle(Recalled(0, 0)) == []
+    assert scheduler.handle(Ended(1, 1)) == [Open(0, 0, 2)]

@@ -68,6 +68,14 @@ class Outdated:
 
 
 @dataclass(frozen=True)
+class Recalled:
+    """A trial that `waits` is to go on, from this epoch if it is still in its worker."""
+
+    trial: int
+    epoch: int
+
+
+@dataclass(frozen=True)
 class Tick:
     """Nothing but time has passed."""
 
@@ -87,6 +95,8 @@ class Opened(Report):
     program: str | None
     #: The size of the group that it would like to train in.
     group_size: int = 1
+    #: Whether it does nothing until it is `Recalled`. Meanwhile another may take its place.
+    waits: bool = False
 
 
 @dataclass(frozen=True)
@@ -128,4 +138,4 @@ class Ended(Report):
 
 
 _OfHardware = SlotReady | SlotLost | DeviceLost | DeviceAdded | CapacityRaised
-Event = _OfHardware | Added | Wanted | Outdated | Tick | Report
+Event = _OfHardware | Added | Wanted | Outdated | Recalled | Tick | Report

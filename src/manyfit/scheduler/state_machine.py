@@ -68,6 +68,10 @@ class Scheduler:
         deadlines = [trial.deadline for trial in self._timed.values()]
         return min([*deadlines, math.inf if self.is_out_of_time else self.ends_at])
 
+    @property
+    def has_time_limit(self) -> bool:
+        return min(self._timeout, self.ends_at) < math.inf
+
     def similar_waiting(self, trial: int) -> int:
         """Return one worker's share of the waiting trials of this trial's kind."""
         return self._packer.similar_waiting(trial)
@@ -114,6 +118,8 @@ class Scheduler:
                     self._want(self._unfinished[trial], goals[trial])
             case on.Outdated(n) if n in self._unfinished and self._unfinished[n].is_idle:
                 yield self._park(self._unfinished[n])
+            case on.Recalled(n, epoch) if n in self._unfinished:
+                self._recall(self._unfinished[n], epoch)
             case on.SlotReady(slot) if self._packer.is_usable(slot):
                 self._packer.on_ready(slot)
             case on.SlotLost(slot, error) if self._packer.is_usable(slot):
@@ -143,6 +149,13 @@ class Scheduler:
             self._start_clock(trial)
             self._touched[trial.slot] = None
 
+    def _recall(self, trial: TrialStatus, epoch: int) -> None:
+        trial.epoch = epoch
+        if trial.phase is Phase.PARKED:  # Its turn has come before, so it goes first.
+            trial.phase = Phase.WAITING
+            self._packer.put_back(trial.id)
+        self._want(trial, None)
+
     def _on_report(self, trial: TrialStatus, report: on.Report) -> Iterator[do.Decision]:
         for kind, phase in _EXPECTED_PHASE.items():
             if isinstance(report, kind) and trial.phase is not phase:
@@ -152,8 +165,11 @@ class Scheduler:
         match report:
             case on.Opened():
                 trial.phase, trial.epoch, trial.program = Phase.PAUSED, report.epoch, report.program
+                if report.waits:
+                    trial.is_due = False
+                    self._stop_clock(trial)
                 # A retry is safer alone, and under a time limit no trial may slow another.
-                if trial.attempt == 1 and self._timeout == self.ends_at == math.inf:
+                elif trial.attempt == 1 and not self.has_time_limit:
                     self._packer.fill_group(slot, trial.id, report.group_size)
             case on.Paused():
                 trial.phase, trial.epoch = Phase.PAUSED, report.epoch
@@ -275,7 +291,7 @@ class Scheduler:
         yield do.Advance(slot, tuple(trial.id for trial in group), lead.goal)
 
     def _park_for_waiting(self, slot: int) -> Iterator[do.Decision]:
-        """Close one of a slot's idle trials, which has its snapshot, for one that waits."""
+        """Close one of a slot's idle trials, which loses nothing by that, for one that is due."""
         yield self._park(self._live_trials[slot][-1])
         yield from self._place()
 

@@ -1,6 +1,6 @@
 """What the scheduler knows of one trial.
 
-    PARKED <----------------+            (held, and not due: its place goes to one that is)
+    PARKED <----------------+            (not due for now: its place goes to one that is)
        |                    |
     WAITING -> OPENING -> PAUSED <-> ADVANCING
 

@@ -15,7 +15,6 @@ from manyfit.runs.ranking import can_rank, has_diverged
 from manyfit.training.pruning.pruner import NoPruning
 from manyfit.training.run.fit import arguments_of, warn_of_failures
 from manyfit.training.run.run import Run
-from manyfit.training.run.trial_table import TrialRecord
 from manyfit.training.spec.direction import mode_by_name
 from manyfit.training.spec.errors import SkipTrial
 from manyfit.training.spec.limits import check_points
@@ -66,12 +65,16 @@ def optimize(
 
 
 def _keep_busy(run: Run, search: _Search) -> None:
-    """Keep one trial more than there are workers, so that none waits while the study thinks."""
+    """Keep one trial more than there are workers, so that none waits while the study thinks.
+
+    A trial that waits for its equal needs no worker. Only as many again may do so, since the study
+    chooses blindly meanwhile.
+    """
     while True:
         search.tell(run.trial_table.results_among(search.numbers))
-        unfinished = [run.trial_table[n] for n in search.numbers]
-        unfinished = [record for record in unfinished if not record.has_ended]
-        has_room = len(unfinished) <= len(run.executor.placements)
+        unfinished = [n for n in search.numbers if not run.trial_table[n].has_ended]
+        due, workers = sum(map(run.scheduler.is_due, unfinished)), len(run.executor.placements)
+        has_room = due <= workers and len(unfinished) <= 2 * workers
         if has_room and not run.scheduler.is_out_of_time and (point := search.ask()) is not None:
             search.link(run, run.add([point]))
         elif run.scheduler.is_done:
@@ -80,8 +83,14 @@ def _keep_busy(run: Run, search: _Search) -> None:
             _wait_for_one(run, unfinished)
 
 
-def _wait_for_one(run: Run, records: Sequence[TrialRecord]) -> None:
-    run.wait(lambda: any(record.has_ended for record in records))
+def _wait_for_one(run: Run, trials: Sequence[int]) -> None:
+    """Wait until one of the trials has ended, or has begun or ceased to wait for its equal."""
+
+    def states() -> list[tuple[bool, bool]]:
+        return [(run.trial_table[n].has_ended, run.scheduler.is_due(n)) for n in trials]
+
+    before = states()
+    run.wait(lambda: states() != before)
 
 
 @dataclass(eq=False)

@@ -3,6 +3,7 @@
 fit             `manyfit.fit`
 run             a run that is under way, for `fit`, searches and populations
 coordinator     carries out the scheduler's decisions, and takes in the workers' reports
+epoch_sharing   has equal trials train their common epochs once; `beginnings` keeps those
 held_trials     the coordinator of a population, whose trials stay in their workers
 trial_table     one `TrialRecord` for each trial, committed to the directory when it ends
 in_place        gives trained weights to the caller's own models

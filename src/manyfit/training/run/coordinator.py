@@ -12,6 +12,7 @@ from manyfit.pool import HostLost, SessionEnded
 from manyfit.runs import Trial, progress
 from manyfit.scheduler import Scheduler, decisions, events
 from manyfit.training.pruning.pruner import Pruner
+from manyfit.training.run.epoch_sharing import EpochSharing
 from manyfit.training.run.executor_setup import devices_of
 from manyfit.training.run.executors import Executor, SlotsAdded
 from manyfit.training.run.trial_table import TrialTable
@@ -58,30 +59,38 @@ class Coordinator:
         self._failed_starts: Counter[int] = Counter()
         self._warned: set[str] = set()
         self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
+        self._sharing = EpochSharing(table, scheduler, pruner, send=executor.send, watch=watch)
         for slot in self._starting:
             executor.send(slot, job)
 
     def add(self, kinds: Mapping[int, Hashable]) -> None:
         """Schedule these trials of the table, in this order."""
+        self._sharing.on_added(kinds)
         self.tell(events.Added(kinds, are_held=self.holds_trials))
 
     def run(self, until: Callable[[], bool]) -> None:
         while not until():
-            wait = min(self._scheduler.next_deadline, self._next_check) - time.monotonic()
-            if wait > 0:
+            deadlines = self._scheduler.next_deadline, self._sharing.next_deadline, self._next_check
+            if (wait := min(deadlines) - time.monotonic()) > 0:
                 self._executor.receive(self._on_message, wait)
-                continue
-            self.tell(events.Tick())
-            if time.monotonic() >= self._next_check:
-                for slot in {
-                    where: n for n, where in enumerate(self._executor.placements)
-                }.values():
-                    self._remove_if_failed(slot)
-                self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
+            else:
+                self._on_deadline()
+            self._settle()
 
     def tell(self, event: events.Event) -> None:
         for decision in self._scheduler.handle(event, time.monotonic()):
             self._carry_out(decision)
+
+    def _settle(self) -> None:
+        for event in self._sharing.settle():
+            self.tell(event)
+
+    def _on_deadline(self) -> None:
+        self.tell(events.Tick())
+        if time.monotonic() >= self._next_check:
+            for slot in {where: n for n, where in enumerate(self._executor.placements)}.values():
+                self._remove_if_failed(slot)
+            self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
 
     def _on_message(self, slot: int, message: object) -> None:
         match message:
@@ -132,6 +141,7 @@ class Coordinator:
                     record.note_stop("pruned")
             case messages.Checkpoint():
                 self._table.checkpoint(report.trial, report.snapshot)
+                self._sharing.on_checkpoint(report.trial, report.snapshot)
                 self.tell(report)
             case messages.Observed():
                 self._table.observe(report)
@@ -144,10 +154,15 @@ class Coordinator:
                 self._on_failed(slot, report)
             case messages.GpuUnusable():
                 self._on_gpu_unusable(slot, report)
+            case messages.Identified():
+                self._proven.add(self._executor.placements[slot])
+                self._sharing.on_identified(report)
             case events.Opened():
                 self._proven.add(self._executor.placements[slot])
                 self.tell(report)
             case messages.Finished():
+                report = self._sharing.on_finished(report)
+                self._settle()  # A trial that has waited for this one may have its worker.
                 self.tell(report)  # First, so that the worker goes on while the files are written.
                 self._on_ended(report.trial, self._table.finished(report, self._device(slot)))
             case _:
@@ -156,11 +171,13 @@ class Coordinator:
     def _on_epoch(self, logged: messages.EpochLogged) -> None:
         record = self._table[logged.trial]
         self._pruner.on_epoch(record.planned, logged)
+        self._sharing.on_epoch(logged)
         record.logs.append(logged.logs)
         self._watch(progress.EpochEnded(record.planned.spec.name, logged.epoch, logged.logs))
         self.tell(events.Tick())
 
     def _on_ended(self, index: int, trial: Trial) -> None:
+        self._sharing.on_gone(index)
         self._watch(progress.TrialEnded(trial))
 
     def _on_failed(self, slot: int, report: messages.Failed) -> None:
@@ -241,7 +258,11 @@ class Coordinator:
                 self._executor.send(slot, decision)
             case decisions.Kill():
                 self._executor.kill(slot)
+            case decisions.Close(_, trial) if not self.holds_trials:
+                self._executor.send(slot, decision)
+                self._watch(progress.TrialRested(self._spec(trial).name))
             case decisions.Postpone(_, trial, cause):
+                self._sharing.on_gone(trial)
                 reason = _POSTPONEMENTS[cause].format(self._device(slot))
                 self._watch(progress.TrialPostponed(self._spec(trial).name, reason))
             case decisions.Abandon():
@@ -267,7 +288,7 @@ class Coordinator:
             is_pruned=is_pruned,
             similar_waiting=self._scheduler.similar_waiting(decision.trial),
         )
-        self._executor.send(decision.slot, command)
+        self._executor.send(decision.slot, self._sharing.prepare(decision.slot, command))
 
     def _announce(self, slot: int, trial: int, epochs: int) -> None:
         self._watch(progress.TrialStarted(self._spec(trial).name, self._device(slot), epochs, slot))

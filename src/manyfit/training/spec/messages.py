@@ -70,6 +70,18 @@ class OpenTrial:
     is_pruned: bool = False
     #: This worker's share of the waiting trials of the same kind.
     similar_waiting: int = 0
+    #: The epochs after which a trial that is `Identified` sends a snapshot, for others' use.
+    milestones: Container[int] = ()
+    #: Whether another trial's parameters are the same, but for `epochs`.
+    has_relatives: bool = False
+
+
+@dataclass(frozen=True)
+class TakeOver:
+    """Has a trial that has not trained go on from the snapshot of one with its identity."""
+
+    trial: int
+    snapshot: SerializedSnapshot
 
 
 @dataclass(frozen=True)
@@ -95,6 +107,13 @@ class Quit:
 @dataclass(frozen=True)
 class Ready:
     """The worker has imported Keras."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Identified(events.Opened):
+    """The trial is open, and has not trained. Trials of one identity would take the same epochs."""
+
+    identity: str
 
 
 @dataclass(frozen=True)
@@ -205,6 +224,8 @@ class Finished(events.Ended):
     snapshot: SerializedSnapshot | None = None
     #: The trial's "rows", "validation_rows" and "columns", as far as it has them.
     attachments: Mapping[str, Any] = field(default_factory=dict)
+    #: Whether a callback has ended the training, so that more epochs would change nothing.
+    has_stopped_itself: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Guesses a trial's architecture and its length before the trial is built."""
+"""Guesses a trial's architecture, its family and its length before the trial is built."""
 
 from __future__ import annotations
 
@@ -19,12 +19,25 @@ def architecture_of(trial: PlannedTrial) -> Hashable:
     Fractions are left out, since they are mostly rates and penalties. Where one does change the
     model, the trials of its key are planned with the highest peak among them.
     """
+    spec = trial.spec
+    only_for_rows = set(spec.takes.get("rows", ())) - _taken(trial, but_by="rows") - {*spec.options}
     shaping = (
-        (name, id(value) if is_large(value) else describe(value))
+        (name, _key_of(value))
         for name, value in trial.params.items()
-        if name not in ("seed", "epochs") and not _is_fraction(value)
+        if name not in ("seed", "epochs", *only_for_rows) and not _is_fraction(value)
     )
     return id(trial.model), frozenset(shaping)
+
+
+def family_of(trial: PlannedTrial) -> Hashable:
+    """Return a key that is equal for trials that probably differ at most in their length."""
+    spec, counts_epochs = trial.spec, "epochs" in _taken(trial, but_by="after")
+    params = (
+        (name, _key_of(value))
+        for name, value in trial.params.items()
+        if name != "epochs" or counts_epochs
+    )
+    return id(trial.model), spec.repeat, spec.fold, frozenset(params)
 
 
 def longest_first(trials: Mapping[int, PlannedTrial]) -> dict[int, PlannedTrial]:
@@ -43,6 +56,15 @@ def _length_of(trial: PlannedTrial) -> float:
     names = (trial.params.keys() & trial.spec.takes.get("model", ())) - {"seed", *options}
     sizes = (sum(filter(_is_count, nest.leaves(trial.params[name]))) for name in names)
     return float(math.prod((max(size, 1) for size in sizes), start=epochs * steps))
+
+
+def _taken(trial: PlannedTrial, *, but_by: str) -> set[str]:
+    """Return the parameters that the trial's functions take, with one function left out."""
+    return {name for role, names in trial.spec.takes.items() if role != but_by for name in names}
+
+
+def _key_of(value: object) -> Hashable:
+    return id(value) if is_large(value) else describe(value)
 
 
 def _is_fraction(value: object) -> bool:

@@ -14,6 +14,7 @@ trial_setup       builds a `LiveTrial` from the coordinator's order
 live_trial        one trial in a worker
   scorer            its metrics and its score
   snapshots         its state, with `callback_states` and `side_state`
+identity          proves that two trials train alike, so that one can take over the other's epochs
 finishing         ends a trial, with `after` and `saving`
 member_handlers   carries out a population's commands; `probing` studies a builder
 inference         `Results.evaluate` and `predict`, for one model

@@ -67,7 +67,8 @@ class TrialControl(Control[LiveTrial]):
             # Pruning comes first: from an earlier checkpoint, a retry would pass the rung unjudged.
             if self.is_live(trial) and logged.awaits_verdict and not trial.is_over:
                 self._ask_the_pruner(trial, logged)
-            if self.is_live(trial) and not trial.is_over and trial.checkpoints.is_due:
+            is_due = trial.checkpoints.is_due or trial.epoch in trial.order.milestones
+            if self.is_live(trial) and not trial.is_over and is_due:
                 with self.scope(trial), trial.checkpoints.taking():
                     self._send_checkpoint(trial)
             if self.is_live(trial) and trial.epoch < trial.options["epochs"]:

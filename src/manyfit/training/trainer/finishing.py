@@ -27,6 +27,7 @@ def finish(trial: LiveTrial, engines: Engines) -> Finished:
     model, scorer = trial.model, trial.scorer
     # A trial that was stopped may be in the middle of an epoch.
     snapshot = None if trial.was_stopped or trial.is_held else trial.snapshot()
+    has_stopped_itself = bool(model.stop_training) and not trial.was_stopped
     _end_training(trial)
 
     def measure(*, validation: bool) -> Logs:
@@ -66,6 +67,7 @@ def finish(trial: LiveTrial, engines: Engines) -> Finished:
         update_model=update,
         snapshot=snapshot,
         attachments={name: value for name, value in attachments.items() if value is not None},
+        has_stopped_itself=has_stopped_itself,
     )
 
 

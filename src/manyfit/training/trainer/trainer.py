@@ -6,6 +6,7 @@ import contextlib
 import gc
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from manyfit.scheduler import decisions, events
@@ -17,6 +18,7 @@ from manyfit.training.engines.selection import Engines
 from manyfit.training.spec import messages
 from manyfit.training.spec.trial import Serialized
 from manyfit.training.trainer.control import TrialControl
+from manyfit.training.trainer.identity import identity_of, take_over
 from manyfit.training.trainer.live_trial import LiveTrial
 from manyfit.training.trainer.member_handlers import carry_out
 from manyfit.training.trainer.meter import Meter
@@ -76,6 +78,9 @@ class Trainer:
                 self._advance([trials[n] for n in numbers if n in trials], to_epoch)
             case messages.RunCommands(number, commands) if number in trials:
                 self._run_commands(trials[number], commands)
+            case messages.TakeOver(number, snapshot) if number in trials:
+                with control.scope(trials[number]), spending("building"):
+                    take_over(trials[number], snapshot)
             case decisions.Stop(trial=number) if number in trials:
                 trials[number].stop()
                 control.finish(trials[number])
@@ -110,9 +115,22 @@ class Trainer:
             with trial.global_state.entered(), spending("compiling"):
                 circumstances = circumstances_of(trial, is_inline=self._is_inline)
                 group = self._engines.admit(trial, circumstances)
+                identity = self._identify(trial)
             control.send_warnings()
             control.send_observations(trial)
-            send(events.Opened(trial.id, trial.attempt, trial.epoch, group.key, group.size))
+            opened = trial.id, trial.attempt, trial.epoch, group.key, group.size
+            if identity is None:
+                trial.order = replace(order, milestones=())
+                send(events.Opened(*opened))
+            else:
+                send(messages.Identified(*opened, identity=identity))
+
+    def _identify(self, trial: LiveTrial) -> str | None:
+        """Return the identity of a trial that may share its epochs with others."""
+        if trial.is_held or trial.order.snapshot or not self._job.has_many_trials:
+            return None
+        computation = self._engines.computation(trial)
+        return computation and identity_of(trial, computation, self._data)
 
     def _advance(self, trials: list[LiveTrial], to_epoch: int | None) -> None:
         control = self._control
