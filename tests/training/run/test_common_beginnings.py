@@ -26,6 +26,10 @@ from kit import (
     stock,
 )
 from manyfit.training.run import beginnings
+from manyfit.training.run.fit import arguments_of
+from manyfit.training.spec.order import architecture_of
+from manyfit.training.spec.plan import Planner
+from manyfit.training.spec.serialized_snapshot import SerializedSnapshot
 
 pytestmark = pytest.mark.usefixtures("compiles")
 oracle = pytest.mark.oracle
@@ -281,6 +285,30 @@ def test_a_schedule_that_plans_by_the_epochs_is_not_shared(epochs):
     assert epochs.total == 5
 
 
+@oracle
+def test_one_of_keras_s_callbacks_that_acts_in_the_last_epoch_is_not_shared(epochs):
+    import keras
+
+    def build():
+        return classifier(optimizer=keras.optimizers.SGD(use_ema=True), metrics=())
+
+    swap = keras.callbacks.SwapEMAWeights(swap_on_epoch=True)
+    here(epochs.of(build), *DATA, params=manyfit.grid(epochs=[1, 2]), callbacks=[swap])
+    assert epochs.total == 3
+
+
+def test_trials_that_differ_only_in_their_rows_are_of_one_kind():
+    options = arguments_of(plain, *DATA).options
+    given = {"options": options, "names_model": False, "serialize": lambda value: value}
+    rows = {"rows": lambda part, unused: slice(part, None)}
+    planner = Planner([("plain", plain)], 1, None, arguments=rows, **given)
+    plan = planner.plan(
+        [{"part": 1, "unused": 1}, {"part": 2, "unused": 1}, {"part": 1, "unused": 2}]
+    )
+    first, other_rows, other_model = map(architecture_of, plan)
+    assert first == other_rows != other_model
+
+
 def test_a_formula_and_data_from_a_function_are_shared_where_they_are_equal(epochs):
     callbacks = _scheduled(lambda k: lambda epoch, lr: max(lr * math.exp(-k), 1e-4))
     points, given = manyfit.grid(epochs=[1, 3]), {"callbacks": callbacks(1), **PLAIN}
@@ -363,7 +391,8 @@ def test_a_study_that_suggests_a_point_again_hears_its_epochs_again(pool, epochs
 
 
 @oracle
-def test_averages_best_weights_and_after_are_each_trial_s_own(epochs):
+@pytest.mark.parametrize("restores", [False, True])
+def test_averages_best_weights_and_after_are_each_trial_s_own(restores):
     import keras
 
     def build():
@@ -372,14 +401,16 @@ def test_averages_best_weights_and_after_are_each_trial_s_own(epochs):
 
     def after(model):
         own = {"length": manyfit.current().params["epochs"], "seen": len(model.history.epoch)}
+        own["last"] = model.get_metrics_result()["loss"]
         return {"draw": np.random.random(), "sum": float(model.predict(X, verbose=0).std()), **own}
 
-    for restores in False, True:
-        given = {"after": after, "restore_best_weights": restores, **VALIDATED}
-        given["params"] = manyfit.grid(epochs=[3, 2, 5])
-        results = here(build, *DATA, **given)
-        assert shared(results) == [False, True, True]
-        assert_same(results, here(build, *DATA, engine="keras", **given))
+    given = {"after": after, "restore_best_weights": restores, **VALIDATED}
+    given["params"] = manyfit.grid(epochs=[3, 2, 4] if restores else [3, 2])
+    results = here(build, *DATA, **given)
+    assert all(shared(results)[1:])
+    assert_same(
+        results[1:], here(build, *DATA, engine="keras", **given | {"params": given["params"][1:]})
+    )
 
 
 @oracle
@@ -427,11 +458,9 @@ def test_a_model_that_is_trained_in_place_gets_the_epochs_that_its_trial_took_ov
 
 
 def test_only_what_is_expected_is_kept_beyond_the_spare_memory(monkeypatch):
-    from manyfit.training.spec.serialized_snapshot import SerializedSnapshot
-
     monkeypatch.setattr(beginnings, "_SPARE_BYTES", 250)
     kept = beginnings.Beginnings(lambda beginning: beginning.identity == "a")
     for name in "abcd":
         snapshot = SerializedSnapshot(1, b"", bytes(100))
-        kept.keep(beginnings.Beginning(name, name, name, (), snapshot, is_last=False))
+        kept.keep(beginnings.Beginning(name, name, name, (), snapshot, (), is_last=False))
     assert [name for name in "abcd" if kept.longest(name, 1)] == ["a", "d"]

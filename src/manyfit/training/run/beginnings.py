@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from manyfit.system.memory import available_memory
 from manyfit.training.spec.messages import EpochLogged
@@ -25,6 +26,7 @@ class Beginning:
     family: Hashable
     logged: Sequence[EpochLogged]
     snapshot: SerializedSnapshot
+    metric_values: Sequence[Any]
     #: Whether a callback has ended the training there.
     is_last: bool
 

@@ -141,7 +141,7 @@ class Coordinator:
                     record.note_stop("pruned")
             case messages.Checkpoint():
                 self._table.checkpoint(report.trial, report.snapshot)
-                self._sharing.on_checkpoint(report.trial, report.snapshot)
+                self._sharing.on_checkpoint(report)
                 self.tell(report)
             case messages.Observed():
                 self._table.observe(report)

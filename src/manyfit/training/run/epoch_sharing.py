@@ -21,9 +21,15 @@ from manyfit.scheduler import Scheduler, events
 from manyfit.training.pruning.pruner import Pruner
 from manyfit.training.run.beginnings import Beginning, Beginnings
 from manyfit.training.run.trial_table import TrialTable
-from manyfit.training.spec.messages import EpochLogged, Finished, Identified, OpenTrial, TakeOver
+from manyfit.training.spec.messages import (
+    Checkpoint,
+    EpochLogged,
+    Finished,
+    Identified,
+    OpenTrial,
+    TakeOver,
+)
 from manyfit.training.spec.order import family_of
-from manyfit.training.spec.serialized_snapshot import SerializedSnapshot
 
 
 @dataclass(eq=False)
@@ -115,14 +121,14 @@ class EpochSharing:
             if logged.epoch - 1 in leader.milestones:  # It may have had no snapshot to send.
                 self._changed.add(leader.opened.identity)
 
-    def on_checkpoint(self, trial: int, snapshot: SerializedSnapshot) -> None:
-        if (leader := self._leading.get(trial)) and snapshot.epoch in leader.milestones:
-            self._keep(leader, snapshot, is_last=False)
+    def on_checkpoint(self, report: Checkpoint) -> None:
+        if report.metric_values is not None and (leader := self._leading.get(report.trial)):
+            self._keep(leader, report, is_last=False)
 
     def on_finished(self, report: Finished) -> Finished:
         """Return the report, with what the trial has taken over in its `engine_reason`."""
         if report.snapshot and (leader := self._leading.pop(report.trial, None)):
-            self._keep(leader, report.snapshot, is_last=report.has_stopped_itself)
+            self._keep(leader, report, is_last=report.has_stopped_itself)
         self.on_gone(report.trial)
         if (reason := self._reasons.pop(report.trial, None)) and report.history:
             return replace(report, engine_reason=f"{report.engine_reason}; {reason}")
@@ -193,7 +199,7 @@ class EpochSharing:
 
     def _hand_over(self, trial: int, attempt: _Attempt, beginning: Beginning) -> None:
         record = self._table[trial]
-        self._send(attempt.slot, TakeOver(trial, beginning.snapshot))
+        self._send(attempt.slot, TakeOver(trial, beginning.snapshot, beginning.metric_values))
         attempt.logged = list(beginning.logged)
         for logged in beginning.logged:
             record.logs.append(dict(logged.logs))
@@ -202,11 +208,23 @@ class EpochSharing:
         epochs = f"epoch {last}" if first == last else f"epochs {first} to {last}"
         self._reasons[trial] = f"{epochs} shared with trial {beginning.name}"
 
-    def _keep(self, leader: _Attempt, snapshot: SerializedSnapshot, *, is_last: bool) -> None:
-        trial, identity = leader.opened.trial, leader.opened.identity
-        origin = self._table[trial].planned.spec.name, self._families[trial]
-        self._beginnings.keep(Beginning(identity, *origin, tuple(leader.logged), snapshot, is_last))
+    def _keep(self, leader: _Attempt, report: Checkpoint | Finished, *, is_last: bool) -> None:
+        assert report.snapshot is not None
+        trial, identity = report.trial, leader.opened.identity
         self._changed.add(identity)
+        if report.snapshot.planned_epochs is not None:  # A callback has told the lengths apart.
+            self._let_down.add(identity)
+            return
+        beginning = Beginning(
+            identity,
+            self._table[trial].planned.spec.name,
+            self._families[trial],
+            tuple(leader.logged),
+            report.snapshot,
+            report.metric_values or (),
+            is_last,
+        )
+        self._beginnings.keep(beginning)
 
     def _is_expected(self, beginning: Beginning) -> bool:
         return beginning.family in self._unbegun or beginning.identity in self._unbegun

@@ -6,7 +6,7 @@ reports are the scheduler's events, with what the coordinator has to keep added.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -71,7 +71,7 @@ class OpenTrial:
     #: This worker's share of the waiting trials of the same kind.
     similar_waiting: int = 0
     #: The epochs after which a trial that is `Identified` sends a snapshot, for others' use.
-    milestones: Container[int] = ()
+    milestones: Collection[int] = ()
     #: Whether another trial's parameters are the same, but for `epochs`.
     has_relatives: bool = False
 
@@ -82,6 +82,7 @@ class TakeOver:
 
     trial: int
     snapshot: SerializedSnapshot
+    metric_values: Sequence[Any]
 
 
 @dataclass(frozen=True)
@@ -195,6 +196,8 @@ class Checkpoint(events.Report):
     """A snapshot of the epoch that was last logged. The trial goes on."""
 
     snapshot: SerializedSnapshot
+    #: At a milestone, the values of the metrics' variables, which a trial that ends there has too.
+    metric_values: Sequence[Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -226,6 +229,8 @@ class Finished(events.Ended):
     attachments: Mapping[str, Any] = field(default_factory=dict)
     #: Whether a callback has ended the training, so that more epochs would change nothing.
     has_stopped_itself: bool = False
+    #: The same as a `Checkpoint` has at a milestone.
+    metric_values: Sequence[Any] = ()
 
 
 @dataclass(frozen=True)

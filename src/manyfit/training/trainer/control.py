@@ -16,6 +16,7 @@ from manyfit.training.engines.selection import Engines
 from manyfit.training.spec import messages
 from manyfit.training.spec.errors import SetupError, SkipTrial
 from manyfit.training.trainer import finishing
+from manyfit.training.trainer.identity import metric_values
 from manyfit.training.trainer.live_trial import LiveTrial
 from manyfit.workers import output_marks
 
@@ -148,7 +149,10 @@ class TrialControl(Control[LiveTrial]):
         with spending("saving"):
             if snapshot := trial.snapshot():
                 self.send_observations(trial)
-                self._connection.send(messages.Checkpoint(trial.id, trial.attempt, snapshot))
+                values = metric_values(trial) if trial.epoch in trial.order.milestones else None
+                self._connection.send(
+                    messages.Checkpoint(trial.id, trial.attempt, snapshot, values)
+                )
 
     def _defer(self, command: Any) -> None:
         """Act on a `Stop` at once, but keep it too: its trial may not be the one that runs."""

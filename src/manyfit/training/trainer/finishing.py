@@ -12,6 +12,7 @@ from manyfit.training.engines.selection import Engines
 from manyfit.training.spec.messages import Finished, SavedModel
 from manyfit.training.trainer import saving
 from manyfit.training.trainer.after import call_after
+from manyfit.training.trainer.identity import metric_values
 from manyfit.training.trainer.live_trial import LiveTrial
 from manyfit.training.trainer.model_checks import note_trained
 from manyfit.training.trainer.scorer import cannot_score
@@ -27,7 +28,7 @@ def finish(trial: LiveTrial, engines: Engines) -> Finished:
     model, scorer = trial.model, trial.scorer
     # A trial that was stopped may be in the middle of an epoch.
     snapshot = None if trial.was_stopped or trial.is_held else trial.snapshot()
-    has_stopped_itself = bool(model.stop_training) and not trial.was_stopped
+    has_stopped_itself, last_values = bool(model.stop_training), metric_values(trial)
     _end_training(trial)
 
     def measure(*, validation: bool) -> Logs:
@@ -67,7 +68,8 @@ def finish(trial: LiveTrial, engines: Engines) -> Finished:
         update_model=update,
         snapshot=snapshot,
         attachments={name: value for name, value in attachments.items() if value is not None},
-        has_stopped_itself=has_stopped_itself,
+        has_stopped_itself=has_stopped_itself and not trial.was_stopped,
+        metric_values=last_values,
     )
 
 

@@ -20,18 +20,21 @@ import numpy as np
 
 from manyfit.training.batches.arrays import ArrayBatches
 from manyfit.training.batches.base import Batches
-from manyfit.training.compat.keras_api import is_keras_own, keras, overrides, to_numpy
-from manyfit.training.compat.model_state import digest_of, variables_of
+from manyfit.training.compat.keras_api import BACKEND, is_keras_own, keras, overrides, to_numpy
+from manyfit.training.compat.model_state import assign, digest_of, values_of, variables_of
 from manyfit.training.spec import nest
 from manyfit.training.spec.inputs import Data
-from manyfit.training.spec.serialized_snapshot import SerializedSnapshot
+from manyfit.training.spec.messages import TakeOver
 from manyfit.training.trainer.live_trial import LiveTrial
 from manyfit.training.trainer.snapshots import Snapshot
 
 #: Keras's callbacks that write nothing, and never ask how many epochs there will be.
 _CALLBACKS = {
-    *("EarlyStopping", "History", "LearningRateScheduler"),
-    *("ReduceLROnPlateau", "SwapEMAWeights", "TerminateOnNaN"),
+    "EarlyStopping",
+    "History",
+    "LearningRateScheduler",
+    "ReduceLROnPlateau",
+    "TerminateOnNaN",
 }
 _ATTACHMENTS = ("model", "_model", "params")
 #: The functions, and the attributes of anything, that a schedule's formula may name.
@@ -70,15 +73,24 @@ def identity_of(trial: LiveTrial, computation: str, shared: Data) -> str | None:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def take_over(trial: LiveTrial, serialized: SerializedSnapshot) -> None:
+def take_over(trial: LiveTrial, order: TakeOver) -> None:
     """Take a trial that has not trained to the snapshot of one with the same identity."""
-    snapshot, model = Snapshot.deserialize(serialized), trial.model
+    snapshot, model = Snapshot.deserialize(order.snapshot), trial.model
     trial.state.restore(snapshot)
     trial.epoch, trial.scorer = snapshot.epoch, snapshot.scorer
     model.stop_training = model.stop_training or snapshot.has_stopped
+    # An epoch leaves these too, for `after` to see.
+    assign(model.metrics_variables, order.metric_values)
     for callback in trial.callbacks.stateful:
-        if isinstance(callback, keras.callbacks.History):  # As it does at an epoch's end.
+        if isinstance(callback, keras.callbacks.History):
             model.history = callback
+    if BACKEND == "torch":
+        model.eval()
+
+
+def metric_values(trial: LiveTrial) -> list[Any]:
+    """Return what a trial that takes over this one's snapshot needs beside it."""
+    return values_of(trial.model.metrics_variables) if trial.order.milestones else []
 
 
 def _first_state(trial: LiveTrial) -> object:

@@ -78,9 +78,9 @@ class Trainer:
                 self._advance([trials[n] for n in numbers if n in trials], to_epoch)
             case messages.RunCommands(number, commands) if number in trials:
                 self._run_commands(trials[number], commands)
-            case messages.TakeOver(number, snapshot) if number in trials:
+            case messages.TakeOver(number) as handed if number in trials:
                 with control.scope(trials[number]), spending("building"):
-                    take_over(trials[number], snapshot)
+                    take_over(trials[number], handed)
             case decisions.Stop(trial=number) if number in trials:
                 trials[number].stop()
                 control.finish(trials[number])
