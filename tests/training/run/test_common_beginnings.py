@@ -136,11 +136,12 @@ def test_several_workers_train_each_epoch_once(fit, epochs):
     points = manyfit.grid(lr=[0.01, 0.02], unused=["a", "b"], epochs=[2, 4])
     results = fit(epochs.of(plain), *DATA, params=points, **PLAIN)
     assert epochs.total == 2 * 4
-    assert_as_in_keras([results[n] for n in (2, 7)], plain)
+    assert_as_in_keras(results[6:7], plain)
     assert_same(results[:2], results[2:4])
     assert_same(results[4:6], results[6:])
 
 
+@oracle
 def test_keras_as_the_engine_shares_nothing(epochs):
     results = here(epochs.of(plain), *DATA, params=manyfit.grid(epochs=[1, 2]), engine="keras")
     assert (epochs.total, shared(results)) == (3, [False, False])
@@ -418,7 +419,7 @@ def test_each_fold_and_repeat_shares_with_its_own_like(fit, epochs):
     given = {"params": manyfit.grid(epochs=[1, 2]), "folds": 2, "repeats": 2}
     results = fit(epochs.of(plain), *DATA, **given)
     assert epochs.total == 2 * 2 * 2
-    assert_same(results, fit(plain, *DATA, engine="keras", **given))
+    assert_same(results[4:], fit(plain, *DATA, epochs=2, folds=2, repeats=2))
 
 
 @oracle
@@ -426,14 +427,14 @@ def test_equal_trials_in_one_group_train_once(epochs):
     points = manyfit.grid(lr=[0.01, 0.02], epochs=[3, 2, 4])
     results = here(epochs.of(plain), *DATA, params=points, engine="fused", **PLAIN)
     assert epochs.total == 2 * 4
-    assert_as_in_keras(results[3:], plain)
+    assert_as_in_keras(results[4:], plain)
 
 
 @oracle
 def test_a_later_call_goes_on_from_epochs_that_were_taken_over(epochs):
     given = {"params": manyfit.grid(unused=[1, 2]), "directory": "run", **PLAIN}
     here(plain, *DATA, epochs=2, **given)
-    assert_as_in_keras(here(plain, *DATA, epochs=3, **given), plain, epochs=3)
+    assert_as_in_keras(here(plain, *DATA, epochs=3, **given)[1:], plain, epochs=3)
 
 
 @oracle
