@@ -205,6 +205,18 @@ def _with_an_own_result(k):
     return classifier(metrics=[Scaled()])
 
 
+def _with_a_named_log(k):
+    import keras
+
+    class Logging(keras.Sequential):
+        def compute_metrics(self, *given, **named):
+            return {f"also_{k}": (logs := self.get_metrics_result())["loss"], **logs}
+
+    model = Logging([keras.Input((6,)), keras.layers.Dense(3, "softmax")])
+    model.compile("sgd", LOSS)
+    return model
+
+
 def _f_score(k):
     import keras
 
@@ -253,6 +265,7 @@ NEAR_MISSES = {
     "random state": lambda: {"build": _with_a_draw},
     "frozen layer": lambda: {"build": _with_a_frozen_layer},
     "name of a metric": lambda: {"build": _with_a_named_metric},
+    "name of a log": lambda: {"build": _with_a_named_log},
     "own result": lambda: {"build": _with_an_own_result},
     "setting of a metric": lambda: {"build": _f_score, "y": np.eye(3, dtype="float32")[DATA[1]]},
     "rows": lambda: {"rows": lambda k: np.arange(32) + k},

@@ -98,7 +98,8 @@ class Steps:
         traces = [t.trace for form in forms if form and (t := self._known(form))]
         if not forms or len(traces) < len(forms) or not all(t.is_self_contained for t in traces):
             return None
-        return *forms, *((trace.fingerprint, trace.constants) for trace in traces)
+        logs = (trace.log_layout.logs(range(trace.log_layout.size)) for trace in traces)
+        return *forms, *logs, *((trace.fingerprint, trace.constants) for trace in traces)
 
     @property
     def shared(self) -> list[str]:
