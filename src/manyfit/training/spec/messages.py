@@ -6,7 +6,7 @@ reports are the scheduler's events, with what the coordinator has to keep added.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -70,6 +70,19 @@ class OpenTrial:
     is_pruned: bool = False
     #: This worker's share of the waiting trials of the same kind.
     similar_waiting: int = 0
+    #: The epochs after which a trial that is `Identified` sends a snapshot, for others' use.
+    milestones: Collection[int] = ()
+    #: Whether another trial's parameters are the same, but for `epochs`.
+    has_relatives: bool = False
+
+
+@dataclass(frozen=True)
+class TakeOver:
+    """Has a trial that has not trained go on from the snapshot of one with its identity."""
+
+    trial: int
+    snapshot: SerializedSnapshot
+    metric_values: Sequence[Any]
 
 
 @dataclass(frozen=True)
@@ -95,6 +108,13 @@ class Quit:
 @dataclass(frozen=True)
 class Ready:
     """The worker has imported Keras."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Identified(events.Opened):
+    """The trial is open, and has not trained. Trials of one identity would take the same epochs."""
+
+    identity: str
 
 
 @dataclass(frozen=True)
@@ -176,6 +196,8 @@ class Checkpoint(events.Report):
     """A snapshot of the epoch that was last logged. The trial goes on."""
 
     snapshot: SerializedSnapshot
+    #: At a milestone, the values of the metrics' variables, which a trial that ends there has too.
+    metric_values: Sequence[Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -205,6 +227,10 @@ class Finished(events.Ended):
     snapshot: SerializedSnapshot | None = None
     #: The trial's "rows", "validation_rows" and "columns", as far as it has them.
     attachments: Mapping[str, Any] = field(default_factory=dict)
+    #: Whether a callback has ended the training, so that more epochs would change nothing.
+    has_stopped_itself: bool = False
+    #: The same as a `Checkpoint` has at a milestone.
+    metric_values: Sequence[Any] = ()
 
 
 @dataclass(frozen=True)

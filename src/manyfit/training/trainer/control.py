@@ -16,6 +16,7 @@ from manyfit.training.engines.selection import Engines
 from manyfit.training.spec import messages
 from manyfit.training.spec.errors import SetupError, SkipTrial
 from manyfit.training.trainer import finishing
+from manyfit.training.trainer.identity import metric_values
 from manyfit.training.trainer.live_trial import LiveTrial
 from manyfit.workers import output_marks
 
@@ -67,7 +68,8 @@ class TrialControl(Control[LiveTrial]):
             # Pruning comes first: from an earlier checkpoint, a retry would pass the rung unjudged.
             if self.is_live(trial) and logged.awaits_verdict and not trial.is_over:
                 self._ask_the_pruner(trial, logged)
-            if self.is_live(trial) and not trial.is_over and trial.checkpoints.is_due:
+            is_due = trial.checkpoints.is_due or trial.epoch in trial.order.milestones
+            if self.is_live(trial) and not trial.is_over and is_due:
                 with self.scope(trial), trial.checkpoints.taking():
                     self._send_checkpoint(trial)
             if self.is_live(trial) and trial.epoch < trial.options["epochs"]:
@@ -147,7 +149,10 @@ class TrialControl(Control[LiveTrial]):
         with spending("saving"):
             if snapshot := trial.snapshot():
                 self.send_observations(trial)
-                self._connection.send(messages.Checkpoint(trial.id, trial.attempt, snapshot))
+                values = metric_values(trial) if trial.epoch in trial.order.milestones else None
+                self._connection.send(
+                    messages.Checkpoint(trial.id, trial.attempt, snapshot, values)
+                )
 
     def _defer(self, command: Any) -> None:
         """Act on a `Stop` at once, but keep it too: its trial may not be the one that runs."""
