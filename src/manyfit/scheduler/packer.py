@@ -121,14 +121,14 @@ class Packer:
         return account.device.slots
 
     def similar_waiting(self, trial: int) -> int:
-        """Return one worker's share of the waiting trials of this trial's kind."""
+        """Return the waiting trials of this trial's kind, up to one worker's share of all."""
         if not (queue := self._waiting.of_kind(self._kinds[trial])):
             return 0
         takers = sum(
             b.concurrency.size if b.concurrency else len(b.workers)
             for b in set(self._accounts.values())
         )
-        return len(queue) // takers
+        return min(len(queue), len(self._waiting) // takers)
 
     def fill_group(self, slot: int, trial: int, size: int) -> None:
         """Lease more trials of a lone trial's kind to its worker, for a group of up to `size`.

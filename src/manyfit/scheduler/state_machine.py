@@ -73,7 +73,7 @@ class Scheduler:
         return min(self._timeout, self.ends_at) < math.inf
 
     def similar_waiting(self, trial: int) -> int:
-        """Return one worker's share of the waiting trials of this trial's kind."""
+        """Return the waiting trials of this trial's kind, up to one worker's share of all."""
         return self._packer.similar_waiting(trial)
 
     def is_due(self, trial: int) -> bool:

@@ -18,8 +18,11 @@ class Waiting:
         self._new: dict[Hashable, deque[int]] = {}
         self._positions: dict[int, int] = {}
         self._returned: list[int] = []
-        self._times_skipped = 0
+        self._times_skipped = self._count = 0
         self._candidates: list[int] | None = None
+
+    def __len__(self) -> int:
+        return self._count
 
     @property
     def candidates(self) -> list[int]:
@@ -43,12 +46,12 @@ class Waiting:
     def add(self, trial: int) -> None:
         self._positions.setdefault(trial, len(self._positions))
         self._new.setdefault(self._kinds[trial], deque()).append(trial)
-        self._candidates = None
+        self._candidates, self._count = None, self._count + 1
 
     def take(self, trial: int) -> bool:
         """Remove a candidate, and return whether one with other needs may have come into view."""
         self._times_skipped = 0 if trial == self.candidates[0] else self._times_skipped + 1
-        self._candidates = None
+        self._candidates, self._count = None, self._count - 1
         if trial in self._returned:
             self._returned.remove(trial)
             return len(self._returned) >= _MOST_CANDIDATES
@@ -60,4 +63,4 @@ class Waiting:
 
     def put_back(self, trial: int) -> None:
         self._returned.append(trial)
-        self._candidates = None
+        self._candidates, self._count = None, self._count + 1

@@ -41,7 +41,7 @@ class Timing(NamedTuple):
 
 
 class StackingBenchmark:
-    """Decides for each program and group size once, from a timing that this machine remembers."""
+    """Decides for each program and width of a stack once, from a timing that this machine remembers."""
 
     def __init__(self) -> None:
         #: None stands for a group that cannot be stacked.
@@ -54,7 +54,7 @@ class StackingBenchmark:
         # A validation leaves only sums, whose bits could agree by chance.
         if steps.phase == "test" and not (owner.largest_stack > 1 or is_on_a_gpu()):
             return False
-        key = "stacking", steps.usual.trace.fingerprint, *shape_of([r.steps for r in runners]), size
+        key = "stacking", steps.usual.trace.fingerprint, *shape_of([r.steps for r in runners])
         if key not in self._timings:
             if not worth_benchmarking_stacking(owner, steps, size):
                 return False

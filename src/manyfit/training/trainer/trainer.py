@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -26,6 +27,9 @@ from manyfit.training.trainer.trial_setup import TrialSetup, circumstances_of
 from manyfit.workers import output_marks
 from manyfit.workers.context import current
 from manyfit.workers.gpu_check import require_gpu
+
+#: The share of a CPU worker's time that collecting the garbage between trials may take.
+_SHARE_FOR_COLLECTING = 0.02
 
 
 def run_job(connection: messages.Connection) -> None:
@@ -64,6 +68,7 @@ class Trainer:
         self._has_gpus = not is_inline and current().devices != ("cpu",)
         #: The trials that have been opened since the last collection of garbage, or were live then.
         self._uncollected = 0
+        self._next_collection = 0.0
 
     def obey_next(self) -> bool:
         """Wait for a command and carry it out. Return False when it is time to leave."""
@@ -103,10 +108,7 @@ class Trainer:
 
     def _open(self, order: messages.OpenTrial) -> None:
         control, send = self._control, self._connection.send
-        if self._uncollected > len(control.trials) and not self._is_inline:
-            gc.collect()  # An ended trial's model is full of cycles, and may hold much of a GPU.
-            self._uncollected = len(control.trials)
-        self._uncollected += 1
+        self._collect_garbage()
         with control.reporting_failure(order.trial, order.attempt):
             meter = Meter(order.trial, order.attempt, send) if self._has_gpus else None
             with spending("building"):
@@ -124,6 +126,16 @@ class Trainer:
                 send(events.Opened(*opened))
             else:
                 send(messages.Identified(*opened, identity=identity))
+
+    def _collect_garbage(self) -> None:
+        """An ended trial's model is full of cycles, and may hold much of a GPU."""
+        live, began = len(self._control.trials), time.monotonic()
+        is_due = self._has_gpus or began >= self._next_collection
+        if self._uncollected > live and is_due and not self._is_inline:
+            gc.collect()
+            self._uncollected = live
+            self._next_collection = began + (time.monotonic() - began) / _SHARE_FOR_COLLECTING
+        self._uncollected += 1
 
     def _identify(self, trial: LiveTrial) -> str | None:
         """Return the identity of a trial that may share its epochs with others."""

@@ -156,8 +156,8 @@ class JaxTrace:
 
         def compiled() -> list[Any]:
             state = padded(self._variables, self._step)
-            after = jax.jit(formula)(self._step.constants, state, batch)[: len(values)]
-            return with_shapes(after, [value.shape for value in values])
+            after = jax.jit(lambda *given: formula(*given))(self._step.constants, state, batch)
+            return with_shapes(after[: len(values)], [value.shape for value in values])
 
         eager.check_agreement(
             self.fingerprint, lambda: models_step(request, values, batch)[0], compiled, values
