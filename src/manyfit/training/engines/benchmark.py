@@ -41,7 +41,7 @@ class Timing(NamedTuple):
 
 
 class StackingBenchmark:
-    """Decides for each program and width of a stack once, from a timing that this machine remembers."""
+    """Decides once for each program and width, from a timing that this machine remembers."""
 
     def __init__(self) -> None:
         #: None stands for a group that cannot be stacked.

@@ -159,6 +159,5 @@ class JaxTrace:
             after = jax.jit(lambda *given: formula(*given))(self._step.constants, state, batch)
             return with_shapes(after[: len(values)], [value.shape for value in values])
 
-        eager.check_agreement(
-            self.fingerprint, lambda: models_step(request, values, batch)[0], compiled, values
-        )
+        key = self.fingerprint, self._step.constants.tobytes()
+        eager.check_agreement(key, lambda: models_step(request, values, batch)[0], compiled, values)

@@ -7,7 +7,7 @@ runs in every step, so it may be compiled only if that Python does nothing but c
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -20,8 +20,8 @@ from manyfit.training.engines.tracing import Unsupported
 from manyfit.training.inspection.state_finder import Opaque, StateFinder
 
 _EAGER = "the model runs eagerly, and "
-#: For each program that has been checked, whether it gave the eager step's result.
-_agrees: dict[str, bool] = {}
+#: For each program that has been checked with some constants, whether it gave the eager step's result.
+_agrees: dict[Hashable, bool] = {}
 
 
 class PythonState:
@@ -81,11 +81,11 @@ def with_traceable_crops() -> contextlib.AbstractContextManager[Any]:
 
 
 def check_agreement(
-    fingerprint: str, eager: Callable[[], Any], compiled: Callable[[], Any], start: list[Any]
+    key: Hashable, eager: Callable[[], Any], compiled: Callable[[], Any], start: list[Any]
 ) -> None:
     """Raise `Unsupported` unless both functions make the same of the variables' values."""
-    if fingerprint not in _agrees:
+    if key not in _agrees:
         states = start, compiled()[: len(start)], eager()[: len(start)]
-        _agrees[fingerprint] = changes_agree(*jax.tree.map(np.asarray, states))
-    if not _agrees[fingerprint]:
+        _agrees[key] = changes_agree(*jax.tree.map(np.asarray, states))
+    if not _agrees[key]:
         raise Unsupported(f"{_EAGER}a compiled step gave another result")
