@@ -20,7 +20,7 @@ from manyfit.training.engines.tracing import Unsupported
 from manyfit.training.inspection.state_finder import Opaque, StateFinder
 
 _EAGER = "the model runs eagerly, and "
-#: For each program that has been checked with some constants, whether it gave the eager step's result.
+#: For each program and its constants, whether they gave the eager step's result.
 _agrees: dict[Hashable, bool] = {}
 
 
