@@ -24,7 +24,6 @@ _MOST_NUMBERS = 1 << 15
 _MOST_BYTES_KEPT = 96 << 20
 
 #: Takes a formula of seeds. Its result takes their values and a count, and returns so many draws.
-#: Equal formulas have to get the same function.
 Compile = Callable[[Formula, int], Callable[[list[Any], int], Any]]
 
 
@@ -34,6 +33,9 @@ class _Stream(NamedTuple):
     line: int
     #: Where the seeds are in the step's state.
     seeds: list[int]
+    size: int
+    #: Equal for draws that differ only in size. The longer one begins with the shorter.
+    key: str
     draw: Callable[[list[Any], int], Any]
 
 
@@ -47,8 +49,11 @@ class DrawsAhead:
         for n, line in enumerate(formula.lines if length > 1 and not is_on_a_gpu() else ()):
             if isinstance(line.action, Draw) and (found := _on_its_own(formula, line)):
                 seeds, part = found
-                self._streams.append(_Stream(n, seeds, compile(part, length)))
-                self.inputs.append((part.lines[-1].shapes[0], line.action.dtype))
+                *moving, drawing = part.lines
+                key = repr(part._replace(lines=(*moving, drawing._replace(shapes=()))))
+                ((size,),) = drawing.shapes
+                self._streams.append(_Stream(n, seeds, size, key, compile(part, length)))
+                self.inputs.append(((size,), line.action.dtype))
 
     def for_steps(self, state: Callable[[int], Any], count: int) -> list[Any]:
         """Return each draw's numbers for the next steps, given a function that reads the state."""
@@ -61,13 +66,13 @@ class DrawsAhead:
         return {stream.line: each for stream, each in zip(self._streams, numbers, strict=True)}
 
     def _numbers(self, stream: _Stream, seeds: list[Any], count: int) -> Any:
-        key = stream.draw, count, *(seed.tobytes() for seed in seeds)
-        if (numbers := _kept.get(key)) is None:
+        key = stream.key, count, *(seed.tobytes() for seed in seeds)
+        if (numbers := _kept.get(key)) is None or numbers.shape[1] < stream.size:
             numbers = _kept.add(key, np.asarray(stream.draw(seeds, count))[:count])
-        if count == self._length:
+        if numbers.shape == (self._length, stream.size):
             return numbers
-        chunk = aligned_empty((self._length, numbers.shape[1]), numbers.dtype)
-        chunk[:count] = numbers
+        chunk = aligned_empty((self._length, stream.size), numbers.dtype)
+        chunk[:count] = numbers[:, : stream.size]
         return chunk
 
 
@@ -77,6 +82,7 @@ class _Kept(dict[Hashable, Any]):
     size, _choice = 0, random.Random(0).choice
 
     def add(self, key: Hashable, numbers: Any) -> Any:
+        self.size -= self.pop(key, numbers[:0]).nbytes
         while self and self.size + numbers.nbytes > _MOST_BYTES_KEPT:
             self.size -= self.pop(self._choice(list(self))).nbytes
         kept = self[key] = aligned_empty(numbers.shape, numbers.dtype)
