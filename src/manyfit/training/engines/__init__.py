@@ -15,6 +15,8 @@ compiled         the compiled engine: many steps to a call, on programs that tri
   batch_hooks      the callbacks between batches, and how many steps may pass without them
   steps            one trial's steps, traced for each form of batch or else Keras's own
   stacked_steps    the steps of several trials as one program
+  recall           spares a model the tracing that an equal one has been through
+  listings         takes the sizes and the constants out of a traced step
   programs         the compiled programs of this process
   undoing          takes back the steps that a group has tried
   agreement        tells whether two ways of taking a step agree
