@@ -3,6 +3,7 @@
 segments         the pieces of shared memory
 handles          where an array lies in a segment, which is all that travels to a worker
 locators         how a process opens a segment of another, with no link to pass it over
+board            where processes find the segments that they fill together
 sharing          `share`; `sliding_windows` keeps overlapping views small
 shared_copies    the copy by which a large plain array travels
 allocation       empty shared arrays, in memory or on disk

@@ -34,18 +34,19 @@ class Locator(NamedTuple):
         """Return the segment, to read. Raise `OSError` if it is gone, or the system refuses."""
         with contextlib.suppress(KeyError):
             return Segment.named(self.id)
-        descriptor = None if self.file is None else _reopen(*self.file)
+        descriptor = None if self.file is None else reopen(*self.file, os.O_RDONLY)
         return Segment.adopt(self.id, self.size, descriptor)
 
 
-def _reopen(path: str, device: int, inode: int) -> int:
+def reopen(path: str, device: int, inode: int, flags: int) -> int:
+    """Return a new descriptor for a locator's `file`."""
     if sys.platform == "linux":
         # The number may stand for another file by now, and `O_PATH` does not yet open that.
         found = os.open(path, os.O_PATH)
         try:
             status = os.fstat(found)
             if (status.st_dev, status.st_ino) == (device, inode):
-                return os.open(f"/proc/self/fd/{found}", os.O_RDONLY)
+                return os.open(f"/proc/self/fd/{found}", flags)
         finally:
             os.close(found)
     raise OSError(errno.ENOENT, "The segment is not there", path)

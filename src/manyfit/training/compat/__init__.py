@@ -3,6 +3,7 @@
 keras_api      imports Keras, and hides what differs between its versions and backends
 global_state   the generators and settings that each trial has to itself
 model_state    the one way to copy a model's state, and to put it back
+frozen_weights the values of frozen weights, which a process holds once for all its trials
 structure      the variables and optimizers that a `train_step` of the user's makes
 untracked      state that Keras counts among no model's variables
 """

@@ -58,6 +58,10 @@ class GlobalState:
                     copy.copy(value) if type(value) in (list, dict) else value,
                 )
 
+    @property
+    def is_entered(self) -> bool:
+        return bool(self._entries)
+
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         outside = _Globals.capture()

@@ -8,6 +8,7 @@ compiled         the compiled engine: many steps to a call, on programs that tri
   support          what rules that engine out
   self_check       compares it with the stock engine, on a Keras that is newer than the tests
   compiled_trial   one trial's epoch, in parts
+  frozen           the pass that computes a model's frozen part once
   group_size       the size of the group that a trial asks for
   group_loop       a group's way through an epoch's batches, one by one or stacked
   benchmark        measures whether stacking is faster

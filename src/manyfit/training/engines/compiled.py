@@ -16,6 +16,8 @@ from manyfit.training.engines import stock, support
 from manyfit.training.engines.base import Circumstances, Control, Grouping, Logs, Trainable, is_due
 from manyfit.training.engines.benchmark import StackingBenchmark
 from manyfit.training.engines.compiled_trial import CompiledTrial
+from manyfit.training.engines.frozen.cut import Cutter
+from manyfit.training.engines.frozen.tables import FeatureTables
 from manyfit.training.engines.group_loop import GroupLoop, failing_together
 from manyfit.training.engines.group_size import group_size_for
 from manyfit.training.engines.runner import Runner
@@ -39,6 +41,7 @@ class CompiledEngine:
     def __init__(self, tuning: Tuning, *, fuses: bool = False, check: Check | None = None) -> None:
         self._tuning, self._fuses, self._check = tuning, fuses, check
         self._benchmark = StackingBenchmark()
+        self._tables = FeatureTables(tuning)
         self._trials: dict[Trainable, CompiledTrial] = {}
         self._refusals: dict[Trainable, str] = {}
 
@@ -52,6 +55,7 @@ class CompiledEngine:
             self._refusals[trial] = refusal
             return Grouping()
         compiled = _backends_class()(trial, circumstances, self._tuning)
+        compiled.cutter = Cutter(trial, circumstances, self._tuning, self._tables)
         steps, validation = compiled.training, compiled.validation
         # Reading such data changes it, so the check cannot wait for a trace.
         is_known_ahead = steps.source.samples() and not steps.hooks.are_loud
@@ -62,7 +66,7 @@ class CompiledEngine:
         compiled.begin_training()
         if trial.callbacks.runs_users_code("on_epoch_begin"):  # It may yet change the model.
             return Grouping()
-        compiled.prepare(steps)
+        steps = compiled.prepare(steps)
         if self._gives_up(compiled) or (key := steps.program_key) is None:
             return Grouping()
         size = group_size_for(compiled, is_asked_for=self._fuses)

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import abc
+import copy
 import hashlib
-from typing import Any
+from typing import Any, cast
 
 from manyfit.training.batches.base import ChunkSource
 from manyfit.training.compat import keras_api
 from manyfit.training.engines import stock
 from manyfit.training.engines.base import Circumstances, Logs, Trainable
+from manyfit.training.engines.frozen.cut import Cut, Cutter
 from manyfit.training.engines.runner import Runner
 from manyfit.training.engines.steps import Steps
 from manyfit.training.engines.tracing import Phase, Trace, TraceRequest
 from manyfit.training.spec.tuning import Tuning
+
+#: Callbacks may outdate the cuts of a model so often. Then it trains whole.
+_MOST_CUTS = 8
 
 
 class CompiledTrial(abc.ABC):
@@ -36,6 +41,10 @@ class CompiledTrial(abc.ABC):
         self.wants_a_group = False
         #: The most trials with which this one has been stacked, and has read its batches.
         self.largest_stack = self._largest_group = 1
+        #: Cuts the model, if the engine wants that, and the cut in force for each phase.
+        self.cutter: Cutter | None = None
+        self.cuts: dict[Phase, Cut] = {}
+        self._cuts_left = dict[Phase, int](train=_MOST_CUTS, test=_MOST_CUTS)
         self._validations = 0
         self._logs: Logs = {}
 
@@ -75,15 +84,31 @@ class CompiledTrial(abc.ABC):
         self._open(self.training.source)
         self.trial.callbacks.on_train_begin()
 
-    def prepare(self, steps: Steps) -> None:
-        self.set_mode(steps.phase)
+    def prepare(self, steps: Steps) -> Steps:
+        """Trace the steps, or return others that take their place from now on."""
+        phase = steps.phase
+        self.set_mode(phase)
+        if (cut := self.cuts.get(phase)) and cut.is_current():
+            cut.refresh()
+            steps.prepare()
+            if not steps.refusal:
+                return steps
+        if cut:
+            del self.cuts[phase]
+            steps = self._replace(
+                steps, Steps(self.trial, phase, cut.source.source, self, self.tuning)
+            )
+        if self._cuts_left[phase] and (head := self._cut(steps)):
+            self._cuts_left[phase] -= 1
+            return self._replace(steps, head)
+        self._cuts_left[phase] = 0
         steps.prepare()
+        return steps
 
     def begin_epoch(self) -> Runner:
         self.trial.model.reset_metrics()
         self.trial.callbacks.on_epoch_begin(self.trial.epoch)
-        self.prepare(self.training)
-        return Runner(self, self.training, self.trial.epoch)
+        return Runner(self, self.prepare(self.training), self.trial.epoch)
 
     def end_steps(self, runner: Runner, group_size: int) -> None:
         self._logs = runner.end()
@@ -119,6 +144,7 @@ class CompiledTrial(abc.ABC):
     def close(self) -> None:
         for steps in filter(None, (self.training, self.validation)):
             steps.source.close()
+        self.cutter, self.cuts = None, {}
         del self.training, self.validation  # They refer to this, and would keep the data alive.
 
     def evaluate(self, steps: Steps) -> Logs:
@@ -131,15 +157,17 @@ class CompiledTrial(abc.ABC):
         return keras_api.pythonified(runner.end())
 
     def computation(self) -> str | None:
-        parts = [self.training.computation]
+        parts: list[Any] = [self.training.computation]
         if self.trial.validation is not None:
             parts.append(self.validation.computation if self.validation else None)
-        return None if None in parts else hashlib.sha256(repr(parts).encode()).hexdigest()
+        frozen = [(phase, cut.source.part.fingerprint) for phase, cut in sorted(self.cuts.items())]
+        return None if None in parts else hashlib.sha256(repr(parts + frozen).encode()).hexdigest()
 
     def describe(self) -> tuple[str, str]:
         """Return the name of the way in which the trial has trained, and the details."""
         name, how = self._way()
-        return name, "; ".join([how, *self.training.shared])
+        frozen = [cut.describe()] if (cut := self.cuts.get("train")) else []
+        return name, "; ".join([how, *frozen, *self.training.shared])
 
     def _way(self) -> tuple[str, str]:
         if self.largest_stack > 1:
@@ -160,6 +188,31 @@ class CompiledTrial(abc.ABC):
             how += f"; no stacking: {steps.why_not_stacked}"
         return "fused", f"{steps.together} a group of {self._largest_group}; {how}"
 
+    def _cut(self, steps: Steps) -> Steps | None:
+        """Return the traced steps of the model's head, if its frozen part can be kept apart."""
+        if not (self.cutter and self.cutter.may_cut(steps)):
+            return None
+        if "layers" in keras_api.unbuilt_parts(self.trial.model):
+            steps.prepare()  # TensorFlow builds them as it traces.
+        if (cut := self.cutter.cut(steps, self)) is None:
+            return None
+        tracer = copy.copy(self)
+        tracer.trial = cast(Trainable, _WithModel(self.trial, cut.head))
+        head = Steps(self.trial, steps.phase, cut.source, tracer, self.tuning, cut.head)
+        head.prepare()
+        if head.refusal or head.computation is None:
+            return None
+        self.cuts[steps.phase] = cut
+        return head
+
+    def _replace(self, old: Steps, new: Steps) -> Steps:
+        new.taken, new.last_epoch_logs = old.taken, old.last_epoch_logs
+        if new.phase == "train":
+            self.training = new
+        else:
+            self.validation = new
+        return new
+
     def _open(self, source: ChunkSource) -> None:
         source.open(self.trial.model, self.trial)
         if keras_api.unbuilt_parts(self.trial.model) and (samples := source.samples()):
@@ -167,11 +220,20 @@ class CompiledTrial(abc.ABC):
 
     def _begin_evaluating(self, steps: Steps) -> Runner:
         self.trial.model.reset_metrics()
-        self.prepare(steps)
-        runner = Runner(self, steps, self._validations)
+        runner = Runner(self, self.prepare(steps), self._validations)
         assert self.trial.validation is not None
         self._validations += not self.trial.validation.is_stateless
         return runner
 
     def _log_validation(self, logs: Logs) -> None:
         self._logs |= {f"val_{name}": value for name, value in logs.items()}
+
+
+class _WithModel:
+    """A trial as the tracer of its head sees it."""
+
+    def __init__(self, trial: Trainable, model: Any) -> None:
+        self._trial, self.model = trial, model
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._trial, name)

@@ -19,6 +19,8 @@ _MOST_STACKED_ON_A_CPU = 8
 _MOST_STATE_TO_STACK = 8 << 20
 #: A group of four saves three quarters of the gathering. Larger ones leave workers idle at the end.
 _MOST_UNSTACKED = 4
+#: A group computes a frozen part's features once, which is most of each trial's work.
+_MOST_BEHIND_A_FROZEN_PART = 32
 #: The most bytes that the variables of a group may take.
 _MOST_STATE_OF_A_GROUP = 128 << 20
 #: The arithmetic of a model that is larger than so many rows dwarfs the gathering.
@@ -28,7 +30,9 @@ _MOST_STATE_IN_ROWS = 1024
 def group_size_for(compiled: CompiledTrial, *, is_asked_for: bool) -> int:
     if not compiled.circumstances.can_join_a_group or compiled.training.hooks.need_the_process:
         return 1
-    state = _state_bytes(compiled.trial)
+    cut, state = compiled.cuts.get("train"), _state_bytes(compiled.trial)
+    if cut and compiled.cutter and compiled.cutter.holds_weights_once:
+        state = max(1, state - cut.source.part.weights.bytes)
     most = _MOST_STACKED if is_asked_for else _size_that_pays(compiled, state)
     share = compiled.tuning.share_of_memory_for_a_group * available_memory(with_swap=False)[0]
     return max(1, min(most, min(_MOST_STATE_OF_A_GROUP, int(share)) // state))
@@ -48,7 +52,9 @@ def worth_benchmarking_stacking(owner: Owner, steps: Steps, group_size: int) -> 
 
 
 def _size_that_pays(compiled: CompiledTrial, state: int) -> int:
-    steps = compiled.training
+    steps, cut = compiled.training, compiled.cuts.get("train")
+    if cut and not cut.source.keeps_all:
+        return _MOST_BEHIND_A_FROZEN_PART
     if compiled.circumstances.has_own_length:  # A group of the longest could outlast all the rest.
         return 1
     loops = steps.usual is not None and steps.usual.length > 1

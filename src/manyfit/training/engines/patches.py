@@ -24,6 +24,21 @@ RANDOM_CROP = Patch(
     "It slices in Python's way, which JAX cannot trace where the slice's start is random.",
     requires=("jax",),
 )
+SYMBOLIC_CALL = Patch(
+    "keras:Operation.symbolic_call",
+    "To find a model's frozen part, each of its calls is observed with the arguments that it gets.",
+    requires=("keras3",),
+)
+SYMBOLIC_CALL_OF_A_LAYER = Patch(
+    "keras:Layer.symbolic_call",
+    "In later versions of Keras, a layer has this method of its own.",
+    requires=("keras3",),
+)
+GLOBAL_SEED_GENERATOR = Patch(
+    "keras.src.random.seed_generator:global_seed_generator",
+    "A layer that is only being observed must neither make this generator nor draw from it.",
+    requires=("keras3",),
+)
 
 
 def deferring_the_average(optimizer: Any) -> contextlib.AbstractContextManager[Any]:

@@ -15,6 +15,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from manyfit import cluster
+from manyfit.data.board import Board
 from manyfit.decoding.classes import require_same_classes
 from manyfit.display import watching
 from manyfit.runs import Results, RunDirectory, journal, logs, progress
@@ -145,6 +146,7 @@ class Run:
         served = stack.enter_context(pipelines_for(others, given.callbacks, per_point, count))
         piped = {name: value for name, value in others.items() if served[name] is not value}
         self._pipelines: list[DatasetClient] = [served[name] for name in piped]
+        board = stack.enter_context(Board.put_up())
         with one_submission():
             self.planner = Planner(
                 self._models,
@@ -167,7 +169,7 @@ class Run:
                 split=given.split,
                 has_many_trials=count > 1,
                 holds_trials=self._coordinator_type.holds_trials,
-                tuning=given.tuning,
+                tuning=dataclasses.replace(given.tuning, board=board),
                 shared_places=shared_places_of(given.callbacks, arrays | piped),
             )
         self.directory = stack.enter_context(RunDirectory.claim(given.directory, monitor))

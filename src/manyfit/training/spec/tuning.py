@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from manyfit.data.board import Board
+
 
 @dataclass(frozen=True)
 class Tuning:
@@ -38,5 +40,11 @@ class Tuning:
     most_seconds_to_repeat: float = 60.0
     #: The share of a trial's time that its checkpoints may take.
     share_of_time_for_checkpoints: float = 0.02
+    #: The features of a frozen part lie in memory if this share of the free memory holds them.
+    share_of_memory_for_features: float = 1 / 4
+    #: The most bytes of features that are kept for one array, and for the trials to come.
+    most_feature_bytes: int = 32 << 30
+    #: Where the workers of the caller's host find each other's features. The run sets it.
+    board: Board | None = None
     #: The newest Keras with which the tests have compared the compiled engine.
     tested_keras: tuple[int, int] = (3, 16)

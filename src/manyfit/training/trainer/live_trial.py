@@ -10,6 +10,7 @@ from typing import Any
 
 from manyfit.training.batches.base import Batches
 from manyfit.training.compat import keras_api
+from manyfit.training.compat.frozen_weights import FrozenWeights
 from manyfit.training.compat.global_state import GlobalState
 from manyfit.training.compat.keras_api import IS_KERAS_2
 from manyfit.training.distribute import Distribution
@@ -57,7 +58,11 @@ class LiveTrial:
     tuning: InitVar[Tuning]
 
     def __post_init__(self, given: list[Any], callbacks_steer: bool, tuning: Tuning) -> None:
-        order, snapshot = self.order, self.pending_snapshot
+        #: Warnings for the caller that have yet to be sent.
+        self.warnings: set[str] = set()
+        self._frozen = FrozenWeights.of(self.model)
+        order, snapshot = self.order, self._completed_snapshot()
+        self.pending_snapshot = snapshot
         self.id, self.attempt, self.spec = order.trial, order.attempt, order.spec
         self.options = self.spec.options
         #: The epochs that are done.
@@ -67,8 +72,6 @@ class LiveTrial:
         #: What there is to keep if the trial fails as it ends.
         self.saved: SavedModel | None = None
         self.last_snapshot: SerializedSnapshot | None = None
-        #: Warnings for the caller that have yet to be sent.
-        self.warnings: set[str] = set()
         self.checkpoints = CheckpointSchedule(tuning.share_of_time_for_checkpoints)
         repeatable = 0 if snapshot else tuning.most_seconds_to_repeat
         self._cheap_to_repeat_until = time.monotonic() + repeatable
@@ -106,7 +109,7 @@ class LiveTrial:
         if not self.scorer.logs or (lacks and not self._goes_on_inexactly):
             return None
         drawn = self.validation.drawn if self.validation else 0
-        snapshot = self.state.take(self.epoch, self.scorer, drawn)
+        snapshot = self.state.take(self.epoch, self.scorer, drawn, self._frozen)
         return snapshot and replace(snapshot, lacks=lacks)
 
     def observed(self) -> Observed | None:
@@ -156,7 +159,7 @@ class LiveTrial:
         )
         is_whole = self.options["validation_freq"] == 1 and not self.options["steps_per_epoch"]
         self.state.on_measured(has_seen_all_shapes=are_arrays and is_whole)
-        self.scorer.see_weights(self.model)
+        self.scorer.see_weights(self.model, self._frozen)
 
     def on_epoch(self, epoch: int, logs: dict[str, Any]) -> None:
         self.shared_state.check()
@@ -169,6 +172,16 @@ class LiveTrial:
                 f"The model logs no {scorer.monitor!r}, by which trials are ranked. For a "
                 f"ranking, pass `mode` and as `monitor` one of: {', '.join(sorted(logs))}."
             )
+
+    def _completed_snapshot(self) -> Snapshot | None:
+        if self.pending_snapshot is None:
+            return None
+        if (snapshot := self.pending_snapshot.completed(self._frozen, self.model)) is None:
+            self.warnings.add(
+                "A trial starts over, since its builder has made other frozen weights than before. "
+                "Load them from a file, or draw them from the trial's seed."
+            )
+        return snapshot
 
     @property
     def _lacking_in_snapshots(self) -> str | None:

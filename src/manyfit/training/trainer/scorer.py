@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from manyfit.runs.trial import history_of
-from manyfit.training.compat.keras_api import to_numpy
-from manyfit.training.compat.model_state import assign, digest_of, saved_weights_of, values_of
+from manyfit.training.compat.frozen_weights import FrozenWeights
+from manyfit.training.compat.model_state import assign, digest_of, saved_weights_of, value_of
 from manyfit.training.spec.direction import is_negated, mode_by_name
 from manyfit.training.spec.errors import SetupError
 from manyfit.training.spec.messages import Job
@@ -54,9 +54,9 @@ class Scorer:
             self._refuse_monitor(names)
         self._learn_mode(model)
 
-    def see_weights(self, model: Any) -> None:
+    def see_weights(self, model: Any, frozen: FrozenWeights) -> None:
         """Note the weights that the next logs will describe."""
-        self._candidate = values_of(saved_weights_of(model)) if self.restores_best else None
+        self._candidate = frozen.values_of(saved_weights_of(model)) if self.restores_best else None
         self._digests.append(digest_of_weights(model) if self.has_callbacks else None)
 
     def see_last_weights(self, model: Any) -> None:
@@ -79,6 +79,11 @@ class Scorer:
         while len(self.logs) < epochs:
             self.logs.append(dict(logs))
             self._digests.append(digest_of_weights(model))
+
+    def with_best_weights(self, change: Callable[[list[Any]], list[Any]]) -> Scorer:
+        """Return this with other values for the best weights, in a copy if there are any."""
+        best = self._best_weights
+        return self if best is None else replace(self, _best_weights=change(best))
 
     def disown_logs(self) -> None:
         """Note that the model has other settings now, so that no epoch's logs describe it."""
@@ -191,4 +196,4 @@ def _flatten(metrics: Any) -> list[Any]:
 
 
 def digest_of_weights(model: Any) -> bytes:
-    return digest_of(map(to_numpy, saved_weights_of(model)))
+    return digest_of(map(value_of, saved_weights_of(model)))

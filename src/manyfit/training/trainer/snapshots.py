@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from manyfit.serialization import CannotTravel
 from manyfit.training.compat import global_state
+from manyfit.training.compat.frozen_weights import FrozenWeights
 from manyfit.training.compat.global_state import RandomState
-from manyfit.training.compat.model_state import ModelState
+from manyfit.training.compat.model_state import ModelState, saved_weights_of, variables_of
 from manyfit.training.engines.callbacks import TrialCallbacks
 from manyfit.training.spec.errors import SetupError
 from manyfit.training.spec.serialized_snapshot import SerializedSnapshot, deserialize, serialize
@@ -39,6 +42,27 @@ class Snapshot:
     traced: list[str] = field(default_factory=list)
     #: The batches that have been drawn from a generator of the trial's own for validation.
     validation_batches: int = 0
+    #: The digest of the frozen weights that the builder made, if any are left out as None.
+    frozen: str | None = None
+
+    def without(self, frozen: FrozenWeights, model: Any) -> Snapshot:
+        """Leave out the weights that are still as the builder made them."""
+        if not frozen.bytes:
+            return self
+        return replace(self._with_values(frozen.left_out, model), frozen=frozen.digest)
+
+    def completed(self, frozen: FrozenWeights, model: Any) -> Snapshot | None:
+        """Put those weights back from a rebuilt model. Return None if it has other ones."""
+        if self.frozen is None:
+            return self
+        if self.frozen != frozen.digest:
+            return None
+        return replace(self._with_values(frozen.filled_in, model), frozen=None)
+
+    def _with_values(self, change: Callable[..., list[Any]], model: Any) -> Snapshot:
+        state = replace(self.model, variables=change(variables_of(model), self.model.variables))
+        scorer = self.scorer.with_best_weights(functools.partial(change, saved_weights_of(model)))
+        return replace(self, model=state, scorer=scorer)
 
     def serialize(self) -> SerializedSnapshot | None:
         """Return None where something inside cannot be copied."""
@@ -122,7 +146,7 @@ class TrialState:
             self._side.unpin()
 
     def take(
-        self, epoch: int, scorer: Scorer, validation_batches: int
+        self, epoch: int, scorer: Scorer, validation_batches: int, frozen: FrozenWeights
     ) -> SerializedSnapshot | None:
         """Return a snapshot, or None if a rebuilt trial could not go on from it exactly."""
         if self._side is None or self._side.has_other_variables:
@@ -133,7 +157,7 @@ class TrialState:
         if not self._is_held and (lost or changes.traced):
             return None
         callbacks_act = self._callbacks_steer or changes.reach_the_model
-        serialized = Snapshot(
+        snapshot = Snapshot(
             epoch=epoch,
             model=ModelState.capture(self._model),
             scorer=scorer,
@@ -145,6 +169,10 @@ class TrialState:
             lost=lost if callbacks_act else [],
             traced=changes.traced,
             validation_batches=validation_batches,
+        )
+        # A member's snapshot goes to other members, whose builders make other weights.
+        serialized = (
+            snapshot if self._is_held else snapshot.without(frozen, self._model)
         ).serialize()
         if serialized and callbacks_act and not self._is_held:
             return replace(serialized, planned_epochs=self._callbacks.epochs_looked_up)

@@ -1,0 +1,128 @@
+"""Runs a model's frozen part, and tells when two of them compute the same."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from manyfit.system.stopwatch import spending
+from manyfit.training.batches.chunks import Chunk, Form
+from manyfit.training.compat.frozen_weights import FrozenWeights
+from manyfit.training.compat.keras_api import BACKEND, keras, to_numpy
+from manyfit.training.compat.model_state import assign, values_of
+from manyfit.training.engines.base import Trainable
+from manyfit.training.engines.frozen.division import Division
+from manyfit.training.engines.frozen.halves import PartModel
+from manyfit.training.engines.programs import programs
+from manyfit.training.engines.tracing import Trace, Tracer, TraceRequest, Unsupported
+from manyfit.training.spec import nest
+from manyfit.training.spec.tuning import Tuning
+
+#: Batches of further forms are computed without a program.
+_MOST_FORMS = 32
+#: PyTorch's recording keeps every tensor, and is needed only to tell parts apart.
+_ROWS_TO_RECORD = 2
+_MOST_BYTES_TO_RECORD = 4 << 30
+
+
+class FrozenPart:
+    """One trial's frozen part.
+
+    Args:
+        sample: Inputs of the form that most calls of `compute` have.
+    """
+
+    def __init__(
+        self, trial: Trainable, division: Division, tracer: Tracer, tuning: Tuning, sample: Any
+    ) -> None:
+        self._global_state, self._tracer = trial.global_state, tracer
+        self._tuning = replace(tuning, most_bytes_to_record=_MOST_BYTES_TO_RECORD)
+        self._model = PartModel(trial.model, division.part)
+        self.draws, self.values = division.draws, division.part.outputs
+        self.layer_count = len(division.part.layers)
+        weights = set(map(id, self._model.weights))
+        self._seeds = [v for v in self._model.variables if self.draws and id(v) not in weights]
+        self.weights = FrozenWeights(self._model.weights)
+        self._traces: dict[Form, Trace] = {}
+        if BACKEND == "torch":
+            sample = nest.map_leaves(lambda leaf: leaf[:_ROWS_TO_RECORD], sample)
+        self._usual = self._trace(Chunk.of(sample))
+        #: Equal only for parts that compute the same of equal variables and inputs.
+        self.fingerprint = self._usual.fingerprint, self._usual.constants
+
+    @property
+    def key(self) -> str:
+        """A text that is equal only for parts that now give the same features."""
+        seeds = [seed.tobytes() for seed in self.seeds]
+        return hashlib.sha256(
+            repr((self.fingerprint, self.weights.digest, seeds)).encode()
+        ).hexdigest()
+
+    @property
+    def seeds(self) -> list[Any]:
+        """The states of the generators from which the part draws."""
+        return values_of(self._seeds)
+
+    @seeds.setter
+    def seeds(self, values: Sequence[Any]) -> None:
+        assign(self._seeds, values)
+
+    def is_current(self) -> bool:
+        return self._usual.is_current()
+
+    def refresh(self) -> None:
+        """Notice weights that a callback or the training has changed."""
+        if not self.weights.are_unchanged():
+            self.weights = FrozenWeights(self._model.weights)
+
+    def prepare(self, x: Any) -> None:
+        """Trace the part for such inputs now, as Keras would, before a callback can change it."""
+        self._trace_for(Chunk.of(x))
+
+    def compute(self, x: Any) -> list[Any]:
+        """Return the features of a batch of inputs."""
+        state, chunk = self._global_state, Chunk.of(x)
+        with (
+            contextlib.nullcontext() if state.is_entered else state.entered(),
+            spending("training"),
+        ):
+            if (trace := self._trace_for(chunk)) is None:
+                features = self._model(nest.map_leaves(keras.ops.convert_to_tensor, x))
+            else:
+                with spending("compiling"):
+                    program = programs.get(trace, 1)
+                trace.run(program, chunk.leaves, 1)
+                features = trace.log_values
+            return [to_numpy(feature) for feature in features]
+
+    def blank_features(self, rows: int) -> tuple[Any, ...]:
+        """Return zeros in the form of so many rows' features."""
+        floatx = keras.backend.floatx()
+        return tuple(
+            np.zeros((rows, *value.shape[1:]), floatx if "float" in value.dtype else value.dtype)
+            for value in self.values
+        )
+
+    def _trace_for(self, chunk: Chunk) -> Trace | None:
+        if BACKEND == "torch" or chunk.form is None:
+            return None
+        if trace := next((t for t in self._traces.values() if t.accepts(chunk.form)), None):
+            return trace
+        return self._trace(chunk) if len(self._traces) < _MOST_FORMS else None
+
+    def _trace(self, chunk: Chunk) -> Trace:
+        assert chunk.form is not None
+        form, usual = chunk.form, next(iter(self._traces), chunk.form)
+        request = TraceRequest(
+            self._model, "test", chunk.batch(0), form, usual, tuning=self._tuning, keeps_logs=True
+        )
+        with spending("compiling"):
+            trace = self._traces[form] = self._tracer.trace(request)
+        if not trace.is_self_contained:
+            raise Unsupported("the frozen part reads a variable that is not its own")
+        return trace
