@@ -33,7 +33,7 @@ class Board(NamedTuple):
         if sys.platform == "linux":
             with contextlib.suppress(OSError, MemoryError):
                 segment = _signed(Segment.for_writing(HEADER))
-        yield segment and cls(Locator.of(segment))
+        yield cls(Locator.of(segment)) if segment else None
 
     def find(self, key: str) -> Segment | None:
         """Return the first segment of this key that some process still holds."""

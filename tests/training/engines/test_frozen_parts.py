@@ -276,7 +276,7 @@ def test_what_mixes_rows_is_told_from_what_does_not():
     mixing = [
         lambda x: x / ops.max(x),
         lambda x: ops.flip(x, axis=0),
-        lambda x: x[::-1],
+        lambda x: x + x[:1],
         lambda x: ops.softmax(x, axis=-2),
         lambda x: ops.matmul(ops.matmul(x, ops.transpose(x)), x),
         lambda x: x + ops.cumsum(x, axis=0),
@@ -287,7 +287,7 @@ def test_what_mixes_rows_is_told_from_what_does_not():
     apart = [
         lambda x: x / 127.5 - 1,
         lambda x: x / ops.max(x, axis=-1, keepdims=True),
-        lambda x: x[..., ::-1],
+        lambda x: x[..., 1:],
         lambda x: ops.reshape(x, (-1, 2, 2)),
     ]
     counts = [part_of(layers.Dense(4), layers.Lambda(function)) for function in mixing + apart]
@@ -385,7 +385,8 @@ def test_folds_and_batch_sizes_read_one_table_and_train_as_they_would_alone(comp
     assert len(computed) == 4
     alone = here(dense, X, Y, batch_size=7, **options)
     assert [t.history for t in alone] == [t.history for t in results if t.params["batch_size"] == 7]
-    for got, wanted in zip(alone, here(dense, X, Y, batch_size=7, engine="keras", **options)):
+    unshared = here(dense, X, Y, batch_size=7, engine="keras", **options)
+    for got, wanted in zip(alone, unshared, strict=True):
         kit.assert_same_history(got.history, wanted.history)
 
 

@@ -31,7 +31,7 @@ def group_size_for(compiled: CompiledTrial, *, is_asked_for: bool) -> int:
     if not compiled.circumstances.can_join_a_group or compiled.training.hooks.need_the_process:
         return 1
     cut, state = compiled.cuts.get("train"), _state_bytes(compiled.trial)
-    if cut and compiled.cutter and compiled.cutter.holds_weights_once:
+    if cut and cut.source.part.is_held_once:
         state = max(1, state - cut.source.part.weights.bytes)
     most = _MOST_STACKED if is_asked_for else _size_that_pays(compiled, state)
     share = compiled.tuning.share_of_memory_for_a_group * available_memory(with_swap=False)[0]

@@ -78,8 +78,6 @@ class Cutter:
         self._tables = tables
         self._parts: dict[Hashable, FrozenPart] = {}
         self._head_layers: list[Any] = []
-        #: Whether the frozen weights take no memory of this trial's own.
-        self.holds_weights_once = False
 
     def may_cut(self, steps: Steps) -> bool:
         """Tell whether it is worth a look, as far as that shows without running the model."""
@@ -133,21 +131,20 @@ class Cutter:
     def _part_for(self, division: Division, tracer: Tracer, sample: Any) -> FrozenPart:
         """Trace a part, unless validation runs the very one that training does."""
         key = _outline_of(division), form_of(sample)
-        if key not in self._parts or self._trial.callbacks.has_own_hooks:
-            part = FrozenPart(self._trial, division, tracer, self._tuning, sample)
-            self._parts[key], self.holds_weights_once = part, part.weights.hold_once()
+        if key not in self._parts or self._trial.callbacks.has_own_hooks or self._trial.is_held:
+            self._parts[key] = FrozenPart(self._trial, division, tracer, self._tuning, sample)
         self._parts[key].refresh()
         return self._parts[key]
 
 
-def _outline_of(division: Division) -> Hashable:
-    """Return a value that tells apart the frozen parts of one model."""
+def _outline_of(division: Division) -> str:
+    """Return a text that tells apart the frozen parts of one model."""
     part, calls = division.part, []
     for call in part.calls:
         flag = call.kwargs["training"] if may_read_training(call) else None
         calls.append((type(call.operation), id(call.layer), flag))
     values = [*part.inputs, *(value for call in part.calls for value in call.outputs)]
-    return *calls, tuple(map(values.index, part.outputs))
+    return repr((calls, [*map(values.index, part.outputs)]))
 
 
 def _clears_all_gradients(model: Any) -> bool:

@@ -63,7 +63,7 @@ class HeadModel(_Half):
         own = [variable for variable in model.variables if id(variable) not in frozen]
         # In the model's order, which is the optimizer's.
         self._state = _State(own, model.trainable_variables, model.trainable_weights, model.metrics)
-        vars(self).update({name: getattr(model, name) for name in _COMPILED})
+        self.__dict__.update({name: getattr(model, name) for name in _COMPILED})
 
     def call(self, features: Any) -> Any:
         pairs = zip(features, self._graph.inputs, strict=True)

@@ -51,9 +51,15 @@ class FrozenPart:
         self._traces: dict[Form, Trace] = {}
         if BACKEND == "torch":
             sample = nest.map_leaves(lambda leaf: leaf[:_ROWS_TO_RECORD], sample)
-        self._usual = self._trace(Chunk.of(sample))
+        usual = self._trace(Chunk.of(sample))
         #: Equal only for parts that compute the same of equal variables and inputs.
-        self.fingerprint = self._usual.fingerprint, self._usual.constants
+        self.fingerprint = usual.fingerprint, usual.constants
+        # A recording watches the address of each weight, so it is kept only where it has to be.
+        is_exposed = trial.callbacks.has_users_code or trial.is_held
+        if BACKEND == "torch" and not is_exposed:
+            self._traces.clear()
+        #: Whether the weights take no memory of this trial's own.
+        self.is_held_once = not (BACKEND == "torch" and is_exposed) and self.weights.hold_once()
 
     @property
     def key(self) -> str:
@@ -73,7 +79,7 @@ class FrozenPart:
         assign(self._seeds, values)
 
     def is_current(self) -> bool:
-        return self._usual.is_current()
+        return all(trace.is_current() for trace in self._traces.values())
 
     def refresh(self) -> None:
         """Notice weights that a callback or the training has changed."""

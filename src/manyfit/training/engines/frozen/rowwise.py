@@ -71,7 +71,8 @@ def may_read_training(call: Call) -> bool:
 
 
 def _is_known(layer: Any) -> bool:
-    return is_keras_own(type(layer)) and not isinstance(layer, keras.layers.Lambda)
+    is_a_basic_one = type(layer).__module__.startswith("keras.src.layers.")
+    return is_a_basic_one and not isinstance(layer, keras.layers.Lambda)
 
 
 def _tried(call: Call) -> tuple[bool, bool]:
@@ -147,7 +148,7 @@ def _is_rowwise_inside(call: Call) -> bool:
 
 
 def _is_elementwise(call: Call) -> bool:
-    """Tell whether broadcasting keeps the rows on the first axis, and spreads no constant over it."""
+    """Tell whether broadcasting keeps the rows on the first axis, and no constant lies along it."""
     rank = len(call.outputs[0].shape)
 
     def suits(operand: Any) -> bool:
