@@ -12,6 +12,7 @@ from manyfit.training.compat import keras_api
 from manyfit.training.engines import stock
 from manyfit.training.engines.base import Circumstances, Logs, Trainable
 from manyfit.training.engines.frozen.cut import Cut, Cutter
+from manyfit.training.engines.frozen.part import is_exposed
 from manyfit.training.engines.runner import Runner
 from manyfit.training.engines.steps import Steps
 from manyfit.training.engines.tracing import Phase, Trace, TraceRequest
@@ -89,7 +90,8 @@ class CompiledTrial(abc.ABC):
         phase = steps.phase
         self.set_mode(phase)
         if (cut := self.cuts.get(phase)) and cut.is_current():
-            cut.refresh()
+            # Steps of the whole model may write to weights that validation only reads.
+            cut.refresh(reads_weights=is_exposed(self.trial) or "train" not in self.cuts)
             steps.prepare()
             if not steps.refusal:
                 return steps
@@ -150,6 +152,8 @@ class CompiledTrial(abc.ABC):
     def evaluate(self, steps: Steps) -> Logs:
         """Do what `Model.evaluate` does without callbacks, on steps that have no hooks."""
         self.trial.model.stop_evaluating = False
+        if cut := self.cuts.get("test"):  # `after` may have changed them.
+            cut.refresh(reads_weights=True)
         runner = self._begin_evaluating(steps)
         runner.begin()
         for chunk in runner.chunks(runner.announce):

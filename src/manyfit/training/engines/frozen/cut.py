@@ -14,7 +14,7 @@ from manyfit.training.compat.keras_api import BACKEND, inputs_in
 from manyfit.training.engines.base import Circumstances, Trainable
 from manyfit.training.engines.frozen.division import Division, divide, has_frozen_kernel
 from manyfit.training.engines.frozen.halves import HeadModel
-from manyfit.training.engines.frozen.part import FrozenPart
+from manyfit.training.engines.frozen.part import FrozenPart, is_exposed
 from manyfit.training.engines.frozen.recording import is_plain_container, record_model
 from manyfit.training.engines.frozen.rowwise import may_read_training
 from manyfit.training.engines.frozen.sources import BatchFeatures, FeatureSource, RowFeatures
@@ -44,8 +44,9 @@ class Cut:
         is_same = function is self._settings[0] and flags == self._settings[1]
         return is_same and self.source.part.is_current()
 
-    def refresh(self) -> None:
-        self.source.part.refresh()
+    def refresh(self, *, reads_weights: bool) -> None:
+        if reads_weights:
+            self.source.part.refresh()
         self.source.refresh()
 
     def describe(self) -> str:
@@ -111,18 +112,16 @@ class Cutter:
             return None
         if steps.phase == "train":
             self._head_layers = division.head.layers
-        has_hooks = trial.callbacks.has_own_hooks
         features: FeatureSource
         if isinstance(source, ArrayBatches) and not division.draws:
             part = self._part_for(division, tracer, RowFeatures.sample_for(source))
             are_shared = not (self._circumstances.may_steer_its_data or trial.is_held)
-            may_change = trial.callbacks.has_users_code or trial.is_held
             features = RowFeatures(
-                source, part, self._tables, may_change=may_change, are_shared=are_shared
+                source, part, self._tables, may_change=is_exposed(trial), are_shared=are_shared
             )
         else:
             part = self._part_for(division, tracer, inputs[0])
-            for x in inputs if has_hooks else ():
+            for x in inputs if is_exposed(trial) else ():
                 part.prepare(x)
             features = BatchFeatures(source, part, record)
         features.refresh()
@@ -131,9 +130,8 @@ class Cutter:
     def _part_for(self, division: Division, tracer: Tracer, sample: Any) -> FrozenPart:
         """Trace a part, unless validation runs the very one that training does."""
         key = _outline_of(division), form_of(sample)
-        if key not in self._parts or self._trial.callbacks.has_own_hooks or self._trial.is_held:
+        if key not in self._parts or is_exposed(self._trial):
             self._parts[key] = FrozenPart(self._trial, division, tracer, self._tuning, sample)
-        self._parts[key].refresh()
         return self._parts[key]
 
 

@@ -30,6 +30,11 @@ _ROWS_TO_RECORD = 2
 _MOST_BYTES_TO_RECORD = 4 << 30
 
 
+def is_exposed(trial: Trainable) -> bool:
+    """Tell whether the user's code may change the trial's model or its data between epochs."""
+    return trial.callbacks.has_users_code or trial.is_held
+
+
 class FrozenPart:
     """One trial's frozen part.
 
@@ -55,11 +60,11 @@ class FrozenPart:
         #: Equal only for parts that compute the same of equal variables and inputs.
         self.fingerprint = usual.fingerprint, usual.constants
         # A recording watches the address of each weight, so it is kept only where it has to be.
-        is_exposed = trial.callbacks.has_users_code or trial.is_held
-        if BACKEND == "torch" and not is_exposed:
+        is_watched = BACKEND == "torch" and is_exposed(trial)
+        if BACKEND == "torch" and not is_watched:
             self._traces.clear()
         #: Whether the weights take no memory of this trial's own.
-        self.is_held_once = not (BACKEND == "torch" and is_exposed) and self.weights.hold_once()
+        self.is_held_once = not is_watched and self.weights.hold_once()
 
     @property
     def key(self) -> str:
