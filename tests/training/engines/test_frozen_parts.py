@@ -23,7 +23,7 @@ essential, further = pytest.mark.every_backend, pytest.mark.oracle
 IMAGES = np.random.default_rng(1).random((70, 8, 8, 3), "float32")
 TOKENS = np.random.default_rng(2).integers(5, size=(70, 6))
 RATES = manyfit.grid(lr=[0.01, 0.03, 0.1])
-FOR_EACH_ROW, FOR_A_GROUP = "computed once for each row", "once for each batch of the group"
+FOR_EACH_ROW, FOR_EACH_BATCH = "computed once for each row", "of all trials that draw alike"
 
 
 def frozen(*inside, shape=(6,)):
@@ -95,11 +95,11 @@ def test_each_row_is_computed_once_for_all_trials_epochs_and_validations(compute
 
 
 @essential
-def test_a_group_that_draws_alike_computes_each_augmented_batch_once(computed):
+def test_trials_that_draw_alike_compute_each_augmented_batch_once(computed):
     options = {"epochs": 2, "validation_data": (IMAGES[:32], Y[:32]), "batch_size": 35}
     results = here(flipping, IMAGES, Y, params=RATES[:2], shuffle=False, **options)
     assert computed == [35, 35, 32, 35, 35]
-    assert all(FOR_A_GROUP in trial.engine_reason for trial in results)
+    assert all(FOR_EACH_BATCH in trial.engine_reason for trial in results)
     assert_all_match(results, flipping, IMAGES, **options)
 
 
@@ -410,8 +410,21 @@ def test_a_member_goes_on_drawing_where_its_leader_has_stopped():
 
     options = {"epochs": 3, "batch_size": 35, "callbacks": [Stopping()]}
     results = here(flipping, IMAGES, Y, params=RATES[:2], shuffle=False, engine="fused", **options)
-    assert all(FOR_A_GROUP in trial.engine_reason for trial in results)
+    assert all(FOR_EACH_BATCH in trial.engine_reason for trial in results)
     assert_all_match(results, flipping, IMAGES, **options)
+
+
+@further
+def test_a_later_trial_finds_the_augmented_batches_of_shuffled_rows(computed):
+    def build(lr):
+        body = [layers.RandomFlip(), layers.RandomTranslation(0.2, 0.2), convolving()]
+        return with_head(*body, lr=lr, shape=(8, 8, 3))
+
+    options = {"params": RATES[:2], "epochs": 2, "timeout": 600}  # So each trains alone.
+    results = here(build, IMAGES, Y, **options)
+    assert computed == [32, 32, 6] * 2
+    for got, wanted in zip(results, here(build, IMAGES, Y, engine="keras", **options), strict=True):
+        kit.assert_same_history(got.history, wanted.history)
 
 
 class Rows(keras.utils.Sequence):
@@ -560,18 +573,19 @@ def test_processes_fill_one_table_which_outlasts_any_of_them():
 
 
 @further
-def test_rows_that_a_dead_worker_has_claimed_are_computed_all_the_same(monkeypatch):
+@pytest.mark.parametrize(("build", "x", "claims"), [(dense, X, 20), (flipping, IMAGES, 1)])
+def test_what_a_dead_worker_has_claimed_is_computed_all_the_same(build, x, claims, monkeypatch):
     from manyfit.training.engines.frozen.tables import FeatureTables
 
     get = FeatureTables.get
 
     def claimed(tables, *arguments):
         table = get(tables, *arguments)
-        table.claim(np.arange(20), 20)
+        table.claim(np.arange(claims), claims)
         return table
 
     monkeypatch.setattr(FeatureTables, "get", claimed)
-    assert FOR_EACH_ROW in checked(dense)
+    assert "a frozen part" in checked(build, x)
 
 
 @further

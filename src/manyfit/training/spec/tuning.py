@@ -40,8 +40,8 @@ class Tuning:
     most_seconds_to_repeat: float = 60.0
     #: The share of a trial's time that its checkpoints may take.
     share_of_time_for_checkpoints: float = 0.02
-    #: The features of a frozen part lie in memory if this share of the free memory holds them.
-    share_of_memory_for_features: float = 1 / 4
+    #: The share of the free memory that a worker's features may take. The rest go to the disk.
+    share_of_memory_for_features: float = 1 / 8
     #: The most bytes of features that are kept for one array, and for the trials to come.
     most_feature_bytes: int = 32 << 30
     #: Where the workers of the caller's host find each other's features. The run sets it.

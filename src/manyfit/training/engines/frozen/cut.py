@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from manyfit.training.batches.arrays import ArrayBatches
+from manyfit.training.batches.base import ChunkSource
 from manyfit.training.batches.chunks import form_of
 from manyfit.training.compat import keras_api
 from manyfit.training.compat.global_state import RandomState
 from manyfit.training.compat.keras_api import BACKEND, inputs_in
 from manyfit.training.engines.base import Circumstances, Trainable
+from manyfit.training.engines.frozen.arrays import AugmentedFeatures, Inputs, RowFeatures
 from manyfit.training.engines.frozen.division import Division, divide, has_frozen_kernel
 from manyfit.training.engines.frozen.halves import HeadModel
 from manyfit.training.engines.frozen.part import FrozenPart, is_exposed
 from manyfit.training.engines.frozen.recording import is_plain_container, record_model
 from manyfit.training.engines.frozen.rowwise import may_read_training
-from manyfit.training.engines.frozen.sources import BatchFeatures, FeatureSource, RowFeatures
+from manyfit.training.engines.frozen.sources import BatchFeatures, FeatureSource
 from manyfit.training.engines.frozen.tables import FeatureTables
 from manyfit.training.engines.steps import Steps
 from manyfit.training.engines.tracing import Phase, Tracer
@@ -101,31 +103,37 @@ class Cutter:
             randomness.install()
 
     def _cut(self, steps: Steps, tracer: Tracer) -> Cut | None:
-        trial, model, source = self._trial, self._trial.model, steps.source
+        model, source = self._trial.model, steps.source
         if keras_api.unbuilt_parts(model) or not _clears_all_gradients(model):
             return None
         record = functools.partial(record_model, model, training=steps.phase == "train")
-        inputs = [inputs_in(sample) for sample in source.samples()]
         # Validation stops where training does, so that folds find each other's features.
         barred = self._head_layers if steps.phase == "test" else []
-        if (division := divide(record(inputs[0]), barred)) is None:
+        if (division := divide(record(inputs_in(source.samples()[0])), barred)) is None:
             return None
         if steps.phase == "train":
             self._head_layers = division.head.layers
-        features: FeatureSource
-        if isinstance(source, ArrayBatches) and not division.draws:
-            part = self._part_for(division, tracer, RowFeatures.sample_for(source))
-            are_shared = not (self._circumstances.may_steer_its_data or trial.is_held)
-            features = RowFeatures(
-                source, part, self._tables, may_change=is_exposed(trial), are_shared=are_shared
-            )
-        else:
-            part = self._part_for(division, tracer, inputs[0])
-            for x in inputs if is_exposed(trial) else ():
-                part.prepare(x)
-            features = BatchFeatures(source, part, record)
+        features = self._features_for(source, division, tracer, record)
         features.refresh()
         return Cut(model, steps.phase, division, features)
+
+    def _features_for(
+        self, source: ChunkSource, division: Division, tracer: Tracer, check: Callable[[Any], Any]
+    ) -> FeatureSource:
+        trial, arrays = self._trial, None
+        if isinstance(source, ArrayBatches):
+            are_shared = not (self._circumstances.may_steer_its_data or trial.is_held)
+            arrays = Inputs(source, may_change=is_exposed(trial), are_shared=are_shared)
+        if arrays and not division.draws:
+            part = self._part_for(division, tracer, arrays.block_of(arrays.batches.rows))
+            return RowFeatures(arrays, part, self._tables)
+        samples = [*map(inputs_in, source.samples())]
+        part = self._part_for(division, tracer, samples[0])
+        for x in samples if is_exposed(trial) else ():
+            part.prepare(x)
+        if arrays and AugmentedFeatures.suit(arrays.batches, part):
+            return AugmentedFeatures(arrays, part, self._tables, check)
+        return BatchFeatures(source, part, check)
 
     def _part_for(self, division: Division, tracer: Tracer, sample: Any) -> FrozenPart:
         """Trace a part, unless validation runs the very one that training does."""

@@ -6,16 +6,17 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from manyfit.training.compat.keras_api import keras
+from manyfit.training.engines.frozen.augmentation import is_augmentation
 from manyfit.training.engines.frozen.graph import Call, Graph, Value, values_in
-from manyfit.training.engines.frozen.rowwise import is_augmentation, is_rowwise
+from manyfit.training.engines.frozen.rowwise import is_rowwise
 
 
 class Division(NamedTuple):
     #: Its outputs are the features: all that the head reads, be it only an input.
     part: Graph
     head: Graph
-    #: Whether the part augments its input, so that a row has other features in each epoch.
-    draws: bool
+    #: The part's calls that augment its input, so that a row has other features in each epoch.
+    draws: list[Call]
 
 
 def has_frozen_kernel(layer: Any) -> bool:
@@ -51,7 +52,7 @@ def divide(graph: Graph, head_layers: Iterable[Any] = ()) -> Division | None:
     part, head = Graph(graph.inputs, frozen, features), Graph(features, others, graph.outputs)
     if not frozen or {*map(id, part.variables)} & {*map(id, head.variables)}:
         return None
-    return Division(part, head, not drawing.isdisjoint(frozen))
+    return Division(part, head, [call for call in frozen if call in drawing])
 
 
 def _frozen_calls(

@@ -16,6 +16,7 @@ from manyfit.training.compat.frozen_weights import FrozenWeights
 from manyfit.training.compat.keras_api import BACKEND, keras, to_numpy
 from manyfit.training.compat.model_state import assign, values_of
 from manyfit.training.engines.base import Trainable
+from manyfit.training.engines.frozen.augmentation import strides_of
 from manyfit.training.engines.frozen.division import Division
 from manyfit.training.engines.frozen.halves import PartModel
 from manyfit.training.engines.programs import programs
@@ -48,10 +49,10 @@ class FrozenPart:
         self._global_state, self._tracer = trial.global_state, tracer
         self._tuning = replace(tuning, most_bytes_to_record=_MOST_BYTES_TO_RECORD)
         self._model = PartModel(trial.model, division.part)
-        self.draws, self.values = division.draws, division.part.outputs
+        self._draws, self._values = division.draws, division.part.outputs
         self.layer_count = len(division.part.layers)
         weights = set(map(id, self._model.weights))
-        self._seeds = [v for v in self._model.variables if self.draws and id(v) not in weights]
+        self._seeds = [v for v in self._model.variables if self._draws and id(v) not in weights]
         self.weights = FrozenWeights(self._model.weights)
         self._traces: dict[Form, Trace] = {}
         if BACKEND == "torch":
@@ -68,11 +69,8 @@ class FrozenPart:
 
     @property
     def key(self) -> str:
-        """A text that is equal only for parts that now give the same features."""
-        seeds = [seed.tobytes() for seed in self.seeds]
-        return hashlib.sha256(
-            repr((self.fingerprint, self.weights.digest, seeds)).encode()
-        ).hexdigest()
+        """A text that is equal only for parts that now make the same of inputs and seeds."""
+        return hashlib.sha256(repr((self.fingerprint, self.weights.digest)).encode()).hexdigest()
 
     @property
     def seeds(self) -> list[Any]:
@@ -82,6 +80,14 @@ class FrozenPart:
     @seeds.setter
     def seeds(self, values: Sequence[Any]) -> None:
         assign(self._seeds, values)
+
+    @property
+    def draws_regularly(self) -> bool:
+        """True unless a layer has others inside, among which it might choose."""
+        return not any(call.layer._layers for call in self._draws)
+
+    def strides(self) -> list[Any]:
+        return strides_of(self._draws, self._seeds)
 
     def is_current(self) -> bool:
         return all(trace.is_current() for trace in self._traces.values())
@@ -116,7 +122,7 @@ class FrozenPart:
         floatx = keras.backend.floatx()
         return tuple(
             np.zeros((rows, *value.shape[1:]), floatx if "float" in value.dtype else value.dtype)
-            for value in self.values
+            for value in self._values
         )
 
     def _trace_for(self, chunk: Chunk) -> Trace | None:

@@ -13,13 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from manyfit.training.compat.global_state import RandomState
-from manyfit.training.compat.keras_api import BACKEND, is_keras_own, keras, overrides
+from manyfit.training.compat.keras_api import is_keras_own, keras, overrides
+from manyfit.training.engines.frozen import augmentation
 from manyfit.training.engines.frozen.graph import Call, Value, values_in
 from manyfit.training.engines.frozen.recording import record_inside
 
 _DROPOUT = r"(Alpha|Gaussian|Spatial)?Dropout(\dD)?|GaussianNoise"
-_AUGMENTATION = r"Random[A-Z]\w+"
 #: For Keras's layers, the rank below which they would take the rows for another axis.
 _LEAST_RANKS = {
     rf"Activation|ELU|P?ReLU|LeakyReLU|Identity|Rescaling|Embedding|Flatten|Reshape|{_DROPOUT}": 1,
@@ -28,7 +27,7 @@ _LEAST_RANKS = {
     r"(Depthwise|Separable)?Conv\dD(Transpose)?|(Global|Adaptive)?(Average|Max)Pooling\dD": 3,
     r"(Cropping|UpSampling|ZeroPadding)\dD|LSTM|GRU|SimpleRNN|Bidirectional": 3,
     r"(Additive|MultiHead|GroupedQuery)?Attention": 3,
-    rf"Resizing|CenterCrop|{_AUGMENTATION}": 4,
+    rf"Resizing|CenterCrop|{augmentation.NAMES}": 4,
 }
 _ELEMENTWISE = (
     "Abs|Absolute|Add|Cast|Ceil|Clip|ConvertToTensor|Cos|Divide|DivideNoNan|Elu|Equal|Erf|Exp|"
@@ -55,19 +54,10 @@ def is_rowwise(call: Call) -> bool:
     return _is_rowwise_layer(call) if _is_known(layer) else _is_rowwise_inside(call)
 
 
-def is_augmentation(call: Call) -> bool:
-    """Tell whether a call changes images at random, by nothing but a generator of its own."""
-    if not _is_named(call.operation, _AUGMENTATION) or not _is_plain(call.layer):
-        return False
-    if BACKEND != "torch" and call.kwargs["training"] is not False:
-        return True  # Its trace will show any other generator.
-    return _tried(call) == (True, False)
-
-
 def may_read_training(call: Call) -> bool:
     """Tell whether a call of a frozen part may do something else in validation."""
     layer = call.layer
-    return layer is not None and (not _is_known(layer) or _is_named(layer, _AUGMENTATION))
+    return layer is not None and (not _is_known(layer) or augmentation.is_random_layer(layer))
 
 
 def _is_known(layer: Any) -> bool:
@@ -75,24 +65,13 @@ def _is_known(layer: Any) -> bool:
     return is_a_basic_one and not isinstance(layer, keras.layers.Lambda)
 
 
-def _tried(call: Call) -> tuple[bool, bool]:
-    """Tell whether a call draws from its layer's own generator, and whether from a global one."""
-    tensors = {v: keras.ops.zeros((1, *v.shape[1:]), v.dtype) for v in call.inputs}
-    before = RandomState.capture()
-    with keras.StatelessScope() as scope:
-        call.run(tensors)
-    after = RandomState.capture()
-    before.install()
-    return bool(scope.state_mapping), after.digest() != before.digest()
-
-
 def _is_rowwise_layer(call: Call) -> bool:
     layer, ranks = call.layer, {len(value.shape) for value in call.inputs}
     least = _rule_for(layer, _LEAST_RANKS)
     if least is None or min(ranks) < least or not all(map(_is_plain, layer._flatten_layers())):
         return False
-    if _is_named(layer, _AUGMENTATION):
-        return call.kwargs["training"] is False and not any(_tried(call))
+    if _is_named(layer, augmentation.NAMES):
+        return call.kwargs["training"] is False and augmentation.draws_nothing(call)
     # A recurrent layer draws its masks even where it does not use them.
     is_recurrent = isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional)
     if _is_active(call) and (is_recurrent or call.kwargs["training"] is not False):

@@ -6,8 +6,9 @@ No worker ever waits for another. A claim on a row is only a hint to compute oth
 from __future__ import annotations
 
 import contextlib
+import hashlib
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,13 @@ from manyfit.system import disk
 from manyfit.system.memory import available_memory
 from manyfit.training.spec.tuning import Tuning
 
+#: Gives the features of some rows.
+Compute = Callable[[Any], Sequence[Any]]
+
+#: So often a worker computes later rows before it takes over those that another has claimed.
+_PATIENCE = 4
 #: Each table takes file descriptors.
-_MOST_TABLES = 8
+_MOST_TABLES = 16
 #: A table leaves the rest of the disk's free space to others.
 _SHARE_OF_THE_DISK = 1 / 4
 
@@ -46,13 +52,19 @@ class FeatureTable:
         for view in self.features:
             view.flags.writeable = False
 
-    def holds(self, rows: Any) -> bool:
-        return bool(rows.max() < self.capacity and self._done[rows].all())
-
     def missing(self, rows: Any) -> Any:
         """Return those of the rows that have a place here, and are not in it yet."""
         rows = rows[rows < self.capacity]
         return rows[~self._done[rows]]
+
+    def fill(self, due: Any, in_sight: Any, most: int, compute: Compute) -> None:
+        """Get the rows that are due, `most` at a time. While others are at them, work ahead."""
+        ahead = 0
+        while len(missing := self.missing(due)):
+            rows = self.claim(in_sight, most if ahead < _PATIENCE else 0)
+            rows = rows if len(rows) else missing[:most]
+            ahead += not np.isin(rows, missing).any()
+            self.put(rows, compute(rows))
 
     def claim(self, rows: Any, most: int) -> Any:
         """Return up to so many of the rows that no worker has begun."""
@@ -74,19 +86,22 @@ class FeatureTables:
         self._tuning, self._board = tuning, tuning.board
         self._kept: OrderedDict[str, FeatureTable] = OrderedDict()
 
-    def get(self, key: str, rows: int, blanks: Sequence[Any]) -> FeatureTable:
+    def get(self, contents: object, rows: int, blanks: Sequence[Any]) -> FeatureTable:
+        """Return the table whose `contents` have this `repr`."""
+        key = hashlib.sha256(repr(contents).encode()).hexdigest()
         if key not in self._kept:
             self._make_room(size_for(rows, blanks))
             self._kept[key] = FeatureTable(self._segment_for(key, rows, blanks), blanks)
         self._kept.move_to_end(key)
         return self._kept[key]
 
-    def _make_room(self, size: int) -> None:
-        def is_full() -> bool:
-            held = sum(table.segment.size for table in self._kept.values())
-            return len(self._kept) >= _MOST_TABLES or held + size > self._tuning.most_feature_bytes
+    @property
+    def _held(self) -> int:
+        return sum(table.segment.size for table in self._kept.values())
 
-        while self._kept and is_full():
+    def _make_room(self, size: int) -> None:
+        room = self._tuning.most_feature_bytes - size
+        while self._kept and (len(self._kept) >= _MOST_TABLES or self._held > room):
             self._kept.popitem(last=False)
 
     def _segment_for(self, key: str, rows: int, blanks: Sequence[Any]) -> Segment:
@@ -105,6 +120,7 @@ class FeatureTables:
         least = size_for(0, blanks)
         wanted = max(least, min(size_for(rows, blanks), self._tuning.most_feature_bytes))
         memory = self._tuning.share_of_memory_for_features * available_memory(with_swap=False)[0]
+        memory -= self._held
         if wanted > memory:
             with contextlib.suppress(OSError, MemoryError):
                 room = _SHARE_OF_THE_DISK * disk.free_space(disk.array_folder())
