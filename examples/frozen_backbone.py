@@ -1,15 +1,14 @@
 """Train many heads on one frozen backbone, whose features are computed once.
 
-A frozen backbone gives the same features in every epoch of every head, so it has to see each image
-only once. That happens in the pool's workers: this process imports no framework and takes no GPU.
-Features that were computed once cannot be augmented afresh in each epoch.
+A frozen backbone gives the same features in every epoch of every head. manyfit finds that part of
+the model, and computes it once for each image. Each trial still saves a whole model. The builder
+runs in the workers: this process imports no framework and takes no GPU.
 
     python examples/frozen_backbone.py                        # Seconds on a CPU; downloads nothing.
     python examples/frozen_backbone.py --backbone mine.keras  # From 32x32 RGB images to vectors.
 """
 
 import argparse
-from functools import partial
 
 import numpy as np
 
@@ -46,18 +45,20 @@ def load_backbone(path: str | None):  # noqa: ANN201
     )
 
 
-def extract_features(backbone: str | None, images: np.ndarray) -> np.ndarray:
-    return load_backbone(backbone).predict(images, batch_size=100, verbose=0)
-
-
-def build_head(inputs: int, question: str, lr: float):  # noqa: ANN201
+def build(question: str, lr: float):  # noqa: ANN201
     import keras
 
-    head = keras.Sequential(
-        [keras.Input((inputs,)), keras.layers.Dense(CLASSES[question], "softmax")]
+    backbone = load_backbone(options.backbone)
+    backbone.trainable = False
+    head = [
+        keras.layers.BatchNormalization(momentum=0.8),
+        keras.layers.Dense(CLASSES[question], "softmax"),
+    ]
+    model = keras.Sequential([backbone, *head])
+    model.compile(
+        keras.optimizers.Adam(lr), "sparse_categorical_crossentropy", metrics=["accuracy"]
     )
-    head.compile(keras.optimizers.Adam(lr), "sparse_categorical_crossentropy", metrics=["accuracy"])
-    return head
+    return model
 
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -68,24 +69,17 @@ parser.add_argument("--images", type=int, default=1000, help="how many images to
 options = parser.parse_args()
 
 images, labels = striped_images(options.images)
-images = manyfit.share(images)
 
-with manyfit.Pool() as pool:
-    parts = [images[start : start + 10_000] for start in range(0, len(images), 10_000)]
-    features = np.concatenate(pool.map(partial(extract_features, options.backbone), parts))
-    features = manyfit.share((features - features.mean(0)) / (features.std(0) + 1e-6))
-    print(f"{len(images)} images, {features.shape[1]} features each")
-
-    results = manyfit.fit(
-        build_head,
-        features,
-        lambda question: labels[question],
-        params=manyfit.grid(inputs=[features.shape[1]], question=list(CLASSES), lr=[0.003, 0.03]),
-        epochs=5,
-        validation_split=0.2,
-        monitor="val_accuracy",
-        pool=pool,  # Its workers have imported Keras already.
-    )
+results = manyfit.fit(
+    build,
+    images,
+    lambda question: labels[question],
+    params=manyfit.grid(question=list(CLASSES), lr=[0.003, 0.03]),
+    epochs=5,
+    validation_split=0.2,
+    monitor="val_accuracy",
+)
+print(results.best.engine_reason)
 
 for question in CLASSES:
     heads = [t for t in results if t.params["question"] == question and t.status == "completed"]

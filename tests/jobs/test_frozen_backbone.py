@@ -14,7 +14,7 @@ print("frameworks:", sorted({"keras", "tensorflow", "jax", "torch"} & set(sys.mo
 
 
 @pytest.mark.example
-def test_heads_learn_from_features_that_the_caller_never_needed_a_framework_for(tmp_path):
+def test_heads_learn_on_one_backbone_and_the_caller_needs_no_framework(tmp_path):
     command = [sys.executable, "-c", RUN_AND_LIST_FRAMEWORKS, SCRIPT]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=170)
     assert done.returncode == 0, done.stderr
@@ -22,4 +22,5 @@ def test_heads_learn_from_features_that_the_caller_never_needed_a_framework_for(
     assert list(found) == ["colour", "direction", "width"]
     assert min(map(float, found.values())) > 0.9  # Guessing gives 0.5 at best.
     assert len(list(tmp_path.glob("manyfit-runs/**/*.keras"))) == 6
+    assert "a frozen part of 3 layers computed once for each row" in done.stdout
     assert "frameworks: []" in done.stdout

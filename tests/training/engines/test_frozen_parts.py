@@ -195,6 +195,17 @@ def test_a_callback_of_one_member_changes_no_other_members_backbone():
     assert_all_match(results, dense, **options)
 
 
+@further
+def test_a_hook_between_batches_may_change_the_backbone():
+    class Shifting(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            if hasattr(self.model, "jax_state_sync"):
+                self.model.jax_state_sync()
+            shift(self.model)
+
+    assert "frozen" not in checked(dense, callbacks=lambda: [Shifting()])
+
+
 class Centered(layers.Layer):
     def call(self, x):
         return x - keras.ops.mean(x, axis=0, keepdims=True)
@@ -417,7 +428,7 @@ def test_a_member_goes_on_drawing_where_its_leader_has_stopped():
 @further
 def test_a_later_trial_finds_the_augmented_batches_of_shuffled_rows(computed):
     def build(lr):
-        body = [layers.RandomFlip(), layers.RandomTranslation(0.2, 0.2), convolving()]
+        body = [layers.RandomFlip(), layers.RandomRotation(0.2), convolving()]
         return with_head(*body, lr=lr, shape=(8, 8, 3))
 
     options = {"params": RATES[:2], "epochs": 2, "timeout": 600}  # So each trains alone.

@@ -152,8 +152,8 @@ class CompiledTrial(abc.ABC):
     def evaluate(self, steps: Steps) -> Logs:
         """Do what `Model.evaluate` does without callbacks, on steps that have no hooks."""
         self.trial.model.stop_evaluating = False
-        if cut := self.cuts.get("test"):  # `after` may have changed them.
-            cut.refresh(reads_weights=True)
+        if cut := self.cuts.get("test"):
+            cut.doubt()
         runner = self._begin_evaluating(steps)
         runner.begin()
         for chunk in runner.chunks(runner.announce):

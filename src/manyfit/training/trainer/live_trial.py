@@ -60,7 +60,9 @@ class LiveTrial:
     def __post_init__(self, given: list[Any], callbacks_steer: bool, tuning: Tuning) -> None:
         #: Warnings for the caller that have yet to be sent.
         self.warnings: set[str] = set()
-        self._frozen = FrozenWeights.of(self.model)
+        self._frozen = (
+            FrozenWeights([]) if self.distribution.reason else FrozenWeights.of(self.model)
+        )
         order, snapshot = self.order, self._completed_snapshot()
         self.pending_snapshot = snapshot
         self.id, self.attempt, self.spec = order.trial, order.attempt, order.spec

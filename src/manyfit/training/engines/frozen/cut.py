@@ -46,6 +46,13 @@ class Cut:
         is_same = function is self._settings[0] and flags == self._settings[1]
         return is_same and self.source.part.is_current()
 
+    def doubt(self) -> None:
+        """Hear that code which is no callback, such as `after`, may have changed the model."""
+        if self.source.part.is_watched:
+            self.refresh(reads_weights=True)
+        else:
+            self._settings = None, []
+
     def refresh(self, *, reads_weights: bool) -> None:
         if reads_weights:
             self.source.part.refresh()
@@ -79,7 +86,9 @@ class Cutter:
     ) -> None:
         self._trial, self._circumstances, self._tuning = trial, circumstances, tuning
         self._tables = tables
-        self._parts: dict[Hashable, FrozenPart] = {}
+        #: The first part that was traced, until validation has taken it too.
+        self._spare: dict[Hashable, FrozenPart] = {}
+        self._has_cut = False
         self._head_layers: list[Any] = []
 
     def may_cut(self, steps: Steps) -> bool:
@@ -138,9 +147,13 @@ class Cutter:
     def _part_for(self, division: Division, tracer: Tracer, sample: Any) -> FrozenPart:
         """Trace a part, unless validation runs the very one that training does."""
         key = _outline_of(division), form_of(sample)
-        if key not in self._parts or is_exposed(self._trial):
-            self._parts[key] = FrozenPart(self._trial, division, tracer, self._tuning, sample)
-        return self._parts[key]
+        if part := self._spare.pop(key, None):
+            return part
+        part = FrozenPart(self._trial, division, tracer, self._tuning, sample)
+        if not (self._has_cut or is_exposed(self._trial)):
+            self._spare[key] = part
+        self._has_cut = True
+        return part
 
 
 def _outline_of(division: Division) -> str:

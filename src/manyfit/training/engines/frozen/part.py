@@ -15,9 +15,11 @@ from manyfit.training.batches.chunks import Chunk, Form
 from manyfit.training.compat.frozen_weights import FrozenWeights
 from manyfit.training.compat.keras_api import BACKEND, keras, to_numpy
 from manyfit.training.compat.model_state import assign, values_of
+from manyfit.training.engines.agreement import changes_agree
 from manyfit.training.engines.base import Trainable
 from manyfit.training.engines.frozen.augmentation import strides_of
 from manyfit.training.engines.frozen.division import Division
+from manyfit.training.engines.frozen.graph import Graph
 from manyfit.training.engines.frozen.halves import PartModel
 from manyfit.training.engines.programs import programs
 from manyfit.training.engines.tracing import Trace, Tracer, TraceRequest, Unsupported
@@ -29,11 +31,17 @@ _MOST_FORMS = 32
 #: PyTorch's recording keeps every tensor, and is needed only to tell parts apart.
 _ROWS_TO_RECORD = 2
 _MOST_BYTES_TO_RECORD = 4 << 30
+_HOOKS = [
+    f"on_{phase}batch_{edge}" for phase in ("", "train_", "test_") for edge in ("begin", "end")
+]
+#: For each fingerprint that has been checked, whether its program augments as Keras does eagerly.
+_agrees: dict[object, bool] = {}
 
 
 def is_exposed(trial: Trainable) -> bool:
     """Tell whether the user's code may change the trial's model or its data between epochs."""
-    return trial.callbacks.has_users_code or trial.is_held
+    callbacks = trial.callbacks
+    return callbacks.has_users_code or any(map(callbacks.runs_users_code, _HOOKS)) or trial.is_held
 
 
 class FrozenPart:
@@ -60,12 +68,16 @@ class FrozenPart:
         usual = self._trace(Chunk.of(sample))
         #: Equal only for parts that compute the same of equal variables and inputs.
         self.fingerprint = usual.fingerprint, usual.constants
+        if BACKEND == "jax" and self._draws and not trial.model.jit_compile:
+            self._check_augmentation(trial.model, division.part, sample)
         # A recording watches the address of each weight, so it is kept only where it has to be.
-        is_watched = BACKEND == "torch" and is_exposed(trial)
-        if BACKEND == "torch" and not is_watched:
+        self.is_watched = BACKEND != "torch" or is_exposed(trial)
+        if not self.is_watched:
             self._traces.clear()
         #: Whether the weights take no memory of this trial's own.
-        self.is_held_once = not is_watched and self.weights.hold_once()
+        self.is_held_once = (
+            not (BACKEND == "torch" and self.is_watched) and self.weights.hold_once()
+        )
 
     @property
     def key(self) -> str:
@@ -125,6 +137,31 @@ class FrozenPart:
             for value in self._values
         )
 
+    def _check_augmentation(self, model: Any, part: Graph, x: Any) -> None:
+        """Hold compiled layers such as `RandomRotation` to the eager ones that Keras would run."""
+        if self.fingerprint not in _agrees:
+            calls = part.calls[: part.calls.index(self._draws[-1]) + 1]
+            outputs = [value for call in self._draws for value in call.outputs]
+            front, chunk = PartModel(model, Graph(part.inputs, calls, outputs)), Chunk.of(x)
+            trace, seeds = self._tracer.trace(self._request(front, chunk)), self.seeds
+            try:
+                eager = values_of(front(nest.map_leaves(keras.ops.convert_to_tensor, x)))
+                self.seeds = seeds
+                trace.run(trace.compile(1), chunk.leaves, 1)
+            finally:
+                self.seeds = seeds
+            zeros = [*map(np.zeros_like, eager)]
+            _agrees[self.fingerprint] = changes_agree(zeros, values_of(trace.log_values), eager)
+        if not _agrees[self.fingerprint]:
+            raise Unsupported("a compiled augmentation gave another result")
+
+    def _request(self, model: Any, chunk: Chunk) -> TraceRequest:
+        assert chunk.form is not None
+        forms = chunk.form, next(iter(self._traces), chunk.form)
+        return TraceRequest(
+            model, "test", chunk.batch(0), *forms, tuning=self._tuning, keeps_logs=True
+        )
+
     def _trace_for(self, chunk: Chunk) -> Trace | None:
         if BACKEND == "torch" or chunk.form is None:
             return None
@@ -133,13 +170,9 @@ class FrozenPart:
         return self._trace(chunk) if len(self._traces) < _MOST_FORMS else None
 
     def _trace(self, chunk: Chunk) -> Trace:
-        assert chunk.form is not None
-        form, usual = chunk.form, next(iter(self._traces), chunk.form)
-        request = TraceRequest(
-            self._model, "test", chunk.batch(0), form, usual, tuning=self._tuning, keeps_logs=True
-        )
+        request = self._request(self._model, chunk)
         with spending("compiling"):
-            trace = self._traces[form] = self._tracer.trace(request)
+            trace = self._traces[request.form] = self._tracer.trace(request)
         if not trace.is_self_contained:
             raise Unsupported("the frozen part reads a variable that is not its own")
         return trace

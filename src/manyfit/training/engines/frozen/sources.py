@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from manyfit.training.batches.base import ChunkRequest, ChunkSource, Position
 from manyfit.training.batches.chunks import Chunk, chunked
 from manyfit.training.compat.keras_api import inputs_in
@@ -23,7 +25,7 @@ class FeatureSource(ChunkSource, abc.ABC):
     def __init__(self, source: ChunkSource, part: FrozenPart) -> None:
         self.source, self.part = source, part
         self._samples = [
-            with_features(sample, part.blank_features(len(nest.leaves(sample)[0])))
+            with_features(sample, map(_made_up, part.blank_features(len(nest.leaves(sample)[0]))))
             for sample in source.samples()
         ]
 
@@ -125,6 +127,11 @@ class BatchFeatures(FeatureSource):
 def with_features(batch: Any, features: Iterable[Any]) -> tuple[Any, ...]:
     others = batch[1:] if isinstance(batch, tuple | list) else ()
     return tuple(features), *others
+
+
+def _made_up(blank: Any) -> Any:
+    """Return features to try steps out on. On zeros, any two ways of taking a step would agree."""
+    return np.random.RandomState(0).random_sample(blank.shape).astype(blank.dtype)
 
 
 def _row_form(x: Any) -> str:
