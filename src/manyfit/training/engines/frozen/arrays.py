@@ -104,9 +104,12 @@ class RowFeatures(FeatureSource):
         )
 
     def chunks(self, request: ChunkRequest) -> Iterator[Chunk]:
-        if self.keeps_all and not len(self._table.missing(self._batches.rows)):
-            return self._inputs.with_x(self._table.features).chunks(request)
-        return self._chunks_while_filling(request)
+        table = self._table
+        if not self.keeps_all or len(table.missing(self._batches.rows)):
+            return self._chunks_while_filling(request)
+        # A copy on the GPU would not get the rows that are filled in later.
+        request = replace(request, may_stay_on_gpu=request.may_stay_on_gpu and table.is_full)
+        return self._inputs.with_x(table.features).chunks(request)
 
     def _chunks_while_filling(self, request: ChunkRequest) -> Iterator[Chunk]:
         inputs, size = self._inputs, self._batches.batch_size

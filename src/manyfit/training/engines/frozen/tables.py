@@ -52,6 +52,10 @@ class FeatureTable:
         for view in self.features:
             view.flags.writeable = False
 
+    @property
+    def is_full(self) -> bool:
+        return bool(self._done.all())
+
     def missing(self, rows: Any) -> Any:
         """Return those of the rows that have a place here, and are not in it yet."""
         rows = rows[rows < self.capacity]
