@@ -186,11 +186,11 @@ def test_a_thaw_without_compiling_does_nothing_on_tensorflow():
 
 @further
 def test_a_callback_of_one_member_changes_no_other_members_backbone():
-    def shift_one(model):
+    def thaw_one(model):
         if float(model.optimizer.learning_rate) < 0.02:
-            shift(model)
+            thaw_and_compile(model)
 
-    options = {"epochs": 2, "batch_size": 35, "callbacks": [Changing(shift_one)]}
+    options = {"epochs": 2, "batch_size": 35, "callbacks": [Changing(thaw_one)]}
     results = here(dense, X, Y, params=RATES[:2], shuffle=False, engine="fused", **options)
     assert_all_match(results, dense, **options)
 
@@ -439,19 +439,26 @@ def test_a_later_trial_finds_the_augmented_batches_of_shuffled_rows(computed):
 
 
 class Rows(keras.utils.Sequence):
+    """Each batch has a length of its own."""
+
     def __len__(self):
         return 3
 
     def __getitem__(self, index):
-        return X[index * 32 :][:32], Y[index * 32 :][:32]
+        return X[index * 32 :][:32, None].repeat(1 + index, 1), Y[index * 32 :][:32]
+
+
+def on_sequences(lr):
+    backbone = frozen(layers.Dense(8, "tanh"), shape=(None, 6))
+    return with_head(backbone, layers.Dense(4), layers.GlobalMaxPooling1D(), lr=lr, shape=(None, 6))
 
 
 @further
 def test_a_group_computes_each_batch_of_a_stream_once(computed):
     options = {"epochs": 2, "validation_data": Rows()}
-    results = here(dense, Rows(), params=RATES[:2], shuffle=False, **options)
+    results = here(on_sequences, Rows(), params=RATES[:2], shuffle=False, **options)
     assert computed == [32, 32, 6] * 4
-    assert_all_match(results, dense, Rows(), None, **options)
+    assert_all_match(results, on_sequences, Rows(), None, **options)
 
 
 @further
@@ -565,6 +572,7 @@ def fill_a_half_and_die(tuning):
     os._exit(1)
 
 
+@further
 @pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere each worker has its own tables.")
 def test_processes_fill_one_table_which_outlasts_any_of_them():
     from manyfit.data.board import Board

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +35,12 @@ class PartModel(_Half):
         self.optimizer = self._compile_loss = self._compile_metrics = None
 
     def call(self, inputs: Any) -> list[Any]:
-        return [*map(_as_stored, self._graph.run(keras.tree.flatten(inputs)), self._graph.outputs)]
+        graph, inputs = self._graph, keras.tree.flatten(inputs)
+        features = graph.run(inputs)
+        # The batches of a data set may have other sizes than the one that was observed.
+        if _have_shapes(inputs, graph.inputs) and not _have_shapes(features, graph.outputs):
+            raise Unsupported("a feature has another shape than its layer declares")
+        return [*map(_as_stored, features, graph.outputs)]
 
     def test_step(self, *given: Any) -> Any:
         if BACKEND != "jax":
@@ -90,11 +96,15 @@ class HeadModel(_Half):
         return list(self._state.metrics)
 
 
+def _have_shapes(tensors: list[Any], values: Sequence[Value]) -> bool:
+    return [tuple(tensor.shape[1:]) for tensor in tensors] == [value.shape[1:] for value in values]
+
+
 def _as_stored(feature: Any, value: Value) -> Any:
     """Widen a feature to the type of float that batches have, which must lose nothing."""
     dtype, floatx = keras.backend.standardize_dtype(feature.dtype), keras.backend.floatx()
     has_mask = mask_of(feature) is not None
-    if has_mask or (dtype, tuple(feature.shape[1:])) != (value.dtype, value.shape[1:]):
+    if has_mask or dtype != value.dtype:
         raise Unsupported("a feature is not as its layer declares")
     if "float" not in dtype or dtype == floatx:
         return feature

@@ -167,7 +167,10 @@ class FrozenPart:
             return None
         if trace := next((t for t in self._traces.values() if t.accepts(chunk.form)), None):
             return trace
-        return self._trace(chunk) if len(self._traces) < _MOST_FORMS else None
+        if len(self._traces) < _MOST_FORMS:
+            with contextlib.suppress(Exception):  # If the fault is the model's, it will recur.
+                return self._trace(chunk)
+        return None
 
     def _trace(self, chunk: Chunk) -> Trace:
         request = self._request(self._model, chunk)
