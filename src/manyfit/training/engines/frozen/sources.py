@@ -11,7 +11,7 @@ import numpy as np
 
 from manyfit.training.batches.base import ChunkRequest, ChunkSource, Position
 from manyfit.training.batches.chunks import Chunk, chunked
-from manyfit.training.compat.keras_api import inputs_in
+from manyfit.training.compat.keras_api import BACKEND, inputs_in
 from manyfit.training.engines.frozen.part import FrozenPart
 from manyfit.training.spec import nest
 
@@ -118,7 +118,8 @@ class BatchFeatures(FeatureSource):
 
     def _batch_for_the_head(self, batch: Any) -> Any:
         x = inputs_in(batch)
-        if (form := _row_form(x)) not in self._checked:
+        # On JAX, Keras's steps do not hold a batch to the model's input shapes.
+        if BACKEND != "jax" and (form := _row_form(x)) not in self._checked:
             self._check(x)
             self._checked.add(form)
         return with_features(batch, self.part.compute(x))
