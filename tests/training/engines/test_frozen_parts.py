@@ -304,6 +304,7 @@ def test_what_mixes_rows_is_told_from_what_does_not():
     counts = [part_of(layers.Dense(4), layers.Lambda(function)) for function in mixing + apart]
     assert counts == [1] * len(mixing) + [2] * len(apart)
     assert part_of(layers.Dense(4), layers.Softmax(axis=0)) == 1
+    assert part_of(layers.Dense(4), layers.Softmax(axis=None)) == 1
     assert part_of(layers.Dense(4), layers.UnitNormalization(axis=0)) == 1
     assert part_of(layers.Dense(4), layers.Dense(4, activation=mixing[0])) == 1
     assert part_of(layers.Dense(4), layers.GRU(4, dropout=0.5), shape=(3, 6)) == 1

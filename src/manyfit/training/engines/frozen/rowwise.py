@@ -21,8 +21,8 @@ from manyfit.training.engines.frozen.recording import record_inside
 _DROPOUT = r"(Alpha|Gaussian|Spatial)?Dropout(\dD)?|GaussianNoise"
 #: For Keras's layers, the rank below which they would take the rows for another axis.
 _LEAST_RANKS = {
-    rf"Activation|ELU|P?ReLU|LeakyReLU|Identity|Rescaling|Embedding|Flatten|Reshape|{_DROPOUT}": 1,
-    r"Add|Average|Maximum|Minimum|Multiply|Subtract|Concatenate|Softmax|Masking": 2,
+    rf"ELU|P?ReLU|LeakyReLU|Identity|Rescaling|Embedding|Flatten|Reshape|{_DROPOUT}": 1,
+    r"Activation|Add|Average|Maximum|Minimum|Multiply|Subtract|Concatenate|Softmax|Masking": 2,
     r"Dense|EinsumDense|Permute|RepeatVector|(Batch|Group|Layer|RMS|Unit)?Normalization": 2,
     r"(Depthwise|Separable)?Conv\dD(Transpose)?|(Global|Adaptive)?(Average|Max)Pooling\dD": 3,
     r"(Cropping|UpSampling|ZeroPadding)\dD|LSTM|GRU|SimpleRNN|Bidirectional": 3,
@@ -83,6 +83,8 @@ def _is_rowwise_layer(call: Call) -> bool:
     if isinstance(layer, keras.layers.Rescaling):
         return max(map(np.ndim, (layer.scale, layer.offset))) < min(ranks)
     if any(map(_is_array, keras.tree.flatten((call.args, call.kwargs)))):
+        return False
+    if isinstance(layer, keras.layers.Softmax) and layer.axis is None:
         return False
     axes = getattr(layer, "axis", None), getattr(layer, "_attention_axes", None)
     are_aligned = len(ranks) == 1 or is_recurrent
