@@ -323,6 +323,23 @@ def test_trials_that_differ_only_in_their_rows_are_of_one_kind():
     assert first == other_rows != other_model
 
 
+@oracle
+def test_heads_on_a_frozen_part_share_only_where_its_weights_are_equal(epochs):
+    import keras
+
+    def build(k):
+        frozen = keras.layers.Dense(256, "tanh", trainable=False)
+        model = classifier(frozen, metrics=())
+        frozen.bias.assign(np.full(256, k / 10, "float32"))
+        model.layers[0].trainable = False
+        model.compile("adam", LOSS)
+        return model
+
+    results = here(epochs.of(build), *DATA, params=manyfit.grid(k=[1, 2], epochs=[1, 2]), **PLAIN)
+    assert shared(results) == [False, True, False, True]
+    assert_as_in_keras(results[3:], build)
+
+
 def test_a_formula_and_data_from_a_function_are_shared_where_they_are_equal(epochs):
     callbacks = _scheduled(lambda k: lambda epoch, lr: max(lr * math.exp(-k), 1e-4))
     points, given = manyfit.grid(epochs=[1, 3]), {"callbacks": callbacks(1), **PLAIN}

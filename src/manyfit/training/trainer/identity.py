@@ -75,7 +75,9 @@ def identity_of(trial: LiveTrial, computation: str, shared: Data) -> str | None:
 
 def take_over(trial: LiveTrial, order: TakeOver) -> None:
     """Take a trial that has not trained to the snapshot of one with the same identity."""
-    snapshot, model = Snapshot.deserialize(order.snapshot), trial.model
+    model = trial.model
+    snapshot = Snapshot.deserialize(order.snapshot).completed(trial.frozen, model)
+    assert snapshot is not None  # The identity covers the frozen weights.
     trial.state.restore(snapshot)
     trial.epoch, trial.scorer = snapshot.epoch, snapshot.scorer
     model.stop_training = model.stop_training or snapshot.has_stopped
@@ -95,7 +97,7 @@ def metric_values(trial: LiveTrial) -> list[Any]:
 
 def _first_state(trial: LiveTrial) -> object:
     """Describe the variables, the random generators, and all else that a snapshot replaces."""
-    model, snapshot = trial.model, trial.state.take(trial.epoch, trial.scorer, 0)
+    model, snapshot = trial.model, trial.state.take(trial.epoch, trial.scorer, 0, trial.frozen)
     if snapshot is None or snapshot.extras:
         raise _Unknown
     digest = hashlib.sha1(snapshot.state, usedforsecurity=False)

@@ -60,7 +60,7 @@ class LiveTrial:
     def __post_init__(self, given: list[Any], callbacks_steer: bool, tuning: Tuning) -> None:
         #: Warnings for the caller that have yet to be sent.
         self.warnings: set[str] = set()
-        self._frozen = (
+        self.frozen = (
             FrozenWeights([]) if self.distribution.reason else FrozenWeights.of(self.model)
         )
         order, snapshot = self.order, self._completed_snapshot()
@@ -111,7 +111,7 @@ class LiveTrial:
         if not self.scorer.logs or (lacks and not self._goes_on_inexactly):
             return None
         drawn = self.validation.drawn if self.validation else 0
-        snapshot = self.state.take(self.epoch, self.scorer, drawn, self._frozen)
+        snapshot = self.state.take(self.epoch, self.scorer, drawn, self.frozen)
         return snapshot and replace(snapshot, lacks=lacks)
 
     def observed(self) -> Observed | None:
@@ -161,7 +161,7 @@ class LiveTrial:
         )
         is_whole = self.options["validation_freq"] == 1 and not self.options["steps_per_epoch"]
         self.state.on_measured(has_seen_all_shapes=are_arrays and is_whole)
-        self.scorer.see_weights(self.model, self._frozen)
+        self.scorer.see_weights(self.model, self.frozen)
 
     def on_epoch(self, epoch: int, logs: dict[str, Any]) -> None:
         self.shared_state.check()
@@ -178,7 +178,7 @@ class LiveTrial:
     def _completed_snapshot(self) -> Snapshot | None:
         if self.pending_snapshot is None:
             return None
-        if (snapshot := self.pending_snapshot.completed(self._frozen, self.model)) is None:
+        if (snapshot := self.pending_snapshot.completed(self.frozen, self.model)) is None:
             self.warnings.add(
                 "A trial starts over, since its builder has made other frozen weights than before. "
                 "Load them from a file, or draw them from the trial's seed."

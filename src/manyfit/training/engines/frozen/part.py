@@ -158,9 +158,8 @@ class FrozenPart:
     def _request(self, model: Any, chunk: Chunk) -> TraceRequest:
         assert chunk.form is not None
         forms = chunk.form, next(iter(self._traces), chunk.form)
-        return TraceRequest(
-            model, "test", chunk.batch(0), *forms, tuning=self._tuning, keeps_logs=True
-        )
+        options: dict[str, Any] = {"tuning": self._tuning, "keeps_logs": True, "may_pad": False}
+        return TraceRequest(model, "test", chunk.batch(0), *forms, **options)
 
     def _trace_for(self, chunk: Chunk) -> Trace | None:
         if BACKEND == "torch" or chunk.form is None:
