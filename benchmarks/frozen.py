@@ -32,6 +32,8 @@ TARGETS = {"plain": 15, "flips": 4}
 #: The variable that names the folder with the backbone's weights and the peer's times.
 _FOLDER = "FROZEN_FOLDER"
 _WEIGHTS, _TIMES = "backbone.weights.h5", "times.json"
+#: The first epoch compiles, and the second is like all the others.
+_EPOCHS_OF_A_PART = 2
 
 
 class Pictures(Workload):
@@ -128,7 +130,7 @@ WORKLOADS = {
 def main(
     workloads: Sequence[str] = tuple(WORKLOADS),
     backends: Sequence[str] = BACKENDS,
-    peer_points: int = len(_POINTS),
+    peer: str = "whole",
     runs: int = 1,
     toy: bool = False,
 ) -> None:
@@ -137,42 +139,34 @@ def main(
         timed(__spec__.name, ["--as", "plain", "backbone"], backends[0], **variables)
         for backend in backends:
             for name in workloads:
-                _race(name, backend, peer_points, runs, ["--toy"] * toy, variables)
+                _race(name, backend, peer, runs, ["--toy"] * toy, variables)
 
 
 def _race(
-    name: str, backend: str, points: int, runs: int, flags: list[str], variables: dict[str, str]
+    name: str, backend: str, peer: str, runs: int, flags: list[str], variables: dict[str, str]
 ) -> None:
     workload = WORKLOADS[name].toy() if flags else WORKLOADS[name]
     measured: dict[str, list[Run]] = {"manyfit": []}
     notes = []
     for _ in range(runs):
-        for way in ("manyfit", *[BY_HAND] * (name == "plain"), *[PEER] * (points > 0)):
-            arguments = ["--as", name, way, "--peer-points", str(points), *flags]
+        for way in ("manyfit", *[BY_HAND] * (name == "plain"), *[PEER] * (peer != "none")):
+            arguments = ["--as", name, way, "--peer", peer, *flags]
             allocator = ALLOCATOR if way == PEER else {}
             seconds, accuracy = timed(__spec__.name, arguments, backend, **variables, **allocator)
-            if way == PEER and (left := len(workload.points) - points) > 0:
-                each, workers = _later_trials(Path(variables[_FOLDER], _TIMES))
+            if way == PEER and peer == "part":
+                epochs = json.loads(Path(variables[_FOLDER], _TIMES).read_text())
+                left = len(workload.points) * workload.epochs - len(epochs) * _EPOCHS_OF_A_PART
                 notes.append(
-                    f"  {PEER} is extrapolated: {points} points took {seconds:.1f} s, and each of "
-                    f"the other {left} counts as {each:.1f} s on one of {workers} workers, as the "
-                    "trials after a worker's first did. Its accuracy is of those points."
+                    f"  {PEER} is extrapolated: {len(epochs)} points took {seconds:.1f} s for "
+                    f"{_EPOCHS_OF_A_PART} epochs. The other {left} epochs count as "
+                    f"{statistics.mean(epochs):.1f} s each on one of {len(epochs)} workers, and "
+                    "building and compiling the other points as nothing."
                 )
-                seconds += left * each / workers
+                seconds += left * statistics.mean(epochs) / len(epochs)
             measured.setdefault(way, []).append((seconds, accuracy))
     print(f"\n{workload.about}, on {backend}: median of {runs}{', as a toy' * bool(flags)}")
     report(measured, {} if flags else {PEER: TARGETS[name]})
     print(*notes, sep="\n", end="\n" * bool(notes), flush=True)
-
-
-def _later_trials(path: Path) -> tuple[float, int]:
-    """The seconds of a trial that did not start its worker, and the number of workers."""
-    by_worker: dict[int, list[float]] = {}
-    for worker, seconds in json.loads(path.read_text()):
-        by_worker.setdefault(worker, []).append(seconds)
-    if not (later := [seconds for each in by_worker.values() for seconds in each[1:]]):
-        raise SystemExit("No worker had a second trial. Give the peer two points for each core.")
-    return statistics.mean(later), len(by_worker)
 
 
 def _write_backbone(workload: Workload) -> float:
@@ -197,16 +191,23 @@ def _with_joblib(workload: Workload) -> float:
     one_thread_each()
     data, train = workload.load(), joblib.delayed(_timed_trial)
     trials = joblib.Parallel(n_jobs=-1)(train(workload, p, data) for p in workload.points)
-    Path(os.environ[_FOLDER], _TIMES).write_text(json.dumps([trial[1:] for trial in trials]))
-    return max(trial[0] for trial in trials)
+    accuracies, last_epochs = zip(*trials, strict=True)
+    Path(os.environ[_FOLDER], _TIMES).write_text(json.dumps(last_epochs))
+    return max(accuracies)
 
 
-def _timed_trial(workload: Workload, point: dict[str, Any], data: Any) -> tuple[float, int, float]:
-    began = time.perf_counter()
-    return ways._train(workload, point, *data), os.getpid(), time.perf_counter() - began
+def _timed_trial(workload: Workload, point: dict[str, Any], data: Any) -> tuple[float, float]:
+    """Return a trial's accuracy, and the seconds of its last epoch."""
+    import keras
+
+    starts: list[float] = []
+    clock = keras.callbacks.LambdaCallback(lambda *_: starts.append(time.perf_counter()))
+    options = {"epochs": workload.epochs, "callbacks": [clock], "verbose": 0}
+    history = workload.build(**point).fit(**workload.arguments(*data), **options).history
+    return history["val_accuracy"][-1], time.perf_counter() - starts[-1]
 
 
-def _one_way(name: str, way: str, peer_points: int, *, toy: bool) -> float:
+def _one_way(name: str, way: str, peer: str, *, toy: bool) -> float:
     workload = WORKLOADS[name]
     if way == "backbone":
         return _write_backbone(workload)
@@ -215,7 +216,12 @@ def _one_way(name: str, way: str, peer_points: int, *, toy: bool) -> float:
         with tempfile.TemporaryDirectory() as cache:
             # As for every model that convolves, many steps to a call would gain nothing.
             tuned = ways.tuned(workload, cache)
-            return _with_joblib(replace(tuned, points=workload.points[:peer_points]))
+            tuned = replace(tuned, points=workload.points)
+            if peer == "part":
+                tuned = replace(
+                    tuned, points=tuned.points[: os.cpu_count()], epochs=_EPOCHS_OF_A_PART
+                )
+            return _with_joblib(tuned)
     if way == BY_HAND:
         with _pool():
             return ways.with_manyfit(Features(**vars(workload) | {"build": head}))
@@ -227,17 +233,16 @@ if __name__ == "__main__":
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=tuple(WORKLOADS))
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
     parser.add_argument(
-        "--peer-points",
-        type=int,
-        default=len(_POINTS),
-        help="time the peer on so many points, two or more for each core, and extrapolate from "
-        "its later trials; 0 leaves it out",
+        "--peer",
+        choices=("whole", "part", "none"),
+        default="whole",
+        help="with `part`, time two epochs on each core and extrapolate, in the peer's favour",
     )
     parser.add_argument("--runs", type=int, default=1)
     parser.add_argument("--toy", action="store_true", help="two points and two batches of each")
     parser.add_argument("--as", nargs=2, help=argparse.SUPPRESS)
     options = vars(parser.parse_args())
     if one := options.pop("as"):
-        print(_one_way(*one, options["peer_points"], toy=options["toy"]))
+        print(_one_way(*one, options["peer"], toy=options["toy"]))
         sys.exit()
     main(**options)
