@@ -16,6 +16,7 @@ import kit
 import manyfit
 from kit import VALIDATION, X, Y, assert_matches, here, stock
 from manyfit.data import Segment
+from manyfit.runs import checkpoint
 
 pytestmark = pytest.mark.usefixtures("compiles")
 essential, further = pytest.mark.every_backend, pytest.mark.oracle
@@ -144,7 +145,8 @@ def thaw(model):
 def thaw_and_compile(model):
     thaw(model)
     compiled(model).optimizer.build(model.trainable_variables)
-    model._symbolic_build(data_batch=(X[:2], Y[:2]))
+    if kit.backend() != "torch":  # There the next step builds the metrics.
+        model._symbolic_build(data_batch=(X[:2], Y[:2]))
     model.make_train_function()
     model.make_test_function()
 
@@ -176,6 +178,32 @@ def test_a_callback_may_change_the_backbone(change):
         return with_head(frozen(layers.Dense(8, "tanh"), normalization))
 
     checked(build, callbacks=lambda: [Changing(change)], epochs=3)
+
+
+@further
+def test_a_callback_may_replace_the_optimizer_on_pytorch():
+    kit.only_on("torch")
+    switching = [Changing(lambda model: setattr(model, "optimizer", keras.optimizers.SGD(0.3)))]
+    checked(dense, callbacks=lambda: switching, epochs=3)
+
+
+@further
+def test_an_adapted_normalization_may_be_in_the_frozen_part():
+    def build():
+        normalization = layers.Normalization()
+        normalization.adapt(2 * X + 1)
+        return with_head(normalization, frozen(layers.Dense(8, "tanh")))
+
+    assert FOR_EACH_ROW in checked(build)
+
+
+@further
+def test_a_first_convolution_that_only_inflates_the_images_is_not_kept():
+    def build():
+        inside = frozen(layers.Conv2D(16, 1), shape=(8, 8, 3))
+        return with_head(inside, layers.Conv2D(2, 8), layers.Flatten(), shape=(8, 8, 3))
+
+    assert "frozen" not in checked(build, IMAGES)
 
 
 @further
@@ -524,6 +552,7 @@ def test_a_trial_starts_over_if_its_builder_makes_another_backbone():
     with pytest.warns(match="starts over"):
         (trial,) = here(build, X, Y, epochs=2, directory="run")
     assert len(trial.history["loss"]) == 2
+    assert len(checkpoint.read_about(trial.directory / checkpoint.file_name())["logs"]) == 2
 
 
 def address_of(variable):

@@ -29,8 +29,8 @@ def is_traced():
         request = TraceRequest(model, "train", batch, form_of(batch), form_of(batch))
         return recall(request, lambda request: object())
 
-    def is_traced(change):
-        plain = [reading_of(lambda model: None) for _ in range(2)][1]
+    def is_traced(change, before=lambda model: None):
+        plain = [reading_of(before) for _ in range(2)][1]
         return reading_of(change) is not plain
 
     return is_traced
@@ -57,6 +57,17 @@ def test_whatever_a_config_would_hide_is_traced(is_traced, monkeypatch):
     for change in changes:
         assert is_traced(change)
         monkeypatch.undo()
+
+
+def test_a_function_that_keras_has_loaded_is_still_the_users(is_traced):
+    from keras.src.utils.python_utils import func_dump, func_load
+
+    loaded = func_load(func_dump(lambda inputs: 2 * inputs))
+
+    def change(model):
+        model.layers[3].activation = loaded
+
+    assert is_traced(change, before=change)
 
 
 def test_nothing_is_recalled_while_keras_has_a_function_of_the_users(is_traced, monkeypatch):

@@ -490,8 +490,9 @@ def test_a_model_that_is_trained_in_place_gets_the_epochs_that_its_trial_took_ov
 
 def test_only_what_is_expected_is_kept_beyond_the_spare_memory(monkeypatch):
     monkeypatch.setattr(beginnings, "_SPARE_BYTES", 250)
-    kept = beginnings.Beginnings(lambda beginning: beginning.identity == "a")
+    kept = beginnings.Beginnings()
     for name in "abcd":
         snapshot = SerializedSnapshot(1, b"", bytes(100))
-        kept.keep(beginnings.Beginning(name, name, name, (), snapshot, (), is_last=False))
+        beginning = beginnings.Beginning(name, name, name, (), snapshot, (), is_last=False)
+        kept.keep(beginning, lambda each: each.identity == "a")
     assert [name for name in "abcd" if kept.longest(name, 1)] == ["a", "d"]

@@ -11,10 +11,12 @@ import hashlib
 import inspect
 import itertools
 import operator
+import os
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
@@ -28,6 +30,7 @@ from manyfit.training.engines.tracing import TraceRequest
 
 T = TypeVar("T")
 
+_KERAS_FOLDER = f"{Path(inspect.getfile(keras.Model)).parents[1]}{os.sep}"
 _MOST_KEPT = 256
 #: A larger array is a constant that a formula would keep alive.
 _MOST_BYTES = 1 << 16
@@ -151,7 +154,8 @@ def _contents_of(value: Any) -> list[Any]:
         # TensorFlow keeps its own records under names that begin with `_self_`.
         names = [name for name in vars(value) if name not in skipped and name[:6] != "_self_"]
         return [" ".join(names), *map(vars(value).__getitem__, names)]
-    if kind is FunctionType and value.__globals__["__name__"].startswith("keras."):
+    # Not by its globals, for which a `Lambda` that was loaded has those of Keras.
+    if kind is FunctionType and value.__code__.co_filename.startswith(_KERAS_FOLDER):
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         return [value.__globals__["__name__"], str(id(value.__code__)), value.__defaults__, *cells]
     if kind is MethodType:

@@ -74,6 +74,8 @@ class Steps:
         self._sightings: Counter[Form] = Counter()
         self._function: Any = None
         self._renewals = 0
+        #: The steps that had been taken when Keras last made its function.
+        self._taken_before = 0
         #: What took the last step: a trace, or Keras, which left these logs.
         self._last: Trace | Logs | None = None
 
@@ -121,7 +123,7 @@ class Steps:
         getattr(self._model, f"make_{self.phase}_function")()
         function = getattr(self._model, f"{self.phase}_function")
         if function is not self._function:
-            self._function, self.refusal = function, None
+            self._function, self.refusal, self._taken_before = function, None, self.taken.total()
             self._forget()
         elif not all(traced.trace.is_current() for traced in self._traced.values()):
             self._forget()
@@ -230,7 +232,7 @@ class Steps:
             with spending("compiling"):
                 traced = self._traced[form] = self._trace(chunk.batch(index), form)
         except Unsupported as refusal:
-            if not isinstance(refusal, NotYet) or self.taken:
+            if not isinstance(refusal, NotYet) or self.taken.total() > self._taken_before:
                 self.refusal = str(refusal)
             return str(refusal)
         except Exception as error:

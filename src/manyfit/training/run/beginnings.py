@@ -42,8 +42,7 @@ class Beginning:
 class Beginnings:
     """The beginnings of a run. The oldest are dropped first, and the newest is always kept."""
 
-    def __init__(self, is_expected: Callable[[Beginning], bool]) -> None:
-        self._is_expected = is_expected
+    def __init__(self) -> None:
         self._by_identity: dict[str, dict[int, Beginning]] = {}
         self._by_age: dict[Beginning, None] = {}
         self._bytes = 0
@@ -52,21 +51,21 @@ class Beginnings:
         kept = self._by_identity.get(identity, {})
         return kept.get(max((epoch for epoch in kept if epoch <= most_epochs), default=-1))
 
-    def keep(self, beginning: Beginning) -> None:
+    def keep(self, beginning: Beginning, is_expected: Callable[[Beginning], bool]) -> None:
         kept = self._by_identity.setdefault(beginning.identity, {})
         if kept.setdefault(beginning.epoch, beginning) is beginning:
             self._bytes += beginning.size
-            self._make_room()
+            self._make_room(is_expected)
             self._by_age[beginning] = None
 
-    def _make_room(self) -> None:
+    def _make_room(self, is_expected: Callable[[Beginning], bool]) -> None:
         if self._bytes <= _SPARE_BYTES:
             return
         most = _SHARE_OF_MEMORY * available_memory(with_swap=False)[0]
         for old in list(self._by_age):
             if self._bytes <= _SPARE_BYTES:
                 break
-            if self._bytes > most or not self._is_expected(old):
+            if self._bytes > most or not is_expected(old):
                 self._drop(old)
 
     def _drop(self, beginning: Beginning) -> None:

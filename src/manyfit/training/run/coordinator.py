@@ -159,6 +159,7 @@ class Coordinator:
                 self._sharing.on_identified(report)
             case events.Opened():
                 self._proven.add(self._executor.placements[slot])
+                record.on_opened(report.epoch)
                 self.tell(report)
             case messages.Finished():
                 report = self._sharing.on_finished(report)

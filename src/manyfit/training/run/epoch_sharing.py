@@ -69,7 +69,7 @@ class EpochSharing:
         self._sizes: Counter[Hashable] = Counter()
         #: By family and by identity, the trials that have yet to begin training.
         self._unbegun: dict[Hashable, set[int]] = {}
-        self._beginnings = Beginnings(self._is_expected)
+        self._beginnings = Beginnings()
         self._opening: dict[int, _Attempt] = {}
         self._leading: dict[int, _Attempt] = {}
         self._waiting: dict[str, dict[int, _Attempt]] = {}
@@ -224,7 +224,7 @@ class EpochSharing:
             report.metric_values or (),
             is_last,
         )
-        self._beginnings.keep(beginning)
+        self._beginnings.keep(beginning, self._is_expected)
 
     def _is_expected(self, beginning: Beginning) -> bool:
         return beginning.family in self._unbegun or beginning.identity in self._unbegun

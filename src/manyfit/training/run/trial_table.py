@@ -48,6 +48,12 @@ class TrialRecord:
     def has_ended(self) -> bool:
         return self.result is not None
 
+    def on_opened(self, epoch: int) -> None:
+        """Forget a checkpoint that the trial has turned out not to go on from."""
+        if self.resume_point and epoch < self.resume_point.snapshot.epoch:
+            self.logs, self.resume_point = [], None
+            self.stop_reason = None if self.stop_reason == "pruned" else self.stop_reason
+
     def note_stop(self, reason: str) -> None:
         """Note that the trial has been told to stop. The first reason counts."""
         self.stop_reason = self.stop_reason or reason

@@ -70,7 +70,7 @@ class LiveTrial:
         #: The epochs that are done.
         self.epoch: int = snapshot.epoch if snapshot else self.options["initial_epoch"]
         #: Whether the coordinator has stopped the trial. A callback's stop is no such one.
-        self.was_stopped = order.is_pruned
+        self.was_stopped = order.is_pruned and snapshot is not None
         #: What there is to keep if the trial fails as it ends.
         self.saved: SavedModel | None = None
         self.last_snapshot: SerializedSnapshot | None = None

@@ -15,7 +15,7 @@ from manyfit.training.compat.keras_api import BACKEND, inputs_in
 from manyfit.training.engines.base import Circumstances, Trainable
 from manyfit.training.engines.frozen.arrays import AugmentedFeatures, Inputs, RowFeatures
 from manyfit.training.engines.frozen.division import Division, divide, has_frozen_kernel
-from manyfit.training.engines.frozen.halves import HeadModel
+from manyfit.training.engines.frozen.halves import COMPILED, HeadModel
 from manyfit.training.engines.frozen.part import FrozenPart, is_exposed
 from manyfit.training.engines.frozen.recording import is_plain_container, record_model
 from manyfit.training.engines.frozen.rowwise import may_read_training
@@ -68,6 +68,7 @@ class Cut:
         if BACKEND == "tensorflow":  # Its graph follows nothing but a new `compile`.
             return function, []
         flags = [variable.trainable for variable in self._model.variables]
+        flags += [getattr(self._model, name) for name in COMPILED]
         if BACKEND == "torch":  # There Keras reads the containers anew in every step.
             layers = filter(is_plain_container, self._model._flatten_layers())
             flags += [(id(layer), len(layer._layers)) for layer in layers]

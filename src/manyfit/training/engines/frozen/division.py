@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,9 @@ from manyfit.training.compat.keras_api import keras
 from manyfit.training.engines.frozen.augmentation import is_augmentation
 from manyfit.training.engines.frozen.graph import Call, Graph, Value, values_in
 from manyfit.training.engines.frozen.rowwise import is_rowwise
+
+#: A part with few weights, such as a first convolution, may make a row so many times as large.
+_MOST_GROWTH = 4
 
 
 class Division(NamedTuple):
@@ -52,6 +56,8 @@ def divide(graph: Graph, head_layers: Iterable[Any] = ()) -> Division | None:
     part, head = Graph(graph.inputs, frozen, features), Graph(features, others, graph.outputs)
     if not frozen or {*map(id, part.variables)} & {*map(id, head.variables)}:
         return None
+    if _inflates(part):
+        return None
     return Division(part, head, [call for call in frozen if call in drawing])
 
 
@@ -93,6 +99,16 @@ def _reached(graph: Graph, calls: Iterable[Call]) -> list[Call]:
             known.update(call.outputs)
             kept.append(call)
     return kept
+
+
+def _inflates(part: Graph) -> bool:
+    """Tell whether the features take longer to keep and to read than to compute."""
+    weights = sum(math.prod(variable.shape) for variable in part.variables)
+    return _size_of_a_row(part.outputs) > max(_MOST_GROWTH * _size_of_a_row(part.inputs), weights)
+
+
+def _size_of_a_row(values: Iterable[Value]) -> int:
+    return sum(math.prod(size or 1 for size in value.shape[1:]) for value in values)
 
 
 def _is_trained(call: Call) -> bool:

@@ -11,7 +11,7 @@ from manyfit.training.engines.frozen.graph import Graph, Value, mask_of
 from manyfit.training.engines.tracing import Unsupported
 
 #: What `compile` leaves on a model for its steps.
-_COMPILED = (
+COMPILED = (
     *("optimizer", "_compile_loss", "_compile_metrics", "_loss_tracker"),
     *("compiled", "steps_per_execution"),
 )
@@ -69,7 +69,7 @@ class HeadModel(_Half):
         own = [variable for variable in model.variables if id(variable) not in frozen]
         # In the model's order, which is the optimizer's.
         self._state = _State(own, model.trainable_variables, model.trainable_weights, model.metrics)
-        self.__dict__.update({name: getattr(model, name) for name in _COMPILED})
+        self.__dict__.update({name: getattr(model, name) for name in COMPILED})
 
     def call(self, features: Any) -> Any:
         pairs = zip(features, self._graph.inputs, strict=True)

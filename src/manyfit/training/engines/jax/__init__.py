@@ -100,13 +100,14 @@ class JaxTrace:
         self._python = None if model.jit_compile else eager.PythonState(model, self._variables)
         with self._python.left_alone() if self._python else contextlib.nullcontext():
             reading = read(request) if self._python else recall(request, read)
-            self._step, self.log_layout, self._logs, digest, convolves = reading
-            self._options = options_for(request, self._step)
-            self.fingerprint = f"{digest}-{self.log_layout.loss}-{self._options}"
-            if self._python and phase == "train" and request.is_usual:
-                self._check_against_eager(request)
+        self._step, self.log_layout, self._logs, digest, convolves = reading
+        self._options = options_for(request, self._step)
+        self.fingerprint = f"{digest}-{self.log_layout.loss}-{self._options}"
         self.constants, self.pads_widths = self._step.constants.tobytes(), self._step.pads_widths
         self.suits_a_loop = is_on_a_gpu() or not convolves
+        if self._python and phase == "train" and request.is_usual:
+            with self._python.left_alone():
+                self._check_against_eager(request)
 
     def accepts(self, form: Form) -> bool:
         return form == self._form
@@ -159,5 +160,5 @@ class JaxTrace:
             after = jax.jit(lambda *given: formula(*given))(self._step.constants, state, batch)
             return with_shapes(after[: len(values)], [value.shape for value in values])
 
-        key = self.fingerprint, self._step.constants.tobytes()
+        key = self.fingerprint, self.constants
         eager.check_agreement(key, lambda: models_step(request, values, batch)[0], compiled, values)

@@ -14,7 +14,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from manyfit.training.batches.chunks import Form as Form
 from manyfit.training.compat.keras_api import (
     build_like_fit,
     can_build_early,
@@ -32,14 +31,7 @@ from manyfit.training.engines.tensorflow.formula_trace import (
     read,
 )
 from manyfit.training.engines.tensorflow.graph_trace import GraphTrace, TracedStep, signature_for
-from manyfit.training.engines.tensorflow.graphs import canonical_form as canonical_form
-from manyfit.training.engines.tracing import LogLayout as LogLayout
-from manyfit.training.engines.tracing import (
-    Phase,
-    TraceRequest,
-)
-from manyfit.training.engines.tracing import Unsupported as Unsupported
-from manyfit.training.spec import nest as nest
+from manyfit.training.engines.tracing import Phase, TraceRequest
 from manyfit.training.spec.tuning import Tuning
 
 #: The arithmetic of a model with more bytes of variables dwarfs what XLA saves.

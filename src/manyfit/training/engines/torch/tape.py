@@ -49,7 +49,10 @@ class Tape(TorchDispatchMode):
         #: The first refusal is kept, since Keras may catch the error or raise another in its place.
         self.refusal: str | None = None
         self._state, self._batch = ([self._name(t) for t in part] for part in (state, batch))
-        self._batch_storages = set(map(_storage, batch))
+        self._state_storages, self._batch_storages = (
+            {*map(_storage, state)},
+            {*map(_storage, batch)},
+        )
         #: The storages whose values differ from step to step, and those that are written to.
         self._varying = set(map(_storage, [*state, *batch]))
         self._written: set[int] = set()
@@ -181,7 +184,9 @@ class Tape(TorchDispatchMode):
     def _borrow(self, tensor: Any) -> str:
         """Name a tensor from before the step, such as a penalty's factor. It may only be read."""
         storage = _storage(tensor)
-        is_made_here = storage in self._varying | self._written and storage not in self._borrowed
+        # A `Normalization` keeps a view of its variable, which is as good while neither is written.
+        is_given = storage in self._borrowed or storage in self._state_storages - self._written
+        is_made_here = storage in self._varying | self._written and not is_given
         if id(tensor) in self.forbidden:
             self.refuse(self.forbidden[id(tensor)])
         if not tensor.is_leaf or is_made_here:
