@@ -403,7 +403,8 @@ def test_other_models(build, x, is_shared):
     assert (FOR_EACH_ROW in checked(build, x)) == is_shared
 
 
-@further
+@pytest.mark.soak
+@pytest.mark.every_backend
 def test_features_in_half_precision():
     (trial,) = here(in_mixed_precision, X, Y, shuffle=False)
     assert FOR_EACH_ROW in trial.engine_reason
@@ -418,7 +419,8 @@ def test_the_keras_engine_shares_nothing(computed):
     assert "frozen" not in trial.engine_reason
 
 
-@further
+@pytest.mark.soak
+@pytest.mark.every_backend
 def test_folds_and_batch_sizes_read_one_table_and_train_as_they_would_alone(computed):
     options = {"folds": 2, "epochs": 2}
     results = here(dense, X, Y, params=manyfit.grid(batch_size=[35, 7]), **options)
@@ -430,7 +432,8 @@ def test_folds_and_batch_sizes_read_one_table_and_train_as_they_would_alone(comp
         kit.assert_same_history(got.history, wanted.history)
 
 
-@further
+@pytest.mark.soak
+@pytest.mark.every_backend
 def test_members_that_draw_otherwise_are_computed_apart(computed):
     def build(lr, flips):
         return flipping(lr, seed=flips)
@@ -442,7 +445,8 @@ def test_members_that_draw_otherwise_are_computed_apart(computed):
     assert_all_match(results, build, IMAGES, **options)
 
 
-@further
+@pytest.mark.soak
+@pytest.mark.every_backend
 def test_a_member_goes_on_drawing_where_its_leader_has_stopped():
     class Stopping(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs=None):
@@ -454,7 +458,8 @@ def test_a_member_goes_on_drawing_where_its_leader_has_stopped():
     assert_all_match(results, flipping, IMAGES, **options)
 
 
-@further
+@pytest.mark.soak
+@pytest.mark.every_backend
 def test_a_later_trial_finds_the_augmented_batches_of_shuffled_rows(computed):
     def build(lr):
         body = [layers.RandomFlip(), layers.RandomRotation(0.2), convolving()]
@@ -579,7 +584,8 @@ def test_a_group_holds_the_backbone_once(monkeypatch):
     assert len(set(seen[0])) == 1
 
 
-@further
+@pytest.mark.soak
+@pytest.mark.every_backend
 def test_a_pool_sees_new_values_in_the_same_array_and_keeps_no_table(fit, pool):
     x = manyfit.share(X.copy())
     for factor in (1, -2):
@@ -602,7 +608,8 @@ def fill_a_half_and_die(tuning):
     os._exit(1)
 
 
-@further
+@pytest.mark.soak
+@pytest.mark.every_backend
 @pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere each worker has its own tables.")
 def test_processes_fill_one_table_which_outlasts_any_of_them():
     from manyfit.data.board import Board
@@ -637,7 +644,8 @@ def test_what_a_dead_worker_has_claimed_is_computed_all_the_same(build, x, claim
     assert "a frozen part" in checked(build, x)
 
 
-@further
+@pytest.mark.soak
+@pytest.mark.every_backend
 @pytest.mark.parametrize("name", ["MobileNetV3Small", "EfficientNetB0", "ConvNeXtTiny"])
 def test_an_application_is_frozen_up_to_its_head(name):
     kit.only_on("torch")  # The others take long to make the weights, and the answer is the same.

@@ -102,7 +102,7 @@ def test_a_layer_of_the_users_sees_no_padding(name):
     kit.assert_matches(trial, kit.stock(trial, lambda: build(11)))
 
 
-@pytest.mark.oracle
+@pytest.mark.soak
 @pytest.mark.parametrize("optimizer", ["adafactor", "lamb", "ftrl"])
 def test_an_optimizer_that_reduces_over_a_weight_sees_no_padding(optimizer):
     def build():
@@ -112,7 +112,7 @@ def test_an_optimizer_that_reduces_over_a_weight_sees_no_padding(optimizer):
     kit.assert_matches(trial, kit.stock(trial, build, epochs=2))
 
 
-@pytest.mark.oracle
+@pytest.mark.soak
 def test_a_stack_holds_members_of_several_widths():
     def build(fraction):
         return network([layers.Dense(int(40 * fraction), "sigmoid"), layers.Dropout(fraction)])

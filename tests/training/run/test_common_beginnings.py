@@ -378,14 +378,14 @@ def test_a_trial_goes_on_when_the_one_that_it_waits_for_fails(fit, epochs, tmp_p
     assert_as_in_keras([results.best], plain, epochs=3)
 
 
-@oracle
+@pytest.mark.soak
 def test_a_trial_goes_on_when_the_one_that_it_waits_for_dies(fit, epochs, tmp_path):
     build = epochs.of(plain, _mishap_in_the_second_epoch(tmp_path, lambda: os._exit(1)))
     results = fit(build, *DATA, params=manyfit.grid(unused=[1, 2]), epochs=3, **PLAIN)
     assert_as_in_keras(results, plain, epochs=3)
 
 
-@oracle
+@pytest.mark.soak
 def test_against_the_clock_no_trial_waits(fit, epochs, tmp_path):
     def meanwhile(name, epoch):
         (tmp_path / name).touch()
@@ -444,7 +444,7 @@ def test_averages_best_weights_and_after_are_each_trial_s_own(restores):
     )
 
 
-@oracle
+@pytest.mark.soak
 def test_each_fold_and_repeat_shares_with_its_own_like(fit, epochs):
     given = {"params": manyfit.grid(epochs=[1, 2]), "folds": 2, "repeats": 2}
     results = fit(epochs.of(plain), *DATA, **given)
@@ -452,7 +452,7 @@ def test_each_fold_and_repeat_shares_with_its_own_like(fit, epochs):
     assert_same(results[4:], fit(plain, *DATA, epochs=2, folds=2, repeats=2))
 
 
-@oracle
+@pytest.mark.soak
 def test_equal_trials_in_one_group_train_once(epochs):
     points = manyfit.grid(lr=[0.01, 0.02], epochs=[3, 2, 4])
     results = here(epochs.of(plain), *DATA, params=points, engine="fused", **PLAIN)
@@ -460,21 +460,21 @@ def test_equal_trials_in_one_group_train_once(epochs):
     assert_as_in_keras(results[4:], plain)
 
 
-@oracle
+@pytest.mark.soak
 def test_a_later_call_goes_on_from_epochs_that_were_taken_over(epochs):
     given = {"params": manyfit.grid(unused=[1, 2]), "directory": "run", **PLAIN}
     here(plain, *DATA, epochs=2, **given)
     assert_as_in_keras(here(plain, *DATA, epochs=3, **given)[1:], plain, epochs=3)
 
 
-@oracle
+@pytest.mark.soak
 def test_a_trial_whose_files_are_gone_still_gives_its_epochs(epochs):
     points = [{"lr": 1e-4, "epochs": 1}, {"lr": 0.05, "epochs": 1}, {"lr": 1e-4, "epochs": 2}]
     results = here(epochs.of(plain), *DATA, params=points, keep_best=1)
     assert (epochs.total, results[0].model_path) == (3, None)
 
 
-@oracle
+@pytest.mark.soak
 def test_a_model_that_is_trained_in_place_gets_the_epochs_that_its_trial_took_over():
     import keras
 
