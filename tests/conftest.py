@@ -17,7 +17,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 #: These are written with `keras.ops`, which the Keras 2 of TensorFlow 2.12 lacks.
 if importlib.metadata.version("keras").startswith("2."):
-    collect_ignore_glob = ["corpus/*", "training/engines/test_recorded_python.py"]
+    collect_ignore_glob = ["corpus/*", "*/test_recorded_python.py", "*/test_widths.py"]
 
 _ENGINE_ERROR = re.compile(rb'"engine_reason": *"[^"]*((?:tracing|it) raised \w+)')
 
