@@ -103,6 +103,7 @@ NESTS = st.builds(lambda form, a, b: form(a, b), st.sampled_from(CONTAINERS), AR
     max_examples=10,
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
+@pytest.mark.oracle
 @given(x=NESTS, y=st.none() | NESTS, weights=st.sampled_from([None, VALUES[:, 1]]))
 @example(x=VALUES, y=None, weights=None)
 @example(x=[VALUES, VALUES], y=None, weights=VALUES[:, 1])

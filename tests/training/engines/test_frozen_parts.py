@@ -310,7 +310,7 @@ def part_of(*inside, shape=(6,)):
     return len(division.part.layers) if division else 0
 
 
-@essential
+@further
 def test_what_mixes_rows_is_told_from_what_does_not():
     ops = keras.ops
     mixing = [
@@ -340,7 +340,7 @@ def test_what_mixes_rows_is_told_from_what_does_not():
     assert part_of(layers.Dense(4), layers.GRU(4), shape=(3, 6)) == 2
 
 
-@essential
+@further
 def test_trivial_frozen_parts_are_left_alone():
     assert part_of(layers.Rescaling(2.0), layers.Normalization(mean=1, variance=2)) == 0
     assert part_of(layers.Embedding(5, 64), layers.Flatten()) == 0
@@ -356,7 +356,7 @@ def functional():
     return compiled(keras.Model({"a": first, "b": second}, outputs))
 
 
-@essential
+@further
 def test_a_functional_model_with_a_backbone_in_inference_mode():
     x, options = {"b": X[::-1], "a": X}, {"epochs": 2, "batch_size": 35}
     (trial,) = here(functional, x, Y, shuffle=False, **options)
@@ -537,7 +537,7 @@ def wide():
     return with_head(frozen(layers.Dense(4096, "tanh"), layers.Dense(8)))
 
 
-@essential
+@further
 def test_a_checkpoint_leaves_the_backbone_to_the_builder(computed):
     options = {"shuffle": False, "batch_size": 35, "restore_best_weights": True, "directory": "run"}
     (first,) = here(wide, X, Y, epochs=1, **options)

@@ -91,6 +91,7 @@ def test_a_model_that_is_not_built_yet_matches_keras(fit):
     assert_matches(trial, stock(trial, unbuilt, *WHOLE, epochs=2))
 
 
+@pytest.mark.oracle
 def test_xla_on_tensorflow_is_honoured_and_recorded(fit):
     kit.only_on("tensorflow")
 

@@ -15,6 +15,7 @@ FOLDS = [(ROWS[:48], ROWS[48:]), (ROWS[20:], ROWS[:20]), (ROWS[10:57], ROWS[57:]
 OPTIONS = {"epochs": 2, "batch_size": 16}
 
 
+@pytest.mark.oracle
 def test_folds_of_other_lengths_are_stacked():
     trials = here(mlp, X, Y, folds=FOLDS, shuffle=False, engine="fused", **OPTIONS)
     for trial, (own, others) in zip(trials, FOLDS, strict=True):
