@@ -21,6 +21,11 @@ def variables_of(model: Any) -> list[Any]:
     return [variable for part in _parts_of(model) for variable in part]
 
 
+def step_variables_of(model: Any) -> list[Any]:
+    """Return all the variables that a step may change: those, and the metrics'."""
+    return [*variables_of(model), *model.metrics_variables]
+
+
 def saved_weights_of(model: Any) -> list[Any]:
     """Return what a saved model's predictions depend on."""
     return [*model.weights, *untracked.buffers_of(model)]

@@ -11,7 +11,7 @@ from typing import Any
 
 from manyfit.training.batches.base import Batches
 from manyfit.training.compat.keras_api import BACKEND
-from manyfit.training.compat.model_state import variables_of
+from manyfit.training.compat.model_state import step_variables_of
 from manyfit.training.engines import stock, support
 from manyfit.training.engines.base import Circumstances, Control, Grouping, Logs, Trainable, is_due
 from manyfit.training.engines.benchmark import StackingBenchmark
@@ -196,7 +196,7 @@ def _independent_groups(trials: Sequence[Trainable]) -> Iterator[Sequence[Traina
         independent: list[Trainable] = []
         others: list[Trainable] = []
         for trial in trials:
-            own = set(map(id, [*variables_of(trial.model), *trial.model.metrics_variables]))
+            own = set(map(id, step_variables_of(trial.model)))
             (others if own & taken else independent).append(trial)
             taken |= own
         yield independent

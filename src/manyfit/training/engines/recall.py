@@ -25,7 +25,7 @@ import numpy as np
 from manyfit.serialization.module_origin import ModuleOrigin, origin_of
 from manyfit.training.compat.global_state import RandomState, keras_settings
 from manyfit.training.compat.keras_api import BACKEND, keras, unbuilt_parts
-from manyfit.training.compat.model_state import variables_of
+from manyfit.training.compat.model_state import step_variables_of
 from manyfit.training.engines.tracing import TraceRequest
 
 T = TypeVar("T")
@@ -80,7 +80,7 @@ def _side_effects(model: Any) -> tuple[int, bytes]:
 
 
 def _state_of(model: Any) -> set[int]:
-    return {*map(id, variables_of(model)), *map(id, model.metrics_variables)}
+    return set(map(id, step_variables_of(model)))
 
 
 class _Unknown(Exception):

@@ -89,9 +89,9 @@ class Padding:
     """
 
     def __init__(self, listing: Listing, rows: int, steps: int) -> None:
-        self._listing, self._dimensions = listing, Dimensions(listing)
+        self._listing, dimensions = listing, Dimensions(listing)
         outputs = (value for operation in listing.operations for value in operation.outputs)
-        self._of = {v: self._dimensions.of(v) for v in (*listing.state, *listing.batch, *outputs)}
+        self._of = {v: dimensions.of(v) for v in (*listing.state, *listing.batch, *outputs)}
         of_state = {d for value in listing.state for d in self._of[value]}
         of_rows = {d for leaf in listing.batch for d in self._of[leaf][:1]} - of_state
         only_rows = {d: rows for d in of_rows if d and size_of(d) <= rows}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from manyfit.training.batches.chunks import Form
-from manyfit.training.compat.model_state import variables_of
+from manyfit.training.compat.model_state import step_variables_of
 from manyfit.training.engines.listings.draws import DrawsAhead
 from manyfit.training.engines.listings.formula import Formula, Step
 from manyfit.training.engines.programs import programs
@@ -44,7 +44,7 @@ class Reading(NamedTuple):
 def read(request: TraceRequest, traced: TracedStep) -> Reading | None:
     """Return None where the graph itself has to run, or would be no slower."""
     function, has_xla = traced.function, bool(request.model.jit_compile)
-    known = {id(v.value.handle): n for n, v in enumerate(_variables_of(request.model))}
+    known = {id(v.value.handle): n for n, v in enumerate(step_variables_of(request.model))}
     handles = [id(tensor) for tensor in function.captured_inputs if tensor.dtype == tf.resource]
     logs = [
         (tuple(log.shape), log.dtype)
@@ -89,7 +89,7 @@ class FormulaTrace:
         self.constants, self.pads_widths = self._step.constants.tobytes(), self._step.pads_widths
         self.log_values: Sequence[Any] = []
         self._form, self._as_graph = request.form, functools.cache(as_graph)
-        self._has_xla, variables = bool(request.model.jit_compile), _variables_of(request.model)
+        self._has_xla, variables = bool(request.model.jit_compile), step_variables_of(request.model)
         self._variables = [variables[position] for position in positions]
         handles = (variable.value.handle for variable in self._variables)
         self._arguments = [tf.constant(self._step.constants), *handles]
@@ -181,7 +181,3 @@ def _in_bulk(formula: Formula, length: int) -> Callable[[list[Any], int], Any]:
 
     function = concrete(draws, [specs(formula.state), tf.TensorSpec((), tf.int32)], False)
     return lambda seeds, count: function([*map(tf.constant, seeds)], scalar(count))
-
-
-def _variables_of(model: Any) -> list[Any]:
-    return [*variables_of(model), *model.metrics_variables]

@@ -14,7 +14,7 @@ from manyfit.training.batches.chunks import Form
 from manyfit.training.compat.keras_api import (
     is_on_a_gpu,
 )
-from manyfit.training.compat.model_state import variables_of
+from manyfit.training.compat.model_state import step_variables_of
 from manyfit.training.engines.listings.formula import Step
 from manyfit.training.engines.tensorflow.functions import concrete, loop, scalar
 from manyfit.training.engines.tensorflow.graphs import canonical_form
@@ -62,7 +62,7 @@ class GraphTrace:
         self._captures, self._logs = self._step.captured_inputs, self._step.structured_outputs
         self.log_values: Sequence[Any] = []
 
-        variables = [*variables_of(model), *model.metrics_variables]
+        variables = step_variables_of(model)
         handles = {id(v.value.handle): position for position, v in enumerate(variables)}
         others = {id(variable.handle): variable.shape for variable in self._step.variables}
         form, operations = canonical_form(self._step.graph.as_graph_def())

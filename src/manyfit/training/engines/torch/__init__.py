@@ -24,7 +24,7 @@ from manyfit.training.batches.chunks import Form
 from manyfit.training.compat import keras_api
 from manyfit.training.compat.global_state import GlobalState
 from manyfit.training.compat.keras_api import keras
-from manyfit.training.compat.model_state import variables_of
+from manyfit.training.compat.model_state import step_variables_of
 from manyfit.training.engines.base import Logs
 from manyfit.training.engines.compiled_trial import CompiledTrial
 from manyfit.training.engines.steps import Steps
@@ -110,7 +110,7 @@ class TorchTrace:
             raise NotYet("a part of the model is not built")
         self._model, self._form, self._global_state = model, request.form, global_state
         self._mode, self._most_bytes = model.training, request.tuning.most_bytes_to_record
-        variables = [*variables_of(model), *model.metrics_variables]
+        variables = step_variables_of(model)
         self._variables = list({id(variable): variable for variable in variables}.values())
         state, self._batch, trains = self._values(), nest.leaves(batch), request.phase == "train"
         self._reads, self._player = Reads(model), Player(self._batch)
