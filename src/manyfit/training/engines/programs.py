@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from typing import Any
 
+from manyfit.system.counts import counts
 from manyfit.training.engines.tracing import StackShape, Trace
 
 
@@ -23,6 +24,7 @@ class ProgramCache:
             program = trace.compile(size) if isinstance(size, int) else trace.compile_stack(size)
             self._kept[key] = program, trace.retains
             self.compilations += 1
+            counts["programs"] += program is not None
         self._kept.move_to_end(key)
         program = self._kept[key][0]
         while len(self._kept) > self._most or self._retained() > self._most_bytes:

@@ -17,6 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from manyfit.system.counts import counts
 from manyfit.training.batches.chunks import Form
 from manyfit.training.compat.keras_api import build_like_fit, is_on_a_gpu, unbuilt_parts
 from manyfit.training.engines.base import Circumstances, Logs, Trainable
@@ -73,6 +74,7 @@ class JaxTrial(CompiledTrial):
         return logs
 
     def upload(self, array: Any) -> Any:
+        counts["uploads"] += isinstance(array, np.ndarray)
         return jax.device_put(array)
 
     def logs_without_steps(self, steps: Steps) -> Logs:

@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from manyfit.system.counts import counts
 from manyfit.training.batches.chunks import Form
 from manyfit.training.compat import keras_api
 from manyfit.training.compat.global_state import GlobalState
@@ -74,6 +75,7 @@ class TorchTrial(CompiledTrial):
         return getattr(self.trial.model, f"{phase}_function")([self._as_keras_gives(phase, batch)])
 
     def upload(self, array: Any) -> Any:
+        counts["uploads"] += isinstance(array, np.ndarray)
         return _as_tensor(array)
 
     def logs_without_steps(self, steps: Steps) -> Logs:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from manyfit.system.counts import counts
 from manyfit.training.compat.keras_api import is_on_a_gpu
 from manyfit.training.engines.torch.undoing import outcome, undone
 
@@ -39,9 +40,11 @@ def as_graph(step: Step, state: list[Any], batch: Sequence[Any]) -> Step | None:
             graph.replay()
             graph.replay()  # It must draw new random numbers.
             if outcome(state) != wanted:
-                return None
-    except RuntimeError:
+                raise RuntimeError("it gave another result than the step")
+    except RuntimeError as error:
+        counts[f"graphs refused, since {str(error).splitlines()[0]}"] += 1
         return None
+    counts["graphs"] += 1
 
     def replay(batch: Sequence[Any]) -> Any:
         for place, leaf in zip(inputs, batch, strict=True):
