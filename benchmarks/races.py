@@ -55,9 +55,7 @@ def watched(
             except subprocess.TimeoutExpired:
                 look(process)
             if time.perf_counter() - began > _LONGEST:
-                for member in family_of(process):
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        member.kill()
+                kill_family(process.pid)
     if process.returncode:
         raise SystemExit(f"{module} {' '.join(arguments)} failed with {backend}:\n{errors}")
     return time.perf_counter() - began, float(output.split()[-1])
@@ -68,6 +66,13 @@ def family_of(process: psutil.Process) -> list[psutil.Process]:
         return [process, *process.children(recursive=True)]
     except psutil.NoSuchProcess:
         return []
+
+
+def kill_family(pid: int) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for member in family_of(psutil.Process(pid)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
 
 
 def report(

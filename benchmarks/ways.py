@@ -23,7 +23,6 @@ from benchmarks import offline
 from benchmarks.races import one_thread_each
 from benchmarks.workloads import (
     BEYOND_ARRAYS,
-    ON_A_GPU,
     SHARING,
     WORKLOADS,
     Hooked,
@@ -226,7 +225,7 @@ TUNED = {
 
 
 def main(name: str, way: str, *flags: str) -> float:
-    workload = (WORKLOADS | BEYOND_ARRAYS | SHARING | ON_A_GPU)[name]
+    workload = (WORKLOADS | BEYOND_ARRAYS | SHARING)[name]
     workload = workload.toy() if "--toy" in flags else workload
     if way in PLAIN:
         return PLAIN[way](workload)

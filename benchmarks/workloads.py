@@ -220,4 +220,9 @@ SHARING = {
         "32 random MLPs x 5 folds on a table", tabular, _random_points(32), 4_012, 1, epochs=40
     ),
 }
-ON_A_GPU = {"mlp64": Synthetic("64 MLPs, 64 learning rates", mlp, _rates(64), 50_000, 10_000)}
+#: Their data is made up, since a GPU's machine may have no data set.
+ON_A_GPU = {
+    "mlp64": Synthetic("64 MLPs, 2 epochs", mlp, _rates(64), 50_000, 10_000),
+    "mlp64 long": Synthetic("64 MLPs, 20 epochs", mlp, _rates(64), 50_000, 10_000, epochs=20),
+    "cnn8": Synthetic("8 CNNs, 20 epochs", cnn, _rates(8), 50_000, 10_000, epochs=20),
+}

@@ -1,4 +1,4 @@
-"""What only a real GPU can show. `python tests/gpu/run.py` runs these, and the benchmark.
+"""What only a real GPU can show. `python -m benchmarks.gpu_sweep tests` runs these.
 
 This process starts no CUDA. Under MANYFIT_SIMULATED_GPUS=1, which only rehearses the tests' own
 code, the two functions that touch a GPU play its part.
@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import manyfit
-from kit import X, Y, mlp, stock
+from kit import LOSS, X, Y, mlp, stock
 from manyfit.devices.gpus import visible_gpus
 
 GPUS = visible_gpus()
@@ -180,44 +180,80 @@ def test_small_trials_are_packed_and_train_as_in_stock_keras(tmp_path):
 
 
 @needs_keras
-@pytest.mark.parametrize("engine", ["auto", "fused"])
-def test_the_tuned_path_keeps_its_data_on_the_gpu_and_trains_as_stock_keras(engine, tmp_path):
-    def look(model):
-        from manyfit.training.batches import gpu_feed
+def test_a_trial_that_diverges_into_a_device_side_assert_fails_alone(tmp_path):
+    if BACKEND != "torch":
+        pytest.skip("only PyTorch asserts that a probability is one")
 
-        return {"copies": sum(bool(copy.leaves) for copy in gpu_feed.copies.values())}
+    def build(lr):
+        import keras
 
-    options = {"epochs": 3, "shuffle": False, "devices": [0], "directory": tmp_path, "verbose": 0}
-    points = manyfit.grid(lr=[1e-3, 3e-3, 1e-2])
-    x, y = manyfit.share(X), manyfit.share(Y)
-    last = manyfit.fit(mlp, x, y, params=points, engine=engine, processes=1, after=look, **options)[
-        -1
-    ]
-    assert last.engine_reason.startswith({"auto": "many steps", "fused": "stacked"}[engine])
-    assert last.metrics["copies"] == (0 if SIMULATED else 1)
+        layers = [keras.layers.Dense(8, "relu"), keras.layers.Dense(1, "sigmoid")]
+        model = keras.Sequential([keras.Input((6,)), *layers])
+        model.compile(keras.optimizers.SGD(lr), "binary_crossentropy")
+        return model
 
-    def stock_losses():
-        return stock(last, lambda: mlp(**last.params), epochs=3).history.history["loss"]
+    points, y = manyfit.grid(lr=[0.01, float("inf"), 0.1]), (Y > 0).astype("float32")[:, None]
+    options = {"epochs": 3, "batch_size": 7, "devices": [0], "directory": tmp_path, "verbose": 0}
+    with pytest.warns(RuntimeWarning, match="1 of 3 trials failed"):
+        trials = manyfit.fit(build, X, y, params=points, engine="fused", **options)
+    assert [trial.status for trial in trials] == ["completed", "failed", "completed"]
+    assert ("between 0 and 1" if SIMULATED else "device-side assert") in str(trials[1].error)
 
-    with manyfit.Pool(devices=[0]) as pool:
-        np.testing.assert_allclose(last.history["loss"], pool.apply(stock_losses), rtol=2e-3)
+
+def build_model(kind, lr):
+    import keras
+    from keras import layers
+
+    body = {
+        "MLP": lambda: [layers.Dense(8, "tanh"), layers.Dropout(0.25)],
+        "CNN": lambda: [
+            layers.Reshape((3, 2, 1)),
+            layers.Conv2D(8, 2, padding="same", use_bias=False),
+            layers.BatchNormalization(),
+            layers.MaxPooling2D(),
+            layers.Flatten(),
+        ],
+        "LSTM": lambda: [layers.Reshape((3, 2)), layers.LSTM(8)],
+    }[kind]()
+    model = keras.Sequential([keras.Input((6,)), *body, layers.Dense(3, "softmax")])
+    model.compile(keras.optimizers.Adam(lr), LOSS)
+    return model
 
 
 @needs_keras
-def test_pytorchs_steps_become_cuda_graphs(tmp_path):
-    if BACKEND != "torch" or SIMULATED:
-        pytest.skip("only on PyTorch with CUDA")
+@pytest.mark.parametrize(
+    ("kind", "engine", "folds"),
+    [("MLP", "auto", None), ("MLP", "fused", 2), ("CNN", "fused", None), ("LSTM", "auto", None)],
+)
+def test_plain_arrays_stay_on_the_gpu_and_train_as_in_stock_keras(kind, engine, folds, tmp_path):
+    def look(model):
+        from manyfit.system.counts import counts
 
-    def build():
-        from manyfit.training.engines.torch import cuda
+        return dict(counts)
 
-        def as_graph(*given, capture=cuda.as_graph):
-            graph = capture(*given)
-            assert graph is not None
-            return graph
+    def stock_history(trial):
+        held = np.arange(56, 70) if folds is None else trial.validation_rows
+        data, more = (np.delete(X, held, 0), np.delete(Y, held)), (X[held], Y[held])
+        model = stock(
+            trial, lambda: build_model(**trial.params), *data, validation_data=more, **own
+        )
+        return model.history.history
 
-        cuda.as_graph = as_graph
-        return mlp()
-
-    (trial,) = manyfit.fit(build, X, Y, devices=[0], directory=tmp_path, verbose=0)
-    assert trial.engine == "compiled", trial.engine_reason
+    own = {"epochs": 3, "batch_size": 6}
+    options = own | {"shuffle": False, "devices": [0], "directory": tmp_path, "verbose": 0}
+    options |= {"folds": folds} if folds else {"validation_split": 0.2}
+    points = manyfit.grid(kind=[kind], lr=[1e-3, 3e-3, 1e-2])
+    trials = manyfit.fit(
+        build_model, X, Y, params=points, engine=engine, processes=1, after=look, **options
+    )
+    last = trials[-1]
+    assert last.engine == {"auto": "compiled", "fused": "fused"}[engine], last.engine_reason
+    if not SIMULATED:
+        assert last.engine_reason.startswith({"auto": "many steps", "fused": "stacked"}[engine])
+        assert last.metrics["copies of the data"] == 1
+        assert not [name for name in last.metrics if name.startswith("graphs refused")]
+        assert BACKEND != "torch" or 0 < last.metrics["graphs"] <= 6
+    with manyfit.Pool(devices=[0]) as pool:
+        for trial, wanted in zip(trials[::2], pool.map(stock_history, trials[::2]), strict=True):
+            for name in wanted:
+                np.testing.assert_allclose(trial.history[name], wanted[name], rtol=5e-3)

@@ -45,6 +45,9 @@ Findings = Iterator[str | Problem]
 
 def doctor(
     timeout: float = typer.Option(60, min=0, help="The seconds that a framework has to answer."),
+    benchmark: bool = typer.Option(
+        False, "--benchmark", help="Also time small sweeps against stock Keras, for some minutes."
+    ),
 ) -> None:
     """Show the GPUs, frameworks, cores and memory, and the remedy for each problem."""
     console = Console(highlight=False, markup=False, emoji=False)
@@ -71,6 +74,11 @@ def doctor(
             else:
                 show(finding, 2)
         console.print()
+    if benchmark:
+        show("Benchmark", style="bold")
+        for line in _benchmark():
+            show(line, 2)
+        console.print()
     if not problems:
         show("No problems found.", style="bold green")
         return
@@ -79,6 +87,15 @@ def doctor(
         show(f"{number}. {problem.what}", 2)
         if problem.remedy:
             show(problem.remedy, 5, "cyan")
+
+
+def _benchmark() -> Iterator[str]:
+    try:
+        from manyfit.cli.benchmark import measuring, table
+    except ImportError as error:  # The checks have found the cause, and its remedy.
+        yield f"Not run: {error}"
+        return
+    yield from table.lines_of(measuring.measure_all())
 
 
 def _check_gpus() -> tuple[list[Gpu], Findings]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from manyfit.devices import limits, nvml
+from manyfit.system.process.usage import usable_cores
 
 #: What CUDA takes of a GPU for each process, outside every framework's limit and peak.
 CONTEXT_BYTES = 512 * 2**20
@@ -73,6 +74,8 @@ class Placement:
             pinned["JAX_PLATFORMS"] = "cpu"  # Else a CUDA build complains of the hidden GPUs.
         else:
             pinned |= limits.growth(inherited)
+            # Here those threads only compile, which a GPU's workers seldom do at the same time.
+            pinned["PJRT_NPROC"] = inherited.get("PJRT_NPROC") or str(usable_cores())
         pinned.pop(limits.LIMIT_VARIABLE, None)  # This process may be a worker with a limit.
         if self.memory_limit is None:
             return pinned

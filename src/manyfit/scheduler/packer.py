@@ -8,6 +8,8 @@ processes that were in its way are gone.
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -43,6 +45,7 @@ class Packer:
     def __init__(self, devices: Sequence[Device], capacity: int) -> None:
         self._capacity = capacity
         self._kinds: dict[int, Hashable] = {}
+        self._sizes_of_kinds: Counter[Hashable] = Counter()
         self._workers: dict[int, WorkerAccount] = {}
         self._accounts: dict[int, DeviceAccount] = {}
         for device in devices:
@@ -80,6 +83,7 @@ class Packer:
 
     def on_added(self, trial: int, kind: Hashable) -> None:
         self._kinds[trial] = kind
+        self._sizes_of_kinds[kind] += 1
         self._needs.add(trial, kind)
 
     def enqueue(self, trial: int) -> None:
@@ -124,17 +128,17 @@ class Packer:
         """Return the waiting trials of this trial's kind, up to one worker's share of all."""
         if not (queue := self._waiting.of_kind(self._kinds[trial])):
             return 0
-        takers = sum(
-            b.concurrency.size if b.concurrency else len(b.workers)
-            for b in set(self._accounts.values())
-        )
+        accounts = set(self._accounts.values())
+        if all(account.concurrency for account in accounts):  # One stack can fill a GPU.
+            return min(len(queue), math.ceil(len(self._kinds) / len(accounts)) - 1)
+        takers = sum(b.concurrency.size if b.concurrency else len(b.workers) for b in accounts)
         return min(len(queue), len(self._waiting) // takers)
 
     def fill_group(self, slot: int, trial: int, size: int) -> None:
         """Lease more trials of a lone trial's kind to its worker, for a group of up to `size`.
 
-        The worker takes no more than its share of them. So groups shrink towards the end of a
-        run, and the workers end together.
+        The worker takes no more than its share of them, so that the workers end together. Groups
+        shrink towards the end of a run, but on packed GPUs they are equal, and share a program.
         """
         account, worker, kind = self._accounts[slot], self._workers[slot], self._kinds[trial]
         if (
@@ -145,6 +149,8 @@ class Packer:
         ):
             return
         queue = self._waiting.of_kind(kind)
+        if account.concurrency:
+            size = _equal_part(self._sizes_of_kinds[kind], size, len(set(self._accounts.values())))
         for _ in range(min(size - 1, self.similar_waiting(trial))):
             other = queue[0]
             need = self._needs.on(account.device, other)
@@ -321,3 +327,9 @@ class Packer:
             worker.held = max(worker.held, 1) if account.concurrency else worker.claim
             while worker.unadmitted:
                 yield Admit(worker.slot, worker.unadmitted.pop(0))
+
+
+def _equal_part(trials: int, most: int, devices: int) -> int:
+    """Return the size of equal groups that leave no device idle in their last round."""
+    groups = math.ceil(trials / most)
+    return math.ceil(trials / (groups + -groups % devices)) if groups > 1 else most

@@ -30,8 +30,8 @@ def rig(monkeypatch, **outcome):
 
     measured, measure = [], benchmark.measure
 
-    def rigged(runners):
-        measured.append(measure(runners))
+    def rigged(members, shape):
+        measured.append(measure(members, shape))
         return measured[-1]._replace(**outcome)
 
     monkeypatch.setattr(benchmark, "measure", rigged)
@@ -70,7 +70,7 @@ def test_the_benchmark_notices_one_bit(monkeypatch):
     class Copycat:
         """Leaves the models as their own steps did, but for so many bits."""
 
-        def __init__(self, all_steps):
+        def __init__(self, all_steps, shape):
             self.run, self.wait = lambda chunks, count: None, lambda: None
 
         def sync(self):

@@ -18,14 +18,17 @@ import numpy as np
 
 from manyfit.system.stopwatch import spending
 from manyfit.training.batches import array_adapter, gpu_feed
-from manyfit.training.batches.base import Batches, ChunkRequest, ChunkSource, Position, Upload
-from manyfit.training.batches.chunks import Chunk, aligned_empty, batches_to_a_chunk
+from manyfit.training.batches.base import Batches, ChunkRequest, ChunkSource, Position
+from manyfit.training.batches.chunks import CHUNK_BYTES, Chunk, aligned_empty, batches_to_a_chunk
 from manyfit.training.compat.keras_api import IS_KERAS_2, is_on_a_gpu
 from manyfit.training.spec import nest
 from manyfit.training.spec.inputs import Part
 from manyfit.training.spec.tuning import Tuning
 
 Indices = np.ndarray[Any, np.dtype[Any]]
+
+#: Arrays that can be written to stay on a GPU only if they are read for changes in each epoch.
+_MOST_BYTES_TO_WATCH = 16 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,6 +152,10 @@ class ArrayBatches(Batches, ChunkSource):
         return repr((self._content_key, order))
 
     @property
+    def chunk_bytes(self) -> int:
+        return gpu_feed.CHUNK_BYTES if is_on_a_gpu() else CHUNK_BYTES
+
+    @property
     def steps_per_epoch(self) -> int:
         return min(self.steps or self.count, self.count)
 
@@ -166,7 +173,7 @@ class ArrayBatches(Batches, ChunkSource):
         if not is_on_a_gpu():
             return self._cut(request, self.rows_of_epoch(request.epoch), self._leaves_of)
         rows = self.rows_of_epoch(request.epoch)
-        if request.may_stay_on_gpu and (copy := self._copy_on_gpu(upload)):
+        if request.may_stay_on_gpu and (copy := self._copy_on_gpu(request)):
             return self._cut(request, rows, lambda rows: gpu_feed.take(copy, upload(rows)))
         uploaded = self._cut(request, rows, lambda rows: [*map(upload, self._leaves_of(rows))])
         return gpu_feed.prefetched(uploaded)
@@ -220,22 +227,27 @@ class ArrayBatches(Batches, ChunkSource):
             size = part.shape[1]
             one, length = Chunk.of(self._samples[size]), 1
             if size == self.batch_size and self.steps_per_epoch > 1 and request.may_read_ahead:
-                length = batches_to_a_chunk(one.batch(0), request.longest)
+                length = batches_to_a_chunk(one.batch(0), request.longest, self.chunk_bytes)
             for start in range(0, len(part), length):
                 batches = part[start : start + length]
                 leaves = gather(np.resize(batches, (length, size)))
                 yield replace(one, leaves=leaves, count=len(batches))
 
-    def _copy_on_gpu(self, upload: Upload) -> list[Any] | None:
+    def _copy_on_gpu(self, request: ChunkRequest) -> list[Any] | None:
         """Return all rows of the arrays, since other folds and the validation take the others."""
         arrays = nest.leaves((self.part.x, self.part.y, self.part.sample_weight))
-        if any(array.flags.writeable or array.dtype.kind in "OSU" for array in arrays):
-            return None  # A callback may change them, or they are text.
+        # Small arrays, as labels mostly are, reach a worker as copies that a callback may change.
+        loose = [array for array in arrays if array.flags.writeable]
+        most_loose = _MOST_BYTES_TO_WATCH if request.may_read_ahead else 0
+        if sum(a.nbytes for a in loose) > most_loose or any(a.dtype.kind in "OSU" for a in arrays):
+            return None
+        key = self._content_key + "".join(hashlib.sha256(a.tobytes()).hexdigest() for a in loose)
         rows, step = np.arange(len(arrays[0])), max(1, self.tuning.upload_bytes // self._row_bytes)
         pieces = (
-            [*map(upload, self._leaves_of(rows[start : start + step]))] for start in rows[::step]
+            [*map(request.upload, self._leaves_of(rows[start : start + step]))]
+            for start in rows[::step]
         )
-        return gpu_feed.copy_of(self._content_key, self, self._row_bytes * len(rows), pieces)
+        return gpu_feed.copy_of(key, self, self._row_bytes * len(rows), pieces)
 
     def _for_keras(
         self, model: Any, count: int, start: Callable[[], tuple[int, int]] = lambda: (0, 0)

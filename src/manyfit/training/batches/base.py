@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from manyfit.training.batches.chunks import Chunk
+from manyfit.training.batches.chunks import CHUNK_BYTES, Chunk
 
 #: Keyword arguments for one of Keras's loops. They are valid inside the block.
 KerasArguments = AbstractContextManager[dict[str, Any]]
@@ -37,6 +37,16 @@ class ChunkSource(Protocol):
     @property
     def key(self) -> Hashable:
         """A value that two live sources share only if they give the same batches."""
+
+    @property
+    def key_without_rows(self) -> Hashable:
+        """The same, but also shared by sources with other rows of the same data, as folds have."""
+        return self.key
+
+    @property
+    def chunk_bytes(self) -> int:
+        """The most bytes of a chunk of several batches."""
+        return CHUNK_BYTES
 
     @property
     def steps_per_epoch(self) -> int:

@@ -86,9 +86,9 @@ def form_of(batch: Any) -> Form | None:
     return Form(repr(layout_of(batch)), shapes, tuple(_name_of(leaf.dtype) for leaf in leaves))
 
 
-def batches_to_a_chunk(batch: Any, most: int) -> int:
+def batches_to_a_chunk(batch: Any, most: int, most_bytes: int = CHUNK_BYTES) -> int:
     size = sum(leaf.nbytes for leaf in nest.leaves(batch))
-    return max(1, min(most, CHUNK_BYTES // max(size, 1)))
+    return max(1, min(most, most_bytes // max(size, 1)))
 
 
 def chunked(batches: Iterable[Any], most: int) -> Iterator[Chunk]:

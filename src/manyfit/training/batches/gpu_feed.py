@@ -5,6 +5,7 @@ Data that fits is sent once and gathered there. Other data is sent by a thread, 
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,12 +14,15 @@ from typing import Any
 
 from manyfit.devices import limits
 from manyfit.devices.gpus import visible_gpus
+from manyfit.system.counts import counts
 from manyfit.system.stopwatch import spending
 from manyfit.training.batches.chunks import Chunk
 from manyfit.training.compat.keras_api import keras
 
 #: The share of the worker's GPU memory for all copies. A copy takes twice its size as it is joined.
 _SHARE_OF_THE_GPU = 1 / 4
+#: A chunk that is gathered on a GPU has no cache to stay in.
+CHUNK_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ def copy_of(key: str, owner: object, size: int, pieces: Iterable[list[Any]]) -> 
         room = _room() - sum(copy.size for copy in copies.values())
         with spending("input"):
             leaves = _joined(pieces) if size <= room else None
+        counts["copies of the data"] += bool(leaves)
         copies[key] = GpuCopy(owner, size if leaves else 0, leaves)
     copies[key] = copies.pop(key)
     return copies[key].leaves
@@ -50,6 +55,12 @@ def copy_of(key: str, owner: object, size: int, pieces: Iterable[list[Any]]) -> 
 def forget() -> None:
     """Free the GPU's copies. The caller may write to its arrays before they are needed again."""
     copies.clear()
+
+
+@functools.cache
+def room_for_steps() -> int:
+    """Return the bytes that a step may take, as they were before this process took any."""
+    return _room()
 
 
 def take(leaves: Iterable[Any], rows: Any) -> list[Any]:

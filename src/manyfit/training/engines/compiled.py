@@ -21,7 +21,9 @@ from manyfit.training.engines.frozen.tables import FeatureTables
 from manyfit.training.engines.group_loop import GroupLoop, failing_together
 from manyfit.training.engines.group_size import group_size_for
 from manyfit.training.engines.runner import Runner
+from manyfit.training.engines.stacked_steps import shape_of
 from manyfit.training.engines.steps import Steps
+from manyfit.training.engines.tracing import StackShape
 from manyfit.training.spec.tuning import Tuning
 
 #: Returns why a trial must not take these training steps, if it must not.
@@ -69,10 +71,10 @@ class CompiledEngine:
         steps = compiled.prepare(steps)
         if self._gives_up(compiled) or (key := steps.program_key) is None:
             return Grouping()
-        size = group_size_for(compiled, is_asked_for=self._fuses)
         # With `processes=0`, the next builder may change the globals that a trace reads.
         if validation and not trial.callbacks.has_own_hooks:
             compiled.prepare(validation)
+        size = group_size_for(compiled, None if self._fuses else self._benchmark)
         compiled.wants_a_group = size > 1 or self._fuses
         return Grouping(hashlib.sha256(repr(key).encode()).hexdigest(), size)
 
@@ -165,9 +167,13 @@ class CompiledEngine:
 
     def _take_steps(self, runners: list[Runner], control: Control[Any]) -> None:
         with failing_together(runners, control):
-            can_stack = len(runners) > 1 and not any(r.steps.why_not_stacked for r in runners)
-            stacks = can_stack and (self._fuses or self._benchmark.stacking_pays(runners))
-            GroupLoop(runners, control).run(stacks=stacks)
+            GroupLoop(runners, control).run(self._stack_for(runners))
+
+    def _stack_for(self, runners: list[Runner]) -> StackShape | None:
+        all_steps = [runner.steps for runner in runners]
+        if len(runners) == 1 or any(steps.why_not_stacked for steps in all_steps):
+            return None
+        return shape_of(all_steps) if self._fuses else self._benchmark.stack_for(runners)
 
 
 def _live(runners: Iterable[Runner], control: Control[Any]) -> Iterator[Runner]:

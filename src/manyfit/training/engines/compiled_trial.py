@@ -42,6 +42,7 @@ class CompiledTrial(abc.ABC):
         self.wants_a_group = False
         #: The most trials with which this one has been stacked, and has read its batches.
         self.largest_stack = self._largest_group = 1
+        self.stack_width: int | None = None
         #: Cuts the model, if the engine wants that, and the cut in force for each phase.
         self.cutter: Cutter | None = None
         self.cuts: dict[Phase, Cut] = {}
@@ -108,6 +109,7 @@ class CompiledTrial(abc.ABC):
         return steps
 
     def begin_epoch(self) -> Runner:
+        self.stack_width = None
         self.trial.model.reset_metrics()
         self.trial.callbacks.on_epoch_begin(self.trial.epoch)
         return Runner(self, self.prepare(self.training), self.trial.epoch)

@@ -13,23 +13,24 @@ from manyfit.training.batches.chunks import Chunk
 from manyfit.training.engines.base import Control
 from manyfit.training.engines.runner import Runner
 from manyfit.training.engines.stacked_steps import StackedSteps, trying_to_stack
+from manyfit.training.engines.tracing import StackShape
 from manyfit.training.engines.undoing import restore, states_of
 
 
 class GroupLoop:
-    """Has the trials take each chunk one by one or, if told so, stacked into one program."""
+    """Has the trials take each chunk one by one or, given a shape, stacked into one program."""
 
     def __init__(self, runners: Sequence[Runner], control: Control[Any]) -> None:
         self._runners, self._control = runners, control
         #: The runners that have the same batches, as those of one fold have. The first one reads.
         self._teams = _teams_of(runners)
 
-    def run(self, *, stacks: bool) -> None:
+    def run(self, shape: StackShape | None) -> None:
         is_alone = len(self._runners) == 1  # Then its data may be its own, and need its scope too.
         with self._control.scope(self._runners[0].trial) if is_alone else contextlib.nullcontext():
             readers = self._read()
             self._each(self._runners, Runner.begin)
-            rests = self._take_stacked(readers) if stacks else readers
+            rests = self._take_stacked(readers, shape) if shape else readers
             for team, chunks in zip(self._teams, rests or self._read(), strict=True):
                 self._take_one_by_one(team, chunks)
         for runner in self._runners if len(self._teams) > 1 else ():
@@ -67,7 +68,9 @@ class GroupLoop:
                 with control.scope(runner.trial) if needs_scope else guard:
                     act(runner)
 
-    def _take_stacked(self, readers: list[Iterator[Chunk]]) -> list[Iterator[Chunk]] | None:
+    def _take_stacked(
+        self, readers: list[Iterator[Chunk]], shape: StackShape
+    ) -> list[Iterator[Chunk]] | None:
         """Take chunks until one of them needs the trials apart, and return the other chunks.
 
         Return None if the epoch has to be read again. Every model is then as it was.
@@ -75,7 +78,7 @@ class GroupLoop:
         all_steps, count, rests = [runner.steps for runner in self._runners], 0, None
         team_of = {runner: n for n, team in enumerate(self._teams) for runner in team}
         with trying_to_stack(all_steps):
-            stacked, are_in_step = StackedSteps(all_steps), True
+            stacked, are_in_step = StackedSteps(all_steps, shape), True
             while are_in_step:
                 chunks = [next(reader, None) for reader in readers]
                 if common := self._steps_to_stack(chunks, count):
@@ -90,7 +93,7 @@ class GroupLoop:
             rests = [*map(itertools.chain, left, readers)]
         if rests is None or not self._keep(stacked):
             return None
-        self._each(self._runners, lambda runner: runner.on_stacked(count, len(all_steps)))
+        self._each(self._runners, lambda runner: runner.on_stacked(count, len(all_steps), shape))
         return list(rests)
 
     def _steps_to_stack(self, chunks: Sequence[Chunk | None], taken: int) -> int:

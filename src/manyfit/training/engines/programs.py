@@ -6,6 +6,8 @@ from collections import OrderedDict
 from typing import Any
 
 from manyfit.system.counts import counts
+from manyfit.training.batches import gpu_feed
+from manyfit.training.compat.keras_api import is_on_a_gpu
 from manyfit.training.engines.tracing import StackShape, Trace
 
 
@@ -22,12 +24,13 @@ class ProgramCache:
         key = trace.fingerprint, size
         if key not in self._kept:
             program = trace.compile(size) if isinstance(size, int) else trace.compile_stack(size)
-            self._kept[key] = program, trace.retains
+            self._kept[key] = program, trace.retains * (1 if isinstance(size, int) else size.width)
             self.compilations += 1
-            counts["programs"] += program is not None
+            counts["programs"] += 1
         self._kept.move_to_end(key)
         program = self._kept[key][0]
-        while len(self._kept) > self._most or self._retained() > self._most_bytes:
+        room = max(self._most_bytes, gpu_feed.room_for_steps() if is_on_a_gpu() else 0)
+        while len(self._kept) > self._most or self._retained() > room:
             self._kept.popitem(last=False)
         return program
 

@@ -8,6 +8,7 @@ from typing import Protocol
 from manyfit.training.batches.chunks import Chunk
 from manyfit.training.engines.base import Circumstances, Logs, Trainable
 from manyfit.training.engines.steps import Steps
+from manyfit.training.engines.tracing import StackShape
 from manyfit.training.spec.tuning import Tuning
 
 
@@ -19,6 +20,8 @@ class Owner(Protocol):
     tuning: Tuning
     #: The most trials with which this one has been stacked.
     largest_stack: int
+    #: The width of the stack in which it has trained in this epoch, if it has.
+    stack_width: int | None
     #: Whether Keras reads batches through loaders, each of which draws a global random number.
     has_loaders: bool
 
@@ -75,10 +78,11 @@ class Runner:
             start += count
             self.has_ended = hooks.are_between_executions and self.is_stopped
 
-    def on_stacked(self, count: int, size: int) -> None:
+    def on_stacked(self, count: int, size: int, shape: StackShape) -> None:
         self.steps.on_stacked(count)
         if self.is_training and count:
             self.owner.largest_stack = max(self.owner.largest_stack, size)
+            self.owner.stack_width = shape.width
 
     def end(self) -> Logs:
         """Return the logs of all these steps."""

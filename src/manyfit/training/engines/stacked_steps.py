@@ -19,13 +19,13 @@ from manyfit.training.engines.tracing import StackShape, Unsupported, padded_to
 class StackedSteps:
     """Takes the usual steps of several models, on a copy of their state."""
 
-    def __init__(self, all_steps: Sequence[Steps]) -> None:
+    def __init__(self, all_steps: Sequence[Steps], shape: StackShape) -> None:
         """Stack steps that have one `program_key`, or raise where the backend cannot."""
         usual = [steps.usual for steps in all_steps if steps.usual]
-        trace, self._shape = usual[0].trace, shape_of(all_steps)
-        self._stack = trace.stack([each.trace for each in usual], self._shape)
+        trace, self._shape = usual[0].trace, shape
         with spending("compiling"):
-            self._program = programs.get(trace, self._shape)
+            self._program = programs.get(trace, shape)
+            self._stack = trace.stack([each.trace for each in usual], shape)
 
     def run(self, chunks: Sequence[Chunk], count: int) -> None:
         """Take `count` steps, with a chunk for each model."""

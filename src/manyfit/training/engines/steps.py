@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import traceback
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from manyfit.system.stopwatch import spending
-from manyfit.training.batches.arrays import ArrayBatches
 from manyfit.training.batches.base import ChunkRequest, ChunkSource
 from manyfit.training.batches.chunks import Chunk, Form, batches_to_a_chunk, form_of
 from manyfit.training.compat.keras_api import overrides
@@ -89,7 +88,7 @@ class Steps:
         """A value that is equal for steps that a group can take together. None if there is none."""
         if (usual := self.usual) is None or not usual.trace.is_self_contained:
             return None
-        return usual.trace.fingerprint, usual.length, self._usual_form, self._batches_key
+        return usual.trace.fingerprint, usual.length, self._usual_form, self.source.key_without_rows
 
     @property
     def computation(self) -> tuple[object, ...] | None:
@@ -206,12 +205,6 @@ class Steps:
         self.taken[None] += count
         self.hooks.after(count, dict)
 
-    @property
-    def _batches_key(self) -> Hashable:
-        """Members may each have their own rows of the same arrays, as folds do."""
-        source = self.source
-        return source.key_without_rows if isinstance(source, ArrayBatches) else source.key
-
     def _forget(self) -> None:
         self._renewals += bool(self._traced)
         self._traced.clear()
@@ -270,7 +263,7 @@ class Steps:
         trace, length = self._tracer.trace(request), 1
         loops = trace.suits_a_loop and request.steps_per_epoch > 1 and not hooks.are_loud
         if loops and request.is_usual:
-            length = batches_to_a_chunk(batch, self._tuning.longest_chunk)
+            length = batches_to_a_chunk(batch, self._tuning.longest_chunk, self.source.chunk_bytes)
         elif self.usual and self.usual.trace.fingerprint == trace.fingerprint:
             length = self.usual.length  # Its rows are padded.
         # A stack returns no logs, so the metrics must be able to stand in for them.

@@ -123,6 +123,10 @@ class Trace(Protocol):
     def suits_stacking(self) -> bool:
         """False where it is known beforehand that a stack would fail, or gain nothing."""
 
+    @property
+    def step_bytes(self) -> int:
+        """About the bytes of the variables and of the results of a step, activations included."""
+
     def accepts(self, form: Form) -> bool:
         """Tell whether the trace holds for batches of this form."""
 

@@ -36,9 +36,11 @@ def run_job(connection: messages.Connection) -> None:
     """Work for one run, from its `Job` to its `Quit`."""
     with contextlib.ExitStack() as stack:
         if BACKEND == "jax":
-            from manyfit.training.engines.jax import threefry
+            from manyfit.training.engines.jax import compiling, threefry
 
             stack.enter_context(threefry.unrolled())
+            if current().devices != ("cpu",):
+                stack.enter_context(compiling.with_a_cache())
         gc.collect()
         gc.freeze()  # What is left will stay, and need not be scanned after every trial.
         stack.callback(gc.unfreeze)

@@ -1,7 +1,8 @@
 """Traces steps on JAX.
 
 readings       a model's step as a formula; `passes` has what rewrites it
-loops          the programs that take many steps
+loops          the programs that take many steps; `gpu_loop` has those for a GPU
+compiling      compiles those, on a GPU in threads and with a cache
 state          the variables as those take them
 eager          checks a step that Keras would not compile
 initializers   spares building a model its compilations
@@ -22,13 +23,14 @@ from manyfit.training.batches.chunks import Form
 from manyfit.training.compat.keras_api import build_like_fit, is_on_a_gpu, unbuilt_parts
 from manyfit.training.engines.base import Circumstances, Logs, Trainable
 from manyfit.training.engines.compiled_trial import CompiledTrial
-from manyfit.training.engines.jax import eager
-from manyfit.training.engines.jax.loops import call, compile_steps, in_bulk, options_for, specs
+from manyfit.training.engines.jax import compiling, eager
+from manyfit.training.engines.jax.loops import compile_steps, in_bulk, options_for, specs
 from manyfit.training.engines.jax.readings import models_step, read
 from manyfit.training.engines.jax.state import (
     StackedState,
     assign,
     assign_padded,
+    moves_for,
     padded,
     variables_in_groups,
     with_shapes,
@@ -111,6 +113,10 @@ class JaxTrace:
             with self._python.left_alone():
                 self._check_against_eager(request)
 
+    @property
+    def step_bytes(self) -> int:
+        return self._step.formula.bytes
+
     def accepts(self, form: Form) -> bool:
         return form == self._form
 
@@ -133,6 +139,7 @@ class JaxTrace:
 
     def compile_stack(self, shape: StackShape) -> Any:
         (length, width, has_own_batches), formula = shape, self._step.formula
+        moves_for(formula.state, width)  # So that they are compiled meanwhile.
         step = jax.vmap(formula, (0, 0, 0 if has_own_batches else None))
         chunk = specs(formula.batch, length, *[width] * has_own_batches)
         constants = np.stack([self._step.constants] * width)
@@ -141,12 +148,13 @@ class JaxTrace:
     def run(self, program: tuple[Any, DrawsAhead], chunk: list[Any], count: int) -> int:
         (function, draws), state = program, padded(self._variables, self._step)
         chunk = self._step.formula.fitted(chunk, count) + draws.for_steps(state.__getitem__, count)
-        taken, results = call(function, state, self._step.constants, chunk, count)
+        taken, results = function(state, self._step.constants, chunk, count)
         assign_padded(self._variables, self._step, results[: len(state)])
         self.log_values = results[len(state) :]
         return count if self.log_layout.loss is None else int(taken)
 
     def wait(self) -> None:
+        compiling.wait()
         jax.block_until_ready([variable._value for variable in self._variables])
 
     def stack(self, traces: Sequence[Any], shape: StackShape) -> StackedState:

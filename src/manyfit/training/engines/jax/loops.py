@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from manyfit.training.compat.keras_api import is_on_a_gpu
+from manyfit.training.engines.jax.compiling import compiled
+from manyfit.training.engines.jax.gpu_loop import GpuLoop
 from manyfit.training.engines.listings.formula import Formula, Step
 from manyfit.training.engines.tracing import TraceRequest
 
@@ -23,11 +24,13 @@ _STEPS_TO_COMPILE_QUICKLY = 64
 # Unoptimized, it compiles six times as fast again, and runs several times as long. It also rounds
 # differently, so the rule goes by the data alone.
 _UNOPTIMIZED_ON_CPU = _QUICK_ON_CPU | {"xla_backend_optimization_level": 0}
+# XLA would compile and time dozens of Triton's kernels for each product, where cuBLAS has one.
+_QUICK_ON_GPU: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 
 
 def options_for(request: TraceRequest, step: Step) -> dict[str, Any]:
     if is_on_a_gpu():
-        return {}
+        return _QUICK_ON_GPU
     if step.pads_rows or not request.is_last_batch:
         is_small = step.pads_widths and request.epoch_length <= _STEPS_TO_COMPILE_QUICKLY
         return _QUICK_ON_CPU if is_small else {}
@@ -42,11 +45,15 @@ def compile_steps(
     logs: Sequence[Any] = (),
     loss: int | None = None,
 ) -> Any:
-    """Return a program for these `inputs`: the state, the constants and a chunk."""
+    """Return a program for these `inputs`: the state, the constants and a chunk.
+
+    It takes those and a count, and returns the steps that it took, and the state with the last
+    step's logs.
+    """
+    if is_on_a_gpu():
+        return GpuLoop(step, inputs, options, logs, loss)
 
     def steps(state: list[Any], constants: Any, chunk: list[Any], count: Any) -> Any:
-        """Return the steps that were taken, and the state with the last step's logs."""
-
         def take_step(carried: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
             index, results = carried
             after = step(constants, results[: len(state)], [leaf[index] for leaf in chunk])
@@ -61,17 +68,14 @@ def compile_steps(
         is_single = len(chunk[0]) == 1
         return take_step(start) if is_single else jax.lax.while_loop(goes_on, take_step, start)
 
-    lowered = jax.jit(steps, donate_argnums=0).lower(*inputs, np.int32(0))
-    if options:
-        with contextlib.suppress(jax.errors.JaxRuntimeError):  # This XLA lacks the option.
-            return lowered.compile(options)
-    return lowered.compile()
+    program = compiled(jax.jit(steps, donate_argnums=0).lower(*inputs, np.int32(0)), options)
 
+    def call(state: list[Any], constants: Any, chunk: list[Any], count: int) -> Any:
+        # Calls return at once, so without this the whole epoch's batches could pile up.
+        jax.block_until_ready(state[-1])
+        return program(state, constants, chunk, np.int32(count))
 
-def call(program: Any, state: list[Any], constants: Any, chunk: list[Any], count: int) -> Any:
-    # Calls return at once, so without this the whole epoch's batches could pile up.
-    jax.block_until_ready(state[-1])
-    return program(state, constants, chunk, np.int32(count))
+    return call
 
 
 @functools.lru_cache(maxsize=32)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from manyfit.training.compat.keras_api import is_on_a_gpu
-from manyfit.training.engines.jax.loops import call
+from manyfit.training.engines.jax import compiling
+from manyfit.training.engines.jax.loops import specs
 from manyfit.training.engines.listings.formula import Step, resized
 from manyfit.training.engines.tracing import Phase, padded_to
 
@@ -49,46 +49,61 @@ def assign_padded(variables: list[Any], step: Step, state: list[Any]) -> None:
 
 
 def with_shapes(values: list[Any], shapes: list[Any]) -> list[Any]:
-    """Pad or cut arrays. A CPU would take longer to compile that than to do it a thousand times."""
-    if is_on_a_gpu():
-        return list(_resized_on_the_device(values, tuple(shapes)))
+    """Pad or cut arrays on the host. Compiling that takes as long as doing it 1,000 times."""
     pairs = zip(values, shapes, strict=True)
     return [v if v.shape == shape else resized(np.asarray(v), shape) for v, shape in pairs]
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _resized_on_the_device(values: list[Any], shapes: tuple[Any, ...]) -> list[Any]:
-    return [
-        jax.lax.pad(v, v.dtype.type(0), [(0, to - n, 0) for n, to in zip(v.shape, s, strict=True)])
-        for v, s in zip(values, shapes, strict=True)
-    ]
 
 
 class StackedState:
     """The state of several models along a new first axis."""
 
     def __init__(self, members: list[tuple[list[Any], Step]], width: int) -> None:
-        self._variables = [variables for variables, _ in members]
-        # By way of the host, since JAX would compile a concatenation for every shape.
-        columns = zip(*padded_to(self._variables, width), strict=True)
-        self._state = jax.device_put(
-            [
-                np.stack([resized(np.asarray(variable.value), shape) for variable in column])
-                for column, (shape, _) in zip(columns, members[0][1].formula.state, strict=True)
-            ]
-        )
+        self._members, self._moves = members, moves_for(members[0][1].formula.state, width)
+        first, *others = (padded(*member) for member in members)
+        self._state = self._moves.repeat(first)
+        for n, values in enumerate(others, 1):
+            self._state = self._moves.put(self._state, self._moves.places[n], values)
         self._constants = np.stack(padded_to([step.constants for _, step in members], width))
 
     def run(self, program: Any, chunk: list[Any], count: int) -> None:
-        _, self._state = call(program, self._state, self._constants, chunk, count)
+        _, self._state = program(self._state, self._constants, chunk, count)
 
     def wait(self) -> None:
+        compiling.wait()
         jax.block_until_ready(self._state)
 
     def sync(self) -> None:
-        state = jax.device_get(self._state)
-        for n, variables in enumerate(self._variables):
-            pairs = zip(state, variables, strict=True)
-            assign(
-                variables, jax.device_put([resized(np.array(v[n]), to.shape) for v, to in pairs])
-            )
+        for (variables, step), place in zip(self._members, self._moves.places, strict=False):
+            assign_padded(variables, step, self._moves.take(self._state, place))
+
+
+class Moves(NamedTuple):
+    """The programs that move one model's state into a stack, and out of it."""
+
+    repeat: Callable[..., list[Any]]
+    put: Callable[..., list[Any]]
+    take: Callable[..., list[Any]]
+    #: The positions in the stack, on the device.
+    places: list[Any]
+
+
+@functools.lru_cache(maxsize=16)
+def moves_for(state: tuple[tuple[Any, Any], ...], width: int) -> Moves:
+    def repeat(values: list[Any]) -> list[Any]:
+        return [jax.lax.broadcast(value, [width]) for value in values]
+
+    def put(stack: list[Any], place: Any, values: list[Any]) -> list[Any]:
+        update = jax.lax.dynamic_update_index_in_dim
+        return [update(all_, own, place, 0) for all_, own in zip(stack, values, strict=True)]
+
+    def take(stack: list[Any], place: Any) -> list[Any]:
+        return [jax.lax.dynamic_index_in_dim(all_, place, keepdims=False) for all_ in stack]
+
+    one, stack, places = specs(state), specs(state, width), np.arange(width, dtype="uint32")
+    lowered = (
+        jax.jit(repeat).lower(one),
+        jax.jit(put, donate_argnums=0).lower(stack, places[0], one),
+        jax.jit(take).lower(stack, places[0]),
+    )
+    repeats, puts, takes = (compiling.compiled(each, {}) for each in lowered)
+    return Moves(repeats, puts, takes, jax.device_put(list(places)))

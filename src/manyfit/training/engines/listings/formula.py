@@ -99,6 +99,12 @@ class Formula(NamedTuple):
                 values += action(read(operands), shapes)
         return read(self.results)
 
+    @property
+    def bytes(self) -> int:
+        """About the bytes of the state and of all results, if no operation were fused."""
+        made = (shape for line in self.lines for shape in line.shapes)
+        return 4 * sum(map(math.prod, (*(shape for shape, _ in self.state), *made)))
+
     def fitted(self, chunk: list[Any], count: int) -> list[Any]:
         """Return a chunk whose first `count` batches have the rows that this takes."""
         pairs = zip(chunk, self.batch, strict=True)

@@ -94,6 +94,10 @@ class FormulaTrace:
         handles = (variable.value.handle for variable in self._variables)
         self._arguments = [tf.constant(self._step.constants), *handles]
 
+    @property
+    def step_bytes(self) -> int:
+        return self._step.formula.bytes
+
     def accepts(self, form: Form) -> bool:
         return form == self._form
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -90,6 +91,13 @@ class GraphTrace:
     @property
     def suits_stacking(self) -> bool:
         return stacking.obstacle(self._step) is None
+
+    @property
+    def step_bytes(self) -> int:
+        results = (result for line in self._step.graph.get_operations() for result in line.outputs)
+        shapes = (result.shape for result in results if result.shape.rank is not None)
+        sizes = ([self._form.rows if size is None else size for size in shape] for shape in shapes)
+        return 4 * sum(map(math.prod, sizes))
 
     def accepts(self, form: Form) -> bool:
         if (form.layout, form.dtypes) != (self._form.layout, self._form.dtypes):

@@ -4,8 +4,8 @@ tape        a step's operations as a function
 purity      keeps out of it what Python does besides; `tensor_values` and `gradients` help it
 reads       the Python values that a step has read, in the `places` that `reach` finds
 users_code  tells the user's code from the libraries'
-recording   that function, and its playing; `cuda` makes a graph of it
-undoing     steps that leave no trace
+recording   that function, which a `player` plays; `cuda` makes a graph of it
+undoing     steps that leave no trace, and whether they agree
 passes      what rewrites a recording
 """
 
@@ -21,21 +21,22 @@ import numpy as np
 import torch
 
 from manyfit.system.counts import counts
+from manyfit.training.batches import gpu_feed
 from manyfit.training.batches.chunks import Form
 from manyfit.training.compat import keras_api
 from manyfit.training.compat.global_state import GlobalState
-from manyfit.training.compat.keras_api import keras
+from manyfit.training.compat.keras_api import is_on_a_gpu, keras
 from manyfit.training.compat.model_state import step_variables_of
 from manyfit.training.engines.base import Logs
 from manyfit.training.engines.compiled_trial import CompiledTrial
 from manyfit.training.engines.steps import Steps
-from manyfit.training.engines.torch import cuda
+from manyfit.training.engines.torch import cuda, player
 from manyfit.training.engines.torch.passes import stacking
 from manyfit.training.engines.torch.purity import MAKES_A_VARIABLE, only_repeatable_code
 from manyfit.training.engines.torch.reads import Reads
-from manyfit.training.engines.torch.recording import Player, Recording
+from manyfit.training.engines.torch.recording import Recording, memory_layout
 from manyfit.training.engines.torch.tape import Tape
-from manyfit.training.engines.torch.undoing import outcome, undone
+from manyfit.training.engines.torch.undoing import Outcome, reproduces, undone
 from manyfit.training.engines.tracing import (
     HOLDS_TEXT,
     LogLayout,
@@ -47,7 +48,7 @@ from manyfit.training.engines.tracing import (
 )
 from manyfit.training.spec import nest
 
-#: The most bytes of a step that is stacked. On a GPU, each model keeps as much for its CUDA graph.
+#: The most bytes of a step that is stacked on a CPU.
 _MOST_BYTES_TO_STACK = 16 << 20
 
 
@@ -104,18 +105,20 @@ class TorchTrace:
     """One real step, recorded and undone. Models that are stacked need the same constants."""
 
     suits_a_loop = is_self_contained = True
-    retains, pads_widths = 0, False
+    pads_widths = False
 
     def __init__(self, request: TraceRequest, global_state: GlobalState) -> None:
         model, batch = request.model, nest.map_leaves(_as_tensor, request.batch)
         if keras_api.unbuilt_parts(model):
             raise NotYet("a part of the model is not built")
         self._model, self._form, self._global_state = model, request.form, global_state
-        self._mode, self._most_bytes = model.training, request.tuning.most_bytes_to_record
+        self._mode, on_a_gpu = model.training, is_on_a_gpu()
+        room = gpu_feed.room_for_steps() if on_a_gpu else 0
+        self._most_bytes = max(request.tuning.most_bytes_to_record, room)
         variables = step_variables_of(model)
         self._variables = list({id(variable): variable for variable in variables}.values())
         state, self._batch, trains = self._values(), nest.leaves(batch), request.phase == "train"
-        self._reads, self._player = Reads(model), Player(self._batch)
+        self._reads = Reads(model)
         self.log_values: Sequence[Any] = []
         tape = Tape(state, self._batch, self._most_bytes)
         with undone(state):
@@ -124,17 +127,18 @@ class TorchTrace:
             self._recording = self._without_logs = Recording(*tape.function(gradients), trains)
             if logs:
                 self._recording = Recording(*tape.function([*gradients, *logs]), trains)
-            recorded = outcome(state)
-        self.suits_stacking = tape.bytes <= _MOST_BYTES_TO_STACK and not tape.seeds_a_generator
+            recorded = Outcome.of(state)
+        self.step_bytes, self.retains = tape.bytes, tape.bytes * on_a_gpu
+        is_small = on_a_gpu or tape.bytes <= _MOST_BYTES_TO_STACK
+        self.suits_stacking = is_small and not tape.seeds_a_generator
+        # A CUDA graph is lent the storages of each model with this fingerprint.
+        layout = memory_layout([*state, *self._recording.tensors]) if on_a_gpu else ()
         shapes = [(tensor.shape, tensor.dtype) for tensor in (*state, *self._batch)]
         self.constants = self._recording.constants()
-        form = repr((shapes, self._recording.digest()))
+        form = repr((shapes, layout, self._recording.digest()))
         self.fingerprint = hashlib.sha256(form.encode() + self.constants).hexdigest()
-        with undone(state):
-            with self._recording.below_autograd():
-                self._recording.bound()([value.detach() for value in state], self._batch)
-            if outcome(state) != recorded:
-                raise Unsupported("a replay of the step gave another result than the step")
+        if not reproduces(self._replay_once, state, recorded):
+            raise Unsupported("a replay of the step gave another result than the step")
 
     def accepts(self, form: Form) -> bool:
         return form == self._form
@@ -143,24 +147,22 @@ class TorchTrace:
         # Keras traces nothing here, so whatever a callback changes counts from the next step on.
         return self._model.training == self._mode and self._reads.are_unchanged()
 
-    def compile(self, length: int) -> None:
-        """A model plays its own recording."""
+    def compile(self, length: int) -> player.Player:
+        return player.Player()
 
     def compile_stack(self, shape: StackShape) -> stacking.Program:
         with undone([]):
             state = [value.detach() for value in self._values()]
             return stacking.stack(self._without_logs, state, self._batch, shape, self._most_bytes)
 
-    def run(self, program: None, chunk: list[Any], count: int) -> int:
-        values, layout, taken = self._values(), self.log_layout, 0
-        state, batches = [v.detach() for v in values], self._player.batches(chunk, count)
-        with self._player.playing(self._recording, state) as step:
-            for batch in batches:
-                results, taken = step(batch), taken + 1
-                if layout.loss is not None and not math.isfinite(
-                    results[layout.loss - layout.size]
-                ):
-                    break
+    def run(self, program: player.Player, chunk: list[Any], count: int) -> int:
+        values, layout = self._values(), self.log_layout
+
+        def halts(results: list[Any]) -> bool:
+            return layout.loss is not None and not math.isfinite(results[layout.loss - layout.size])
+
+        state, batches = [v.detach() for v in values], player.batches_in(chunk, count, self._batch)
+        taken, results = program.play(self._recording, state, batches, count, halts)
         first_log = len(results) - layout.size
         for value, gradient in zip(values, results[:first_log], strict=False):
             value.grad = gradient  # Where a callback may look for it.
@@ -169,7 +171,7 @@ class TorchTrace:
         return taken
 
     def wait(self) -> None:
-        self._player.wait()
+        player.wait()
 
     def stack(self, traces: Sequence[Any], shape: StackShape) -> stacking.StackedState:
         if any(trace._recording.constants() != trace.constants for trace in traces):
@@ -179,6 +181,10 @@ class TorchTrace:
 
     def _values(self) -> list[Any]:
         return [variable.value for variable in self._variables]
+
+    def _replay_once(self) -> None:
+        with self._recording.below_autograd():
+            self._recording.bound()([value.detach() for value in self._values()], self._batch)
 
     def _record(self, request: TraceRequest, data: Any, tape: Tape) -> list[Any]:
         """Return the values of the step's logs."""

@@ -1,4 +1,4 @@
-"""A tape's function, and the playing of it: call by call or, on a GPU, as a CUDA graph."""
+"""A tape's function, with the operations and the constants that it is given."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import contextlib
 import functools
 import hashlib
 import inspect
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from manyfit.training.compat.keras_api import keras
-from manyfit.training.engines.torch import cuda
 from manyfit.training.engines.torch.undoing import bytes_of
+
+#: Takes a step on a batch, and returns the recording's results.
+Step = Callable[[Sequence[Any]], Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +26,14 @@ class Recording:
     given: list[Any]
     #: Some kernels ask for autograd's mode, to keep what their backward pass needs.
     keeps_workspaces: bool
+
+    @functools.cached_property
+    def tensors(self) -> list[Any]:
+        return list(filter(torch.is_tensor, self.given))
+
+    def with_tensors(self, tensors: Iterable[Any]) -> Recording:
+        new = iter(tensors)
+        return replace(self, given=[next(new) if torch.is_tensor(i) else i for i in self.given])
 
     def digest(self) -> str:
         """Return a digest of all but the tensors' values."""
@@ -40,7 +48,7 @@ class Recording:
     def constants(self) -> bytes:
         """Return a digest of the tensors' values, which a callback may change in place."""
         digest = hashlib.sha256()
-        for tensor in filter(torch.is_tensor, self.given):
+        for tensor in self.tensors:
             digest.update(bytes_of(tensor))
         return digest.digest()
 
@@ -56,48 +64,19 @@ class Recording:
             yield
 
 
-class Player:
-    """Plays recordings on one state. A CUDA graph holds addresses, so trials share no player."""
-
-    def __init__(self, sample: Sequence[Any]) -> None:
-        self._dtypes = [keras.backend.standardize_dtype(leaf.dtype) for leaf in sample]
-        self._key: object = None
-        self._step: cuda.Step | None = None
-
-    def batches(self, chunk: list[Any], count: int) -> Iterator[Sequence[Any]]:
-        """Return a chunk's first batches, as tensors of the sample's types."""
-        leaves = map(keras.ops.convert_to_tensor, (leaf[:count] for leaf in chunk), self._dtypes)
-        return zip(*(leaf.unbind() for leaf in leaves), strict=True)
-
-    @contextlib.contextmanager
-    def playing(self, recording: Recording, state: list[Any]) -> Iterator[cuda.Step]:
-        """Yield the function that takes a step on a batch, and returns the recording's results."""
-        if (key := (recording, [value.data_ptr() for value in state])) != self._key:
-            self._key, self._step = key, None
-
-        def step(batch: Sequence[Any]) -> Any:
-            if self._step is None:
-                plain = functools.partial(recording.bound(), state)
-                self._step = cuda.as_graph(plain, state, batch) or plain
-            return self._step(batch)
-
-        with recording.below_autograd(), _flushing_subnormals():
-            yield step
-
-    def wait(self) -> None:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+def storages_of(tensors: Iterable[Any]) -> list[Any]:
+    """Return each storage once, in the order in which they first come."""
+    storages = (tensor.untyped_storage() for tensor in tensors)
+    return list({storage._cdata: storage for storage in storages}.values())
 
 
-@contextlib.contextmanager
-def _flushing_subnormals() -> Iterator[None]:
-    """Flush subnormal numbers, as TensorFlow and JAX do. Dead units' momenta would be slow."""
-    was_flushing = sys.float_info.min / 2 == 0
-    torch.set_flush_denormal(True)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(was_flushing)
+def memory_layout(tensors: Sequence[Any]) -> list[tuple[Any, ...]]:
+    """Describe tensors but for their values: how each lies in its storage, and who shares that."""
+    numbers = {s._cdata: (n, s.nbytes(), s.device) for n, s in enumerate(storages_of(tensors))}
+    return [
+        (t.shape, t.dtype, t.stride(), t.storage_offset(), numbers[t.untyped_storage()._cdata])
+        for t in tensors
+    ]
 
 
 @functools.lru_cache(maxsize=16)

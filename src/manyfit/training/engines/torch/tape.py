@@ -172,6 +172,11 @@ class Tape(TorchDispatchMode):
             if self._generator is None or self._generator[0] != value.initial_seed():
                 self.refuse("the step draws from a generator that is not the model's own")
             return self._generator[1]
+        if isinstance(value, torch.UntypedStorage):  # cuDNN looks at that of an LSTM's weights.
+            owners = (t for _, t in self._names.values() if _storage(t) == value._cdata)
+            if (owner := next(owners, None)) is None:
+                self.refuse(FOREIGN)
+            return f"{self._text(owner, reads)}.untyped_storage()"
         if not isinstance(value, torch.Tensor):
             name = self._give(value)
         elif id(value) in self._names:

@@ -1,23 +1,25 @@
 """The recorded steps of several models on PyTorch as one, with batched matrix products.
 
 `torch.vmap` finds each operation's batched form, and a second tape records those. Dropout's masks
-are drawn beforehand, each from its own model's stream.
+are drawn beforehand, once for all the models whose random streams are the same.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from manyfit.training.compat.global_state import GlobalState
-from manyfit.training.engines.torch.recording import Player, Recording
+from manyfit.training.engines.torch.player import Player, batches_in, wait
+from manyfit.training.engines.torch.recording import Recording
 from manyfit.training.engines.torch.tape import Tape, aten
 from manyfit.training.engines.tracing import StackShape, Unsupported, padded_to
+from manyfit.training.engines.undoing import inside
 
 # Other masks would change a gradient as a whole. A GPU's TF32 changes its third digit.
 _TOLERANCE = 0.01
@@ -61,14 +63,14 @@ class Program:
     masks: list[_Mask]
     #: The positions in the state of the variables whose gradients it returns.
     trained: list[int]
+    player: Player = field(default_factory=Player)
 
 
 def stack(
     alone: Recording, state: list[Any], batch: list[Any], shape: StackShape, most_bytes: int
 ) -> Program:
     """Stack a recording. The state and the batch stay as they are, but the generator moves on."""
-    given = [item.clone() if torch.is_tensor(item) else item for item in alone.given]
-    alone, masks = replace(alone, given=given), []
+    alone, masks = alone.with_tensors(tensor.clone() for tensor in alone.tensors), []
 
     def note(operation: Any, tensor: Any, *arguments: Any) -> Any:
         masks.append(_Mask(operation, torch.ones_like(tensor), arguments))
@@ -120,35 +122,44 @@ class StackedState:
         columns = zip(*(values for values, _ in padded_to(models, width)), strict=True)
         self._state = [torch.stack([value.detach() for value in column]) for column in columns]
         self._generator = _generator_of(self._state[0])
-        self._streams = []
+        streams = []
         for _, global_state in models:
-            with global_state.entered():
-                self._streams.append(self._generator.get_state())
-        self._player = Player(sample)
+            with inside(global_state):
+                streams.append(self._generator.get_state())
+        keys = [stream.numpy().tobytes() for stream in streams]
+        distinct = dict(zip(keys, streams, strict=True))
+        #: The streams that differ, and the number of each model's.
+        self._streams, self._stream_of = [*distinct.values()], [*map([*distinct].index, keys)]
+        self._places = torch.tensor(padded_to(self._stream_of, width), device=self._state[0].device)
+        self._sample = sample
         self._gradients: dict[int, Any] = {}
 
     def run(self, program: Program, chunk: list[Any], count: int) -> None:
-        drawn = [mask.room(self._width) for mask in program.masks]
-        parts = [[room[n] for room in drawn] for n in range(len(self._models))]
-
-        batches = self._player.batches(chunk, count)
-        with self._player.playing(program.recording, self._state) as step:
-            for batch in batches:
-                _draw(program.masks, parts, self._streams, self._generator)
-                gradients = step([*batch, *drawn])
+        batches = self._with_masks(batches_in(chunk, count, self._sample), program.masks)
+        _, gradients = program.player.play(program.recording, self._state, batches, count)
         self._gradients = dict(zip(program.trained, gradients, strict=True))
 
     def wait(self) -> None:
-        self._player.wait()
+        wait()
 
     def sync(self) -> None:
-        for n, (values, global_state) in enumerate(self._models):
-            for value, stacked in zip(values, self._state, strict=True):
-                value.detach().copy_(stacked[n])
+        members = zip(*(stacked.unbind() for stacked in self._state), strict=True)
+        for n, ((values, global_state), own) in enumerate(zip(self._models, members, strict=False)):
+            torch._foreach_copy_([value.detach() for value in values], own)
             for position, gradients in self._gradients.items():
                 values[position].grad = gradients[n].clone()
-            with global_state.entered():
-                self._generator.set_state(self._streams[n])
+            with inside(global_state):
+                self._generator.set_state(self._streams[self._stream_of[n]])
+
+    def _with_masks(self, batches: Iterable[Sequence[Any]], masks: list[_Mask]) -> Iterator[Any]:
+        drawn = [mask.room(len(self._streams)) for mask in masks]
+        parts = [[room[n] for room in drawn] for n in range(len(self._streams))]
+        of_models = [mask.room(self._width) for mask in masks]
+        for batch in batches:
+            _draw(masks, parts, self._streams, self._generator)
+            for room, own in zip(of_models, drawn, strict=True):
+                room.copy_(own if len(own) == 1 else own[self._places])
+            yield [*batch, *of_models]
 
 
 def _agree(stacked: Sequence[Any], wanted: Sequence[Any]) -> bool:
@@ -159,7 +170,7 @@ def _agree(stacked: Sequence[Any], wanted: Sequence[Any]) -> bool:
 
 
 def _draw(masks: list[_Mask], parts: list[list[Any]], streams: list[Any], generator: Any) -> None:
-    """Fill each model's part of the masks, and move its stream on."""
+    """Fill each stream's part of the masks, and move the stream on."""
     if not masks:
         return
     before = generator.get_state()

@@ -1,0 +1,79 @@
+"""One sweep on a GPU in one way: `python -m benchmarks.gpu_ways WORKLOAD WAY [--toy]`.
+
+It prints a line of JSON. The peers would take up to hours, so each of their workers trains two
+points for two epochs, and the rest is reckoned from its second point.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import statistics
+import sys
+import tempfile
+import time
+from typing import Any
+
+from benchmarks import by_hand, ways
+from benchmarks.models import mlp
+from benchmarks.workloads import ON_A_GPU, Workload
+
+WHOLE = {"manyfit": ways.with_manyfit, "vmap by hand": by_hand.stacked_mlps}
+#: The workers of each peer.
+SAMPLED = {
+    "for loop": 1,
+    "tuned loop": 1,
+    "tuned joblib 4": 4,
+    "tuned joblib 8": 8,
+    "tuned joblib 16": 16,
+}
+_ROUNDS = _EPOCHS = 2
+
+
+def ways_for(workload: Workload) -> list[str]:
+    peers = [way for way, workers in SAMPLED.items() if workers <= len(workload.points)]
+    return ["manyfit", *["vmap by hand"] * (workload.build is mlp), *peers]
+
+
+def whole_seconds(workload: Workload, measured: float, figures: dict[str, Any]) -> float:
+    if "workers" not in figures:
+        return measured
+    rounds = math.ceil(len(workload.points) / figures["workers"])
+    more_trials = max(0, rounds - _ROUNDS) * figures["trial_seconds"]
+    more_epochs = rounds * max(0, workload.epochs - _EPOCHS) * figures["epoch_seconds"]
+    return float(measured + more_trials + more_epochs)
+
+
+def sample(workload: Workload, workers: int) -> dict[str, Any]:
+    import joblib
+
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", TF_FORCE_GPU_ALLOW_GROWTH="true")
+    data, points = workload.load(), workload.points[: _ROUNDS * workers]
+    timings = joblib.Parallel(workers)(joblib.delayed(_time)(workload, p, data) for p in points)
+    trial, epoch = map(statistics.mean, zip(*timings[-workers:], strict=True))
+    return {"workers": workers, "trial_seconds": round(trial, 2), "epoch_seconds": round(epoch, 3)}
+
+
+def _time(workload: Workload, point: dict[str, Any], data: Any) -> tuple[float, float]:
+    """Return the seconds of a trial, and of its last epoch."""
+    import keras
+
+    ends = [time.perf_counter()]
+    clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
+    arguments = workload.arguments(*data) | {"epochs": _EPOCHS, "verbose": 0}
+    workload.build(**point).fit(**arguments, callbacks=[clock])
+    return ends[-1] - ends[0], ends[-1] - ends[-2]
+
+
+def main(name: str, way: str, *flags: str) -> dict[str, Any]:
+    workload = ON_A_GPU[name].toy() if "--toy" in flags else ON_A_GPU[name]
+    if way in WHOLE:
+        return {"accuracy": round(WHOLE[way](workload), 4)}
+    with tempfile.TemporaryDirectory() as cache:
+        is_tuned = way.startswith("tuned")
+        return sample(ways.tuned(workload, cache) if is_tuned else workload, SAMPLED[way])
+
+
+if __name__ == "__main__":
+    print(json.dumps(main(*sys.argv[1:])))
