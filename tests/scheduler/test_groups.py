@@ -58,3 +58,22 @@ def test_a_trial_that_has_waited_without_a_worker_goes_first():
     assert scheduler.handle(Opened(0, 1, 0, None, waits=True)) == [Close(0, 0), Open(0, 1, 1)]
     assert scheduler.handle(Recalled(0, 0)) == []
     assert scheduler.handle(Ended(1, 1)) == [Open(0, 0, 2)]
+
+
+@pytest.mark.parametrize(
+    ("trials", "gpus", "groups"),
+    [(64, 1, [64]), (64, 4, [16] * 4), (62, 4, [16, 16, 16, 14]), (300, 4, [38] * 7 + [34])],
+)
+def test_packed_gpus_are_dealt_equal_groups(trials, gpus, groups):
+    devices = [Device(tuple(range(8 * n, 8 * n + 8)), 100, None) for n in range(gpus)]
+    scheduler, formed = Scheduler("a" * trials, devices), []
+    due = [d for slot in range(8 * gpus) for d in scheduler.handle(SlotReady(slot))]
+    for decision in due:  # The list grows meanwhile.
+        if isinstance(decision, Open):
+            size = min(64, 1 + scheduler.similar_waiting(decision.trial))
+            due += scheduler.handle(opened(decision.trial, size))
+        else:
+            formed.append(decision)
+            due += [d for trial in decision.trials for d in scheduler.handle(Ended(trial, 1))]
+    assert [len(group.trials) for group in formed] == groups
+    assert len({group.slot // 8 for group in formed[:gpus]}) == gpus

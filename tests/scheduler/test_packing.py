@@ -206,3 +206,12 @@ def test_a_kind_that_never_fits_is_not_tried_alone_for_ever():
     causes = [decision.cause for decision in run.decided if isinstance(decision, Abandon)]
     assert len(causes) == 50
     assert 3 <= causes.count(Cause.OUT_OF_MEMORY) <= 6
+
+
+def test_a_worker_keeps_to_the_kinds_that_it_has_compiled():
+    run = Run("ab" * 10, gpu(slots=range(2)))
+    run.measure(1), run.measure(1)
+    while len(run.slots) == 2:
+        run.end(min(run.slots))
+    kinds = {(d.slot, d.trial % 2) for d in run.decided if isinstance(d, Open)}
+    assert kinds == {(0, 0), (1, 1)}

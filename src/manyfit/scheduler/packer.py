@@ -149,7 +149,7 @@ class Packer:
         ):
             return
         queue = self._waiting.of_kind(kind)
-        if account.concurrency:
+        if account.concurrency and size <= len(queue):
             size = _equal_part(self._sizes_of_kinds[kind], size, len(set(self._accounts.values())))
         for _ in range(min(size - 1, self.similar_waiting(trial))):
             other = queue[0]
@@ -250,13 +250,14 @@ class Packer:
     ) -> tuple[int, ...]:
         """Return the key by which a device chooses among the trials that fit it.
 
-        With equal shares retries come first, and then the order given, but trials that another
-        worker has compiled come last.
+        Trials that only another worker has compiled come last. With equal shares retries come
+        first, and then the order given.
         """
-        if account.concurrency:
-            return self._needs.urgency(trial, need)
         warm_slots = self._affinity.of(trial)
-        return need.memory, not warm_slots or any(worker.slot in warm_slots for worker in workers)
+        is_at_home = not warm_slots or any(worker.slot in warm_slots for worker in workers)
+        if account.concurrency:
+            return is_at_home, *self._needs.urgency(trial, need)
+        return need.memory, is_at_home
 
     def _destination_of(self, trial: int) -> int | None:
         slot = self._destinations.get(trial)
@@ -268,7 +269,10 @@ class Packer:
 
     def _overdue(self) -> int | None:
         trial = self._waiting.overdue
-        if trial is None or self._affinity.of(trial):  # Its warm workers take it first anyway.
+        # With equal shares, its warm workers take it first anyway.
+        if trial is None or any(
+            not self._accounts[slot].concurrency for slot in self._affinity.of(trial)
+        ):
             self._reserved = None
             return None
         if self._reserved is None or self._needs.on(self._reserved.device, trial) is None:
@@ -305,8 +309,7 @@ class Packer:
         worker.unadmitted.append(trial)
         self._destinations.pop(trial, None)
         self._needs.on_started(trial)
-        if account.concurrency is None:
-            self._affinity.add(trial, worker.slot)
+        self._affinity.add(trial, worker.slot)
         if self._waiting.take(trial) or self._reserved:
             self._changed |= self._underused
         self._changed[account] = None
