@@ -162,6 +162,7 @@ def test_a_worker_takes_no_members_for_a_stack_that_loses(gpu, race):
         assert_like_stock(trial, **OPTIONS)
 
 
+@pytest.mark.soak
 def test_a_stack_is_as_wide_as_the_gpus_memory_allows(gpu, race):
     def widths(batch_size):
         race.widths.clear()
@@ -171,7 +172,7 @@ def test_a_stack_is_as_wide_as_the_gpus_memory_allows(gpu, race):
 
     race.wins, gpu.free = False, 16 << 20
     assert widths(16) == [8]
-    assert widths(1024) in ([2], [4])  # The activations count.
+    assert widths(256) in ([2], [4])  # The activations count.
 
 
 @pytest.mark.soak
@@ -320,5 +321,5 @@ def test_a_tape_takes_a_storage_from_the_tensor_that_has_it():
     weights = torch.ones(4)
     with Tape([weights], [], 1 << 20) as tape:  # As cuDNN does with the weights of an LSTM.
         total = torch.empty(0).set_((2 * weights).untyped_storage()).sum()
-    step = Recording(*tape.function([total]), keeps_workspaces=False).bound()
+    step = Recording.of(tape.script([total]), keeps_workspaces=False).bound()
     assert step([3 * weights], []) == [24]

@@ -281,7 +281,7 @@ def test_a_recording_given_up_after_it_has_changed_the_weights_is_undone(monkeyp
     def function(tape, results):
         tape.refuse("too late")
 
-    monkeypatch.setattr(Tape, "function", function)
+    monkeypatch.setattr(Tape, "script", function)
     (trial,) = manyfit.fit(mlp, X, Y, shuffle=False, processes=0, verbose=0, epochs=2)
     assert trial.engine == "keras"
     assert trial.engine_reason.startswith("too late")

@@ -1,12 +1,12 @@
 """Records steps on PyTorch.
 
-tape        a step's operations as a function
+tape        a step's operations as a `script`
 purity      keeps out of it what Python does besides; `tensor_values` and `gradients` help it
 reads       the Python values that a step has read, in the `places` that `reach` finds
 users_code  tells the user's code from the libraries'
-recording   that function, which a `player` plays; `cuda` makes a graph of it
+recording   that script as a function, which a `player` plays; `cuda` makes a graph of it
 undoing     steps that leave no trace, and whether they agree
-passes      what rewrites a recording
+passes      what rewrites a script or a recording
 """
 
 from __future__ import annotations
@@ -32,6 +32,8 @@ from manyfit.training.engines.compiled_trial import CompiledTrial
 from manyfit.training.engines.steps import Steps
 from manyfit.training.engines.torch import cuda, player
 from manyfit.training.engines.torch.passes import stacking
+from manyfit.training.engines.torch.passes.adam import with_fused_adam
+from manyfit.training.engines.torch.passes.simplifying import simplified
 from manyfit.training.engines.torch.purity import MAKES_A_VARIABLE, only_repeatable_code
 from manyfit.training.engines.torch.reads import Reads
 from manyfit.training.engines.torch.recording import Recording, memory_layout
@@ -124,10 +126,16 @@ class TorchTrace:
         with undone(state):
             logs = self._record(request, batch, tape)
             gradients = [value.grad for value in state] * trains
-            self._recording = self._without_logs = Recording(*tape.function(gradients), trains)
-            if logs:
-                self._recording = Recording(*tape.function([*gradients, *logs]), trains)
             recorded = Outcome.of(state)
+        script = simplified(tape.script([*gradients, *logs]))
+        self._recording = Recording.of(script, keeps_workspaces=trains)
+        if not reproduces(self._replay_once, state, recorded):
+            raise Unsupported("a replay of the step gave another result than the step")
+        script = script if on_a_gpu else with_fused_adam(script)
+        self._recording = self._without_logs = Recording.of(script, keeps_workspaces=trains)
+        if logs:
+            script = replace(script, results=script.results[: len(gradients)]).pruned()
+            self._without_logs = Recording.of(script, keeps_workspaces=trains)
         self.step_bytes, self.retains = tape.bytes, tape.bytes * on_a_gpu
         is_small = on_a_gpu or tape.bytes <= _MOST_BYTES_TO_STACK
         self.suits_stacking = is_small and not tape.seeds_a_generator
@@ -137,8 +145,6 @@ class TorchTrace:
         self.constants = self._recording.constants()
         form = repr((shapes, layout, self._recording.digest()))
         self.fingerprint = hashlib.sha256(form.encode() + self.constants).hexdigest()
-        if not reproduces(self._replay_once, state, recorded):
-            raise Unsupported("a replay of the step gave another result than the step")
 
     def accepts(self, form: Form) -> bool:
         return form == self._form

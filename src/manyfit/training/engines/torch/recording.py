@@ -6,16 +6,35 @@ import contextlib
 import functools
 import hashlib
 import inspect
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
+from manyfit.training.engines.torch.script import Script
 from manyfit.training.engines.torch.undoing import bytes_of
 
 #: Takes a step on a batch, and returns the recording's results.
 Step = Callable[[Sequence[Any]], Any]
+
+#: The usual operations whose functions or methods in Python take the same arguments, and parse them
+#: in a third of the time.
+_BINDINGS = {
+    operator.attrgetter(name)(torch.ops.aten): getattr(owner, name.partition(".")[0])
+    for owner, names in {
+        torch: """add.Tensor sub.Tensor mul.Tensor div.Tensor rsub.Scalar pow.Tensor_Tensor
+            neg.default sqrt.default rsqrt.default log.default exp.default tanh.default relu.default
+            sigmoid.default clamp.default where.self eq.Tensor ge.Scalar le.Scalar mm.default
+            bmm.default sum.dim_IntList argmax.default _softmax.default t.default transpose.int
+            permute.default select.int unsqueeze.default cat.default empty_like.default""",
+        torch.Tensor: """add_.Tensor sub_.Tensor mul_.Tensor div_.Scalar copy_.default to.dtype
+            view.default expand.default bernoulli_.float logical_and_.default""",
+    }.items()
+    for name in names.split()
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +45,12 @@ class Recording:
     given: list[Any]
     #: Some kernels ask for autograd's mode, to keep what their backward pass needs.
     keeps_workspaces: bool
+
+    @classmethod
+    def of(cls, script: Script, *, keeps_workspaces: bool) -> Recording:
+        source, given = script.source()
+        given = [item.detach() if torch.is_tensor(item) else item for item in given]
+        return cls(source, given, keeps_workspaces)
 
     @functools.cached_property
     def tensors(self) -> list[Any]:
@@ -54,8 +79,11 @@ class Recording:
 
     def bound(self) -> Callable[[list[Any], Sequence[Any]], Any]:
         """Return the step as a function of the state and a batch, which gives its results."""
-        given = [i._op if isinstance(i, torch._ops.OpOverload) else i for i in self.given]
-        return functools.partial(_function_of(self.source), given)
+        return functools.partial(_function_of(self.source), self._callable)
+
+    @functools.cached_property
+    def _callable(self) -> list[Any]:
+        return [_BINDINGS.get(i, i._op) if isinstance(i, OpOverload) else i for i in self.given]
 
     @contextlib.contextmanager
     def below_autograd(self) -> Iterator[None]:

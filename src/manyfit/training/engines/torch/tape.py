@@ -1,15 +1,15 @@
-"""The operations that PyTorch ran, as a Python function that runs them again."""
+"""The operations that PyTorch ran, as a script that runs them again."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from manyfit.training.engines.torch.script import Line, Operand, Script, storage_of
 from manyfit.training.engines.torch.users_code import culprit
 from manyfit.training.engines.tracing import Unsupported
 
@@ -17,16 +17,8 @@ aten = torch.ops.aten
 READS_VALUES = "the step reads a tensor's value in Python"
 _TOO_LARGE = "the step is too large to gain from being recorded"
 FOREIGN = "the step changes a tensor that is not one of the model's variables"
-
-
-@dataclass(frozen=True)
-class _Line:
-    text: str
-    reads: set[str]
-    #: The tensors that it makes, by name.
-    makes: dict[str, Any]
-    #: Whether the line writes to a tensor, or draws random numbers.
-    has_effect: bool
+#: These read only the shape of their operand.
+_FILLS = (aten.ones_like.default, aten.zeros_like.default, aten.full_like.default)
 
 
 class Tape(TorchDispatchMode):
@@ -37,12 +29,11 @@ class Tape(TorchDispatchMode):
 
     def __init__(self, state: Sequence[Any], batch: Sequence[Any], most_bytes: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call,unused-ignore]
-        self._lines: list[_Line] = []
-        #: All that the lines name, but for the tensors that they make.
-        self._given: dict[str, Any] = {}
+        self._lines: list[Line] = []
+        #: All that the lines name.
+        self._values: dict[str, Any] = {}
         #: By id, each tensor's name. The tensor is kept, so that neither of its addresses recurs.
         self._names: dict[int, tuple[str, Any]] = {}
-        self._count = 0
         #: The bytes of the variables and the intermediate results.
         self.bytes, self._most_bytes = 0, most_bytes
         self._held: set[int] = set()
@@ -50,11 +41,11 @@ class Tape(TorchDispatchMode):
         self.refusal: str | None = None
         self._state, self._batch = ([self._name(t) for t in part] for part in (state, batch))
         self._state_storages, self._batch_storages = (
-            {*map(_storage, state)},
-            {*map(_storage, batch)},
+            {*map(storage_of, state)},
+            {*map(storage_of, batch)},
         )
         #: The storages whose values differ from step to step, and those that are written to.
-        self._varying = set(map(_storage, [*state, *batch]))
+        self._varying = set(map(storage_of, [*state, *batch]))
         self._written: set[int] = set()
         self._borrowed: set[int] = set()
         self.state = state
@@ -75,29 +66,28 @@ class Tape(TorchDispatchMode):
 
     def is_constant(self, tensor: Any) -> bool:
         """Tell whether the step has made a tensor, and would make the same of any batch."""
-        return id(tensor) in self._names and _storage(tensor) not in self._varying
+        return id(tensor) in self._names and storage_of(tensor) not in self._varying
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op is aten.lift_fresh.default:  # A tensor made of Python's or NumPy's numbers.
             constant = self._give(args[0].clone())
-            self._add(aten.clone.default, [constant], set(), args[0], has_effect=False)
+            self._add(aten.clone.default, [constant], {}, args[0])
             return args[0]
-        reads: set[str] = set()
-        texts = [self._text(value, reads) for value in args]
-        texts += [f"{key}={self._text(value, reads)}" for key, value in kwargs.items()]
+        operands = [*map(self._operand, args)]
+        options = {key: self._operand(value) for key, value in kwargs.items()}
         is_random = torch.Tag.nondeterministic_seeded in op.tags
-        inputs = _tensors([args, list(kwargs.values())])
-        varies = is_random or any(_storage(tensor) in self._varying for tensor in inputs)
+        inputs = _tensors([] if op in _FILLS else [args, list(kwargs.values())])
+        varies = is_random or any(storage_of(tensor) in self._varying for tensor in inputs)
         if op is aten._local_scalar_dense.default and _is_seeding():
-            return self._seed(args[0], texts[0])
+            return self._seed(args[0], operands[0])
         if op is aten._local_scalar_dense.default and varies:
             self.refuse(READS_VALUES)
         if op.namespace != "aten":
             self.refuse(f"the operation {op} is not PyTorch's own")
         if varies and _depends_on_values(op, args):
             self.refuse(f"what {op} returns depends on the data")
-        written = set(map(_storage, _written_by(op, args, kwargs)))
+        written = set(map(storage_of, _written_by(op, args, kwargs)))
         if written & self._batch_storages:
             self.refuse("the step writes to its batch")
         if written & self._borrowed:
@@ -105,90 +95,81 @@ class Tape(TorchDispatchMode):
         result = op(*args, **kwargs)
         self._written |= written
         if varies:
-            self._varying |= written | set(map(_storage, _tensors(result)))
+            self._varying |= written | set(map(storage_of, _tensors(result)))
         if op is aten.detach.default:  # Which means nothing without autograd.
-            self._names[id(result)] = texts[0], result
+            self._names[id(result)] = str(operands[0]), result
         else:
-            self._add(op, texts, reads, result, has_effect=is_random or bool(written))
+            # `set_` has given its tensor another storage.
+            writes = written.union(
+                map(storage_of, _written_by(op, args, kwargs)) if written else ()
+            )
+            self._add(op, operands, options, result, frozenset(writes), is_random)
         return result
 
     def narrow(self, tensor: Any, axis: int, start: Any, length: int) -> Any:
         """Record a slice whose start is a tensor. Autograd must have no use for it."""
-        reads: set[str] = set()
-        texts = [self._text(value, reads) for value in (tensor, axis, start, length)]
+        return self.call(_narrowed, tensor, axis, start, length)
+
+    def call(self, function: Callable[..., Any], *operands: Any, writes: Any = ()) -> Any:
+        """Record a function of manyfit's as one line, whatever it does inside."""
+        names, written = [*map(self._operand, operands)], {*map(storage_of, _tensors(writes))}
         with torch._C._DisableTorchDispatch():
-            result = _narrowed(tensor, axis, start, length)
-        self._varying.add(_storage(result))
-        self._add(_narrowed, texts, reads, result, has_effect=False)
+            result = function(*operands)
+        self._written |= written
+        self._varying |= written | {*map(storage_of, _tensors(result))}
+        self._add(function, names, {}, result, frozenset(written))
         return result
 
-    def function(self, results: Sequence[Any]) -> tuple[str, list[Any]]:
-        """Return the source of `step(given, state, batch)`, which gives `results`, and `given`.
+    def script(self, results: Sequence[Any]) -> Script:
+        """Return the step that gives `results`. What is the same in every step is a constant."""
+        returned, changing = [*map(self._operand, results)], self._varying | self._written
 
-        What is the same in every step has been computed, and what nothing needs is left out.
-        """
-        needed: set[str] = set()
-        returned = self._text(list(results), needed)
-        given, body = dict(self._given), []
-        for line in reversed(self._lines):
-            storages = set(map(_storage, line.makes.values()))
-            if not (line.has_effect or storages & self._varying or storages & self._written):
-                given |= line.makes
-            elif line.has_effect or needed & line.makes.keys():
-                # Freed after their last use, as they would be by autograd.
-                spent = sorted(n for n in line.reads - needed if n.startswith("t"))
-                body += [f"del {', '.join(spent)}"] * bool(spent) + [line.text]
-                needed |= line.reads
-        given = {
-            name: value.detach() if torch.is_tensor(value) else value
-            for name, value in given.items()
-            if name in needed
-        }
-        inputs = {"given": list(given), "state": self._state, "batch": self._batch}
-        head = [f"[{', '.join(names)}] = {argument}" for argument, names in inputs.items()]
-        lines = ["def step(given, state, batch):", *head, *reversed(body), f"return {returned}"]
-        return "\n    ".join(lines), list(given.values())
+        def is_constant(name: str) -> bool:
+            value = self._values[name]
+            return torch.is_tensor(value) and storage_of(value) not in changing
+
+        lines = [
+            line for line in self._lines if line.has_effect or not all(map(is_constant, line.makes))
+        ]
+        return Script(self._state, self._batch, lines, returned, dict(self._values))
 
     def _add(
-        self, op: Any, texts: list[str], reads: set[str], result: Any, *, has_effect: bool
+        self, op: Any, operands: list[Operand], options: dict[str, Operand], result: Any, *more: Any
     ) -> None:
-        function = self._give(op)
-        reads |= {function, *(text for text in texts if text in self._given)}
-        makes: dict[str, Any] = {}
-        text = f"{self._target(result, makes)} = {function}({', '.join(texts)})"
-        self._lines.append(_Line(text, reads, makes, has_effect))
+        self._lines.append(Line(op, operands, options, self._target(result), *more))
 
-    def _seed(self, tensor: Any, name: str) -> Any:
+    def _derive(self, function: Callable[[Any], Any], tensor: Any, operand: Operand) -> str:
+        """Record the making of something that is no tensor."""
+        name = self._give(function(tensor))
+        self._lines.append(Line(function, [operand], {}, name))
+        return name
+
+    def _seed(self, tensor: Any, operand: Operand) -> Any:
         """Record the one value that may be read: the seed for one of Keras's seeded draws."""
-        function, generator = self._give(_generator_for), f"g{len(self._lines)}"
-        self._lines.append(_Line(f"{generator} = {function}({name})", {function, name}, {}, True))
-        self._generator = _generator_for(tensor).initial_seed(), generator
+        name = self._derive(_generator_for, tensor, operand)
+        # No two draws share a generator, since each moves it on.
+        self._lines[-1] = self._lines[-1]._replace(is_random=True)
+        self._generator = self._values[name].initial_seed(), name
         return tensor.item()
 
-    def _text(self, value: Any, reads: set[str]) -> str:
+    def _operand(self, value: Any) -> Operand:
         if isinstance(value, list | tuple):
-            return f"[{', '.join(self._text(item, reads) for item in value)}]"
+            return [*map(self._operand, value)]
         if isinstance(value, torch.Generator):
             if self._generator is None or self._generator[0] != value.initial_seed():
                 self.refuse("the step draws from a generator that is not the model's own")
             return self._generator[1]
         if isinstance(value, torch.UntypedStorage):  # cuDNN looks at that of an LSTM's weights.
-            owners = (t for _, t in self._names.values() if _storage(t) == value._cdata)
-            if (owner := next(owners, None)) is None:
-                self.refuse(FOREIGN)
-            return f"{self._text(owner, reads)}.untyped_storage()"
+            owners = (each for each in self._names.values() if storage_of(each[1]) == value._cdata)
+            name, owner = next(owners, None) or self.refuse(FOREIGN)
+            return self._derive(_memory_of, owner, name)
         if not isinstance(value, torch.Tensor):
-            name = self._give(value)
-        elif id(value) in self._names:
-            name = self._names[id(value)][0]
-        else:
-            name = self._borrow(value)
-        reads.add(name)
-        return name
+            return self._give(value)
+        return self._names[id(value)][0] if id(value) in self._names else self._borrow(value)
 
     def _borrow(self, tensor: Any) -> str:
         """Name a tensor from before the step, such as a penalty's factor. It may only be read."""
-        storage = _storage(tensor)
+        storage = storage_of(tensor)
         # A `Normalization` keeps a view of its variable, which is as good while neither is written.
         is_given = storage in self._borrowed or storage in self._state_storages - self._written
         is_made_here = storage in self._varying | self._written and not is_given
@@ -203,29 +184,23 @@ class Tape(TorchDispatchMode):
         self._varying.add(storage)
         return self._give(tensor)
 
-    def _target(self, result: Any, makes: dict[str, Any]) -> str:
+    def _target(self, result: Any) -> Operand:
         if isinstance(result, list | tuple):
-            return f"[{', '.join(self._target(item, makes) for item in result)}]"
-        if not isinstance(result, torch.Tensor):
-            return "_"
-        name = self._name(result)
-        makes[name] = result
-        return name
+            return [*map(self._target, result)]
+        return self._name(result) if isinstance(result, torch.Tensor) else "_"
 
     def _name(self, tensor: Any) -> str:
-        if (storage := _storage(tensor)) not in self._held:
+        if (storage := storage_of(tensor)) not in self._held:
             self._held.add(storage)
             self.bytes += tensor.untyped_storage().nbytes()
             if self.bytes > self._most_bytes:
                 self.refusal = self.refusal or _TOO_LARGE  # No one line is at fault.
                 self.refuse(_TOO_LARGE)
-        self._count += 1
-        self._names[id(tensor)] = f"t{self._count}", tensor
-        return f"t{self._count}"
+        self._names[id(tensor)] = (name := self._give(tensor)), tensor
+        return name
 
     def _give(self, value: Any) -> str:
-        name = f"c{len(self._given)}"
-        self._given[name] = value
+        self._values[name := f"v{len(self._values)}"] = value
         return name
 
 
@@ -244,8 +219,8 @@ def _generator_for(seed: Any) -> Any:
     return torch.Generator(seed.device).manual_seed(int(seed) & 0xFFFFFFFF)
 
 
-def _storage(tensor: Any) -> int:
-    return int(tensor.untyped_storage()._cdata)
+def _memory_of(tensor: Any) -> Any:
+    return tensor.untyped_storage()
 
 
 def _tensors(value: Any) -> Iterator[Any]:

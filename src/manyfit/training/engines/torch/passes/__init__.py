@@ -1,4 +1,6 @@
 """Passes over a step that has been recorded on PyTorch. `TorchTrace` applies them.
 
-stacking   joins the recordings of several models into one
+simplifying   takes out the calls that change no bit
+adam          fuses Adam's update
+stacking      joins the recordings of several models into one
 """

@@ -13,8 +13,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from manyfit.training.compat.global_state import GlobalState
+from manyfit.training.engines.torch.passes import adam
+from manyfit.training.engines.torch.passes.simplifying import simplified
 from manyfit.training.engines.torch.player import Player, batches_in, wait
 from manyfit.training.engines.torch.recording import Recording
 from manyfit.training.engines.torch.tape import Tape, aten
@@ -82,6 +85,15 @@ def stack(
     wanted = _with_randomness(alone, note).bound()(after, batch)
     trained = [n for n, gradient in enumerate(wanted) if gradient is not None]
 
+    def update(*operands: Any) -> None:
+        weights, gradients, *others = tree_map_only(torch.Tensor, unbatched, operands)
+        gradients = [gradient.contiguous() for gradient in gradients]
+        tape.call(adam.update_each, weights, gradients, *others, writes=[weights, *others[:2]])
+
+    def unbatched(tensor: Any) -> Any:
+        level = torch._C._functorch.current_level()
+        return torch._C._functorch._remove_batch_dim(tensor, level, shape.width, 0)
+
     def of_one(state: list[Any], batch: list[Any], drawn: list[Any]) -> list[Any]:
         pairs = zip(masks, drawn, strict=True)
 
@@ -89,7 +101,9 @@ def stack(
             mask, values = next(pairs)
             return mask.apply(values, tensor)
 
-        gradients = _with_randomness(alone, apply).bound()(state, batch)
+        batched = _with_randomness(alone, apply)
+        given = [update if item is adam.update else item for item in batched.given]
+        gradients = replace(batched, given=given).bound()(state, batch)
         return [gradients[n] for n in trained]
 
     width = shape.width
@@ -109,7 +123,8 @@ def stack(
             raise Unsupported(str(error).splitlines()[0]) from error
     if not (_agree(gradients, [wanted[n] for n in trained]) and _agree(stacked, after)):
         raise Unsupported("a stack's step gave another result than the step")
-    return Program(Recording(*tape.function(gradients), alone.keeps_workspaces), masks, trained)
+    script = simplified(tape.script(gradients))
+    return Program(Recording.of(script, keeps_workspaces=alone.keeps_workspaces), masks, trained)
 
 
 class StackedState:
