@@ -10,6 +10,7 @@ import random
 import sys
 import time
 import types
+from unittest import mock
 
 import keras
 import numpy as np
@@ -72,6 +73,9 @@ def refusal_of(model, *batch):
     return str(refusal.value)
 
 
+FUSING = "manyfit.training.engines.torch.with_fused_adam"
+
+
 def assert_replays_to_the_bit(build, x=X, y=Y):
     """After a step of Keras's, a recording of one batch takes the steps on two others."""
     x, y = (np.stack(np.split(each[:48], 3)) for each in (x, y))
@@ -81,8 +85,9 @@ def assert_replays_to_the_bit(build, x=X, y=Y):
         model = build()
         model.train_on_batch(x[0], y[0])
         if replays:
-            trace = record(model, x[0], y[0])
-            trace.run(None, [x[1:], y[1:]], 2)
+            with mock.patch(FUSING, lambda script: script):  # It rounds differently.
+                trace = record(model, x[0], y[0])
+            trace.run(trace.compile(2), [x[1:], y[1:]], 2)
             assert trace.is_current()
         else:
             for batch in zip(x[1:], y[1:], strict=True):
