@@ -3,7 +3,7 @@
 trial      `Trial`; `framework` imports Keras to load its model, with `deferred_imports`
 results    `Results`, with `ranking`, `summary`, `table` and `plot`
 directory  the run directory, which holds `records`, `checkpoint`, `attachments`, `lineage`, `logs`
-files      atomic writes; `encoding` has the JSON
+files      atomic writes; `encoding` has the JSON, and `spool` holds a large file's bytes
 progress   the events of a run; `journal` stores them, and `overview` joins that with the results
 names      the names of trials and folders; `text` has other words for people
 """

@@ -13,6 +13,7 @@ from typing import Any
 from manyfit.runs import files, records
 from manyfit.runs.records import RECORD
 from manyfit.runs.results import Results
+from manyfit.runs.spool import Spool
 from manyfit.runs.trial import Trial
 from manyfit.system import locks
 
@@ -66,7 +67,7 @@ class RunDirectory:
             self._write_manifest()
 
     def commit(
-        self, trial: Trial, model: bytes | None = None, notes: Mapping[str, Any] | None = None
+        self, trial: Trial, model: bytes | Spool | None = None, notes: Mapping[str, Any] | None = None
     ) -> None:
         """Write a trial's record and model. Without `notes`, those of its present record stay."""
         if notes is None:

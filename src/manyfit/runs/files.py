@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from manyfit.runs.encoding import decode_object, encode
+from manyfit.runs.spool import Spool
 
 _IF_FULL = "Free some space and call again: what has been saved is kept. `keep_best` saves room."
 _IF_READ_ONLY = "Pass a `directory` that can be written to. `manyfit.open_run` reads this one."
@@ -51,12 +52,12 @@ def read_json(path: str | Path) -> dict[str, Any]:
         return from_json(file.read(), path)
 
 
-def write(*files: tuple[Path, bytes], pauses: Sequence[float] = _PAUSES) -> None:
+def write(*files: tuple[Path, bytes | Spool], pauses: Sequence[float] = _PAUSES) -> None:
     """Write files as a set. The last one is absent while the others are being replaced."""
     with contextlib.ExitStack() as drafts:
         for path, content in reversed(files):
             file = drafts.enter_context(writing(path, pauses))
-            file.write(content)
+            file.writelines([content] if isinstance(content, bytes) else content)
             _sync_and_close(file)  # A full disk then shows before anything is replaced.
         if len(files) > 1:
             remove(files[-1][0])

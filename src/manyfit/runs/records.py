@@ -10,6 +10,7 @@ from typing import Any
 
 from manyfit.runs import files
 from manyfit.runs.encoding import abridged
+from manyfit.runs.spool import Spool
 from manyfit.runs.trial import Trial
 
 RECORD = "trial.json"
@@ -20,7 +21,7 @@ _FIELDS = [
 ]
 
 
-def write(trial: Trial, notes: Mapping[str, Any], model: bytes | None = None) -> None:
+def write(trial: Trial, notes: Mapping[str, Any], model: bytes | Spool | None = None) -> None:
     """Write a trial's model and then its record, so that a trial which has a record is whole."""
     record = {name: getattr(trial, name) for name in _FIELDS}
     record["params"] = abridged(trial.params)

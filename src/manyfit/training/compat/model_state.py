@@ -14,6 +14,7 @@ from manyfit.training.compat.keras_api import BACKEND, IS_KERAS_2, has_call, ker
 from manyfit.training.compat.structure import Structure, build_as, optimizers_of, structure_of
 from manyfit.training.spec import nest
 from manyfit.training.spec.plan import weights_so_far
+from manyfit.training.spec.serialized_snapshot import SerializedSnapshot, deserialize, serialize
 
 
 def variables_of(model: Any) -> list[Any]:
@@ -132,7 +133,9 @@ class TrainingState:
 class WeightsUpdate:
     """Gives the caller's model the state and the history that its copy has reached in a worker."""
 
+    #: The state, whose variables are in `values`, where they take no memory if they are large.
     state: ModelState
+    values: SerializedSnapshot
     #: How many of the variables are the model's own, and how many are each optimizer's.
     counts: list[int]
     #: One row of inputs, or else Keras 2's specs, to build a model that was passed unbuilt.
@@ -145,7 +148,9 @@ class WeightsUpdate:
     def capture(cls, model: Any, sample: Any, history: dict[str, list[Any]]) -> WeightsUpdate:
         specs = model.save_spec() if IS_KERAS_2 and sample is None and has_call(model) else None
         counts, epochs = [*map(len, _parts_of(model))], list(getattr(model.history, "epoch", []))
-        return cls(ModelState.capture(model), counts, sample, specs, history, epochs)
+        state = ModelState.capture(model)
+        values = serialize(0, state.variables, {})
+        return cls(replace(state, variables=[]), values, counts, sample, specs, history, epochs)
 
     def __call__(self, model: Any) -> None:
         # A model that the caller made under a `tf.distribute` strategy makes variables only there.
@@ -173,7 +178,7 @@ class WeightsUpdate:
 
     def _values_for(self, model: Any) -> list[Any]:
         """Leave an optimizer as it is if it serves another model, which was given the same one."""
-        values = iter(self.state.variables)
+        values = iter(deserialize(self.values, {}))
         fitting, *all_slots = ([next(values) for _ in range(count)] for count in self.counts)
         for optimizer in optimizers_of(model):
             slots = all_slots.pop(0) if all_slots else []

@@ -18,6 +18,7 @@ from manyfit.runs.framework import import_keras
 from manyfit.serialization import CannotTravel, Payload, serialize
 from manyfit.serialization.inheritance import keras_backend
 from manyfit.training.spec.messages import Connection, OpenTrial, Quit, Ready
+from manyfit.training.spec.pieces import Assembler, PiecewiseConnection, send_in_pieces
 from manyfit.training.spec.trial import Serialized
 from manyfit.training.trainer.file_sync import TrialFiles
 from manyfit.training.trainer.serving import serve
@@ -123,11 +124,10 @@ class PoolExecutor:
         placement = self.placements[slot]
         if room is not None and placement.memory is not None:
             placement = replace(placement, memory_limit=max(room - CONTEXT_BYTES, room // 2))
-        inbox = self._inbox  # Not `self`, with which the session would form a cycle.
         self._sessions[slot] = self._slots.open_session(
             self._numbers[slot],
-            partial(self._serve, placement),
-            lambda message: inbox.put((slot, message)),
+            partial(_serve_in_pieces, self._serve, placement),
+            partial(_put_when_whole, self._inbox, slot, Assembler()),
             placement,
         )
 
@@ -138,7 +138,7 @@ class PoolExecutor:
                 self._awaited.add(slot)
                 if (files := TrialFiles.from_earlier_attempts(command)).changes:
                     self._sessions[slot].send(files)
-        self._sessions[slot].send(command)
+        send_in_pieces(command, self._sessions[slot].send)
 
     def kill(self, slot: int) -> None:
         self._sessions[slot].abort()
@@ -180,6 +180,22 @@ class PoolExecutor:
             if any(backend in placement.cpu_builds for placement in self.placements):
                 tell_of_cpu_build(backend)
         return range(before, len(self._numbers))
+
+
+def _serve_in_pieces(
+    serves: Callable[[Placement, Connection], None], placement: Placement, port: Connection
+) -> None:
+    serves(placement, PiecewiseConnection(port))
+
+
+def _put_when_whole(
+    inbox: queue.SimpleQueue[tuple[int, object]], slot: int, assembler: Assembler, received: object
+) -> None:
+    """Take a piece on the worker's own thread, so that the worker sends no faster than that."""
+    if isinstance(received, SessionEnded):
+        assembler.clear()
+    for message in assembler.take(received):
+        inbox.put((slot, message))
 
 
 class InlineExecutor:

@@ -11,6 +11,7 @@ trial                 `TrialSpec`, which is one of those trials
 order                 guesses each trial's architecture and length
 direction             tells from a metric's name whether higher is better
 messages              all that the coordinator and a worker say to each other
+pieces                sends a large model or snapshot without holding it in memory
 member_commands       what a population asks of its members
 gang                  what the workers of one model on several hosts know of each other
 serialized_snapshot   a trial's state as JSON and raw arrays

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from manyfit.runs.spool import Spool
 from manyfit.scheduler import events
 from manyfit.serialization import Failure, Payload
 from manyfit.training.spec.serialized_snapshot import SerializedSnapshot
@@ -203,7 +204,7 @@ class Checkpoint(events.Report):
 @dataclass(frozen=True)
 class SavedModel:
     file_name: str
-    content: bytes
+    content: Spool
     #: The model without its weights, if Keras could not load the file without the user's code.
     skeleton: Payload | None
     #: What a fresh model needs to take these weights: see `compat/structure.py`.

@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import datetime
 import json
+import math
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from manyfit.runs.spool import Spool
 from manyfit.serialization import Payload, serialize_to_keep
 
 _FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float)}
@@ -27,7 +29,7 @@ class SerializedSnapshot:
     #: The epochs done.
     epoch: int
     state: bytes
-    arrays: bytes
+    arrays: Spool
     #: The values that are no plain data. A snapshot that has any is not written to disk.
     extras: Payload | None = None
     #: Whether "min" or "max" is best, for a pruner that judges the trial before it goes on.
@@ -43,7 +45,7 @@ def serialize(epoch: int, value: Any, named: Mapping[str, object]) -> Serialized
     encoder = _Encoder(named)
     state = json.dumps(encoder.encode(value), separators=(",", ":")).encode()
     extras = serialize_to_keep(encoder.extras) if encoder.extras else None
-    return SerializedSnapshot(epoch, state, b"".join(encoder.arrays), extras)
+    return SerializedSnapshot(epoch, state, Spool(map(_bytes_of, encoder.arrays)), extras)
 
 
 def is_plain(value: Any, named: Mapping[str, object]) -> bool:
@@ -62,8 +64,13 @@ def deserialize(serialized: SerializedSnapshot, named: Mapping[str, object]) -> 
         return value
 
     def array(dtype: str, shape: list[int], start: int, end: int) -> Any:
-        flat = np.frombuffer(memoryview(serialized.arrays)[start:end], dtype)
-        return remember(flat.reshape(shape).copy())
+        kind = np.dtype(dtype)
+        is_within = end <= len(serialized.arrays) and start >= 0
+        if kind.hasobject or not is_within or end - start != math.prod(shape) * kind.itemsize:
+            raise ValueError(f"Bytes {start} to {end} hold no {dtype} of shape {shape}.")
+        result = np.empty(shape, kind)
+        serialized.arrays.read_into(_bytes_of(result), start)
+        return remember(result)
 
     makers: dict[str, Callable[..., Any]] = {
         **{tag: make for tag, _, make in _KINDS.values()},
@@ -120,11 +127,15 @@ class _Encoder:
         return encoded
 
     def _array(self, array: Any) -> dict[str, Any]:
-        self.arrays.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+        self.arrays.append(array)
         start, self._size = self._size, self._size + array.nbytes
         is_numpys = array.dtype.type.__module__ == "numpy"  # As bfloat16 is not.
         dtype = array.dtype.str if is_numpys else array.dtype.name
         return {"array": [dtype, array.shape, start, self._size]}
+
+
+def _bytes_of(array: Any) -> Any:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def _has_a_tag(value: Any) -> bool:

@@ -98,11 +98,10 @@ class TrialControl(Control[LiveTrial]):
             self._connection.send(messages.SecondsSpent(take_seconds(), trial.id))
             self._connection.send(events.Paused(trial.id, trial.attempt, trial.epoch))
 
-    def release(self, number: int) -> LiveTrial | None:
+    def release(self, number: int) -> None:
         if trial := self.trials.pop(number, None):
             self._engines.release(trial)
             trial.release_data()
-        return trial
 
     def send_observations(self, trial: LiveTrial) -> None:
         if observed := trial.observed():
@@ -125,10 +124,12 @@ class TrialControl(Control[LiveTrial]):
         except (Exception, SystemExit, KeyboardInterrupt) as error:
             if self._raises:
                 raise
-            trial = self.release(number)
-            if trial and trial.last_snapshot:
-                self._connection.send(messages.Checkpoint(number, attempt, trial.last_snapshot))
-            failure, saved = Failure.capture(error), trial.saved if trial else None
+            trial = self.trials.get(number)
+            snapshot, saved = (trial.last_snapshot, trial.saved) if trial else (None, None)
+            self.release(number)
+            if snapshot:
+                self._connection.send(messages.Checkpoint(number, attempt, snapshot))
+            failure = Failure.capture(error)
             is_setup_error = isinstance(error, SetupError)
             self._connection.send(messages.Failed(number, attempt, failure, is_setup_error, saved))
 

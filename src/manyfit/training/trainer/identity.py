@@ -101,7 +101,8 @@ def _first_state(trial: LiveTrial) -> object:
     if snapshot is None or snapshot.extras:
         raise _Unknown
     digest = hashlib.sha1(snapshot.state, usedforsecurity=False)
-    digest.update(snapshot.arrays)
+    for piece in snapshot.arrays:
+        digest.update(piece)
     trainable = [variable.trainable for variable in variables_of(model)]
     return digest.digest(), trainable, model.steps_per_execution
 

@@ -64,7 +64,8 @@ class LiveTrial:
             FrozenWeights([]) if self.distribution.reason else FrozenWeights.of(self.model)
         )
         order, snapshot = self.order, self._completed_snapshot()
-        self.pending_snapshot = snapshot
+        self.pending_snapshot, self.is_resumed = snapshot, order.snapshot is not None
+        self.order = replace(order, snapshot=None)  # It may be as large as the model.
         self.id, self.attempt, self.spec = order.trial, order.attempt, order.spec
         self.options = self.spec.options
         #: The epochs that are done.
@@ -104,6 +105,7 @@ class LiveTrial:
     def release_data(self) -> None:
         """Drop the data now. Keras's objects form cycles, so the trial may outlive its end."""
         del self.train, self.validation
+        self.saved = self.last_snapshot = None
 
     def snapshot(self) -> SerializedSnapshot | None:
         """Return a snapshot, or None if a rebuilt trial could not go on from it exactly."""

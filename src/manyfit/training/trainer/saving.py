@@ -11,6 +11,7 @@ from typing import Any
 
 from manyfit.runs import checkpoint
 from manyfit.runs.framework import without_tensorflow
+from manyfit.runs.spool import Spool
 from manyfit.serialization import CannotTravel, serialize_model_without_weights
 from manyfit.training.compat.keras_api import IS_KERAS_2, has_call, keras
 from manyfit.training.compat.structure import structure_of
@@ -39,7 +40,7 @@ def save(model: Any, scratch: Path) -> SavedModel:
     return SavedModel(name, content, skeleton, structure_of(model))
 
 
-def _save_in(model: Any, scratch: Path | None) -> tuple[str, bytes, bool]:
+def _save_in(model: Any, scratch: Path | None) -> tuple[str, Spool, bool]:
     """Return the file's name and content, and whether loading it needs the user's code."""
     with (
         tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=scratch) as folder,
@@ -56,7 +57,8 @@ def _save_in(model: Any, scratch: Path | None) -> tuple[str, bytes, bool]:
                 raise
             path, needs_code = Path(folder, _WEIGHTS), True
             model.save_weights(str(path))
-        return path.name, path.read_bytes(), needs_code
+        with path.open("rb") as file:
+            return path.name, Spool.of_file(file), needs_code
 
 
 def _names_users_code(config: Any) -> bool:

@@ -122,7 +122,7 @@ class Trainer:
             control.send_observations(trial)
             opened = trial.id, trial.attempt, trial.epoch, group.key, group.size
             if identity is None:
-                trial.order = replace(order, milestones=())
+                trial.order = replace(trial.order, milestones=())
                 send(events.Opened(*opened))
             else:
                 send(messages.Identified(*opened, identity=identity))
@@ -139,7 +139,7 @@ class Trainer:
 
     def _identify(self, trial: LiveTrial) -> str | None:
         """Return the identity of a trial that may share its epochs with others."""
-        if trial.is_held or trial.order.snapshot or not self._job.has_many_trials:
+        if trial.is_held or trial.is_resumed or not self._job.has_many_trials:
             return None
         computation = self._engines.computation(trial)
         return computation and identity_of(trial, computation, self._data)
