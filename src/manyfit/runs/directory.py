@@ -67,7 +67,10 @@ class RunDirectory:
             self._write_manifest()
 
     def commit(
-        self, trial: Trial, model: bytes | Spool | None = None, notes: Mapping[str, Any] | None = None
+        self,
+        trial: Trial,
+        model: bytes | Spool | None = None,
+        notes: Mapping[str, Any] | None = None,
     ) -> None:
         """Write a trial's record and model. Without `notes`, those of its present record stay."""
         if notes is None:
