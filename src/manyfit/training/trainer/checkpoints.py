@@ -21,9 +21,12 @@ class CheckpointSchedule:
         return self._clock() >= self._due
 
     @contextlib.contextmanager
-    def taking(self) -> Iterator[None]:
-        """Surround the taking of a checkpoint, whose cost decides when the next is due."""
+    def taking(self, group_size: int = 1) -> Iterator[None]:
+        """Surround the taking of a checkpoint, whose cost decides when the next is due.
+
+        In a group each trial waits for the checkpoints of all.
+        """
         began = self._clock()
         yield
-        cost = self._clock() - began
+        cost = (self._clock() - began) * group_size
         self._due = began + min(cost / self._share, max(_INTERVAL, cost / _LARGEST_SHARE))

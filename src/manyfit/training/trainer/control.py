@@ -70,7 +70,7 @@ class TrialControl(Control[LiveTrial]):
                 self._ask_the_pruner(trial, logged)
             is_due = trial.checkpoints.is_due or trial.epoch in trial.order.milestones
             if self.is_live(trial) and not trial.is_over and is_due:
-                with self.scope(trial), trial.checkpoints.taking():
+                with self.scope(trial), trial.checkpoints.taking(len(trials)):
                     self._send_checkpoint(trial)
             if self.is_live(trial) and trial.epoch < trial.options["epochs"]:
                 self.between_steps(trial)
