@@ -79,6 +79,8 @@ class Epochs:
 
 def _epoch_that_begins():
     caller = sys._getframe(2)
+    while caller.f_code.co_name == "reset_metrics":
+        caller = caller.f_back
     if caller.f_code.co_name == "begin_epoch":
         return caller.f_locals["self"].trial.epoch
     return caller.f_locals["epoch"] if caller.f_code.co_name == "fit" else None

@@ -19,7 +19,7 @@ from manyfit.training.compat.keras_api import (
     is_on_a_gpu,
     unbuilt_parts,
 )
-from manyfit.training.compat.model_state import value_of
+from manyfit.training.compat.reading import each_value_of, value_of
 
 _LEAST_VALUES = 1024
 
@@ -90,11 +90,11 @@ class FrozenWeights:
             kept.lend(variable)
         return is_able
 
-    def values_of(self, variables: Iterable[Any]) -> list[Any]:
+    def values_of(self, variables: Sequence[Any]) -> list[Any]:
         """Return the values of any variables, without a further copy of those that are kept."""
         values = []
-        for variable in variables:
-            value, (_, kept) = value_of(variable), self._pairs.get(id(variable), (None, None))
+        for variable, value in zip(variables, each_value_of(variables), strict=True):
+            _, kept = self._pairs.get(id(variable), (None, None))
             values.append(kept.array if kept and kept.equals(value) else value)
         return values
 

@@ -34,6 +34,8 @@ if not IS_KERAS_2:
 #: The parts of Keras's global state that tell of earlier models, and are no settings.
 _TRACES = ("object_name_uids", "global_seed_generator", "uninitialized_variables")
 
+_skipped_by_saving: dict[str, Any] = {}
+
 
 class GlobalState:
     """One trial's random generators, Keras's settings and name counters, and `manyfit.current()`.
@@ -129,7 +131,10 @@ class RandomState:
 
     def install(self) -> None:
         random.setstate(self.python)
-        np.random.set_state(self.numpy)
+        state = self.numpy
+        if isinstance(state, tuple):  # NumPy takes a list in a fifth of the time of its own array.
+            state = state[0], state[1].tolist(), *state[2:]
+        np.random.set_state(state)
         if self.torch is not None:
             torch = sys.modules["torch"]
             torch.set_rng_state(torch.tensor(self.torch))
@@ -141,6 +146,23 @@ def keras_settings() -> dict[str, Any]:
     """Return all that Keras 3 keeps for the present trial, but the traces of earlier models."""
     own = vars(global_state.GLOBAL_STATE_TRACKER)
     return {name: own[name] for name in sorted(own) if name not in _TRACES}
+
+
+@contextlib.contextmanager
+def remembering_what_saving_skips() -> Iterator[None]:
+    """Keep, from one model to the next, the names of the attributes that Keras does not save.
+
+    It finds them by making a layer, a metric or an optimizer. It does so for each one that it
+    saves, since it stores them under "skipset" and looks them up under "skiplist".
+    """
+    own = {} if IS_KERAS_2 else vars(global_state.GLOBAL_STATE_TRACKER)
+    own.update(_skipped_by_saving)
+    try:
+        yield
+    finally:
+        for name in [name for name in own if name.startswith("saving_attr_skip")]:
+            names = _skipped_by_saving[name] = own.pop(name)
+            _skipped_by_saving[name.replace("skipset", "skiplist")] = names
 
 
 def global_seed_state() -> Any:

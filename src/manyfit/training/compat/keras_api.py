@@ -37,7 +37,9 @@ def to_numpy(value: Any) -> Any:
     if IS_KERAS_2:
         return np.array(value)
     tensor = value.value if isinstance(value, keras.Variable) else value
-    return np.array(keras.ops.convert_to_numpy(tensor))
+    array = keras.ops.convert_to_numpy(tensor)
+    is_new = type(array) is np.ndarray and array is not tensor and array.base is None
+    return array if is_new and array.flags.writeable else np.array(array)
 
 
 def plain(value: Any) -> Any:

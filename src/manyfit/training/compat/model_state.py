@@ -10,7 +10,8 @@ from typing import Any
 
 from manyfit.training.compat import untracked
 from manyfit.training.compat.global_state import RandomState
-from manyfit.training.compat.keras_api import BACKEND, IS_KERAS_2, has_call, keras, to_numpy
+from manyfit.training.compat.keras_api import IS_KERAS_2, has_call, keras
+from manyfit.training.compat.reading import values_of as values_of
 from manyfit.training.compat.structure import Structure, build_as, optimizers_of, structure_of
 from manyfit.training.spec import nest
 from manyfit.training.spec.plan import weights_so_far
@@ -34,17 +35,6 @@ def saved_weights_of(model: Any) -> list[Any]:
 
 def slots_of(optimizer: Any) -> list[Any]:
     return list(optimizer.variables() if callable(optimizer.variables) else optimizer.variables)
-
-
-def value_of(variable: Any) -> Any:
-    if BACKEND == "torch" and isinstance(variable, keras.Variable):
-        # NumPy's view would end the sharing of a frozen weight's memory, since it could write.
-        return keras.ops.convert_to_numpy(variable.value.detach().clone())
-    return to_numpy(variable)
-
-
-def values_of(variables: Iterable[Any]) -> list[Any]:
-    return [*map(value_of, variables)]
 
 
 def assign(variables: Sequence[Any], values: Sequence[Any]) -> None:

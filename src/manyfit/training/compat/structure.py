@@ -47,7 +47,9 @@ def optimizers_of(model: Any) -> list[Any]:
 
 def _is_optimizer(value: Any) -> bool:
     """Recognize both of Keras 2's families of optimizers, whose bases are unrelated."""
-    return is_a(value, "keras", "Optimizer", "OptimizerV2")
+    return hasattr(type(value), "apply_gradients") and is_a(
+        value, "keras", "Optimizer", "OptimizerV2"
+    )
 
 
 def _configs_in(layer: Any) -> list[Any]:

@@ -6,6 +6,7 @@ the model holds, Keras's settings, and the libraries' namespaces. All three are 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -56,11 +57,29 @@ _WRAPPERS: dict[type, str] = {
 }
 
 _kept: OrderedDict[bytes, Any] = OrderedDict()
+#: For each open `looking_once`, the last model that was looked at, and its digest.
+_last_looks: list[list[Any]] = []
+
+
+@contextlib.contextmanager
+def looking_once() -> Iterator[None]:
+    """Promise that from the block's first `recall` on, the user's code runs only inside traces.
+
+    One look at a model then serves all its steps, until one of them is traced.
+    """
+    _last_looks.append([])
+    try:
+        yield
+    finally:
+        _last_looks.pop()
 
 
 def recall(request: TraceRequest, read: Callable[[TraceRequest], T]) -> T:
     """Return `read(request)`, which must hold no model, or what an equal model has got."""
-    if (key := _key_of(request)) is None:
+    key = _key_of(request)
+    if key not in _kept and _last_looks:
+        _last_looks[-1].clear()
+    if key is None:
         return read(request)
     if key not in _kept:
         before = _side_effects(request.model)
@@ -88,17 +107,26 @@ class _Unknown(Exception):
 
 
 def _key_of(request: TraceRequest) -> bytes | None:
-    if unbuilt_parts(request.model):
+    look = _last_looks[-1] if _last_looks else []
+    if not look or look[0] is not request.model:
+        look[:] = request.model, _digest_of(request.model)
+    if (digest := look[1]) is None:
+        return None
+    return hashlib.sha256(digest + repr(replace(request, model=None, batch=None)).encode()).digest()
+
+
+def _digest_of(model: Any) -> bytes | None:
+    """Digest all that a step of the model can read, or return None if that cannot be done."""
+    if unbuilt_parts(model):
         return None
     walk = _Walk()
     try:
-        walk.visit([request.model, keras_settings()])
-        parts, version = walk.result(_state_of(request.model)), _namespaces.version()
+        walk.visit([model, keras_settings()])
+        parts, version = walk.result(_state_of(model)), _namespaces.version()
     except (_Unknown, RecursionError):
         return None
     settings = sys.modules["jax"].config.values if BACKEND == "jax" else None
-    rest = replace(request, model=None, batch=None), settings, version
-    return hashlib.sha256(repr((parts, rest)).encode()).digest()
+    return hashlib.sha256(repr((parts, settings, version)).encode()).digest()
 
 
 class _Walk:
@@ -193,15 +221,16 @@ class _Namespaces:
 
     def __init__(self) -> None:
         self._modules = self._version = 0
-        self._spaces: list[Any] = []
+        #: A live view of each namespace's values.
+        self._views: list[Any] = []
         self._values: list[Any] = []
         self._has_users_code = False
 
     def version(self) -> int:
         """Return a number that changes with any attribute. Raise if one is the user's function."""
         if self._modules != len(sys.modules):
-            self._modules, self._spaces = len(sys.modules), [*_spaces()]
-        values = [*itertools.chain.from_iterable(space.values() for space in self._spaces)]
+            self._modules, self._views = len(sys.modules), [space.values() for space in _spaces()]
+        values = [*itertools.chain.from_iterable(self._views)]
         pairs = zip(values, self._values, strict=False)
         changed = itertools.compress(pairs, map(operator.is_not, values, self._values))
         if len(values) != len(self._values) or not all(itertools.starmap(_are_alike, changed)):

@@ -30,6 +30,10 @@ _IGNORED_MODULES = (
     *("manyfit.devices", "manyfit.system", "manyfit.runs", "manyfit.training.resume"),
     *("mlflow", "wandb", "optuna", "comet_ml", "neptune", "clearml", "tensorboard"),
 )
+_EVENTS = {
+    *("open", "os.rename", "os.listdir", "os.scandir", "sqlite3.connect"),
+    *("glob.glob", "pathlib.Path.glob", "pathlib.Path.rglob"),
+}
 #: A longer text is no path on any system.
 LONGEST_PATH = 4096
 
@@ -125,6 +129,8 @@ def _install() -> None:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event not in _EVENTS:  # There is one even for each call of `id`.
+        return
     if event == "open":
         path, _, flags = arguments
         if flags & (os.O_WRONLY | os.O_TRUNC):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import dis
 import functools
+import operator
 import pickle
 import random
 import sys
@@ -76,6 +77,8 @@ class Place:
 
     def differences(self, before: Values, now: Values) -> Values:
         """Return the values of `now` that `before` lacks, and `ABSENT` for those that went."""
+        if _are_the_very_same(before, now):
+            return {}
         pairs = ((key, now.get(key, ABSENT)) for key in {**before, **now})
         return {k: new for k, new in pairs if not self._is_same(before.get(k, ABSENT), new)}
 
@@ -160,6 +163,12 @@ class Opaque(Place):
 
     def read(self) -> Values:
         return {None: state_digest(self.owner)}
+
+
+def _are_the_very_same(before: Values, now: Values) -> bool:
+    """Tell this without a loop in Python, since it is asked whenever two trials take turns."""
+    olds, news = [*before, *before.values()], [*now, *now.values()]
+    return len(olds) == len(news) and all(map(operator.is_, olds, news))
 
 
 def is_scalar(value: Any) -> bool:

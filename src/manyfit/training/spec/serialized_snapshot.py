@@ -20,6 +20,7 @@ import numpy as np
 from manyfit.runs.spool import Spool
 from manyfit.serialization import Payload, serialize_to_keep
 
+_SCALARS = frozenset({type(None), bool, int, float, str})
 _FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float)}
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
@@ -104,7 +105,7 @@ class _Encoder:
 
     def encode(self, value: Any) -> Any:
         kind = type(value)
-        if value is None or kind in (bool, int, float, str):
+        if kind in _SCALARS:
             return value
         if id(value) in self._mutable:
             return {"again": [self._mutable[id(value)][0]]}
@@ -120,7 +121,9 @@ class _Encoder:
         else:
             tag, parts, _ = _KINDS[kind]
             self._open.add(id(value))
-            encoded = {tag: [self.encode(part) for part in parts(value)]}
+            items = parts(value)
+            is_flat = _SCALARS.issuperset(map(type, items))  # As a generator's 625 numbers are.
+            encoded = {tag: items if is_flat else [*map(self.encode, items)]}
             self._open.remove(id(value))
         if kind in (list, dict, np.ndarray):
             self._mutable[id(value)] = len(self._mutable), value

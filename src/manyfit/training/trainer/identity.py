@@ -21,7 +21,9 @@ import numpy as np
 from manyfit.training.batches.arrays import ArrayBatches
 from manyfit.training.batches.base import Batches
 from manyfit.training.compat.keras_api import BACKEND, is_keras_own, keras, overrides, to_numpy
-from manyfit.training.compat.model_state import assign, digest_of, values_of, variables_of
+from manyfit.training.compat.metrics import metric_names
+from manyfit.training.compat.model_state import assign, digest_of, variables_of
+from manyfit.training.compat.reading import values_of
 from manyfit.training.spec import nest
 from manyfit.training.spec.inputs import Data
 from manyfit.training.spec.messages import TakeOver
@@ -116,7 +118,7 @@ def _metrics(model: Any) -> object:
         raise _Unknown
     # Their other attributes are variables, or functions that the steps have traced.
     settings = [(type(each), _described(vars(each), lambda other: None)) for each in metrics]
-    return list(model.get_metrics_result()), settings
+    return metric_names(model), settings
 
 
 def _with_nested(metrics: Any) -> Iterator[Any]:

@@ -13,6 +13,7 @@ from manyfit.training.compat import keras_api
 from manyfit.training.compat.frozen_weights import FrozenWeights
 from manyfit.training.compat.global_state import GlobalState
 from manyfit.training.compat.keras_api import IS_KERAS_2
+from manyfit.training.compat.metrics import metric_names
 from manyfit.training.distribute import Distribution
 from manyfit.training.engines.callbacks import TrialCallbacks
 from manyfit.training.spec.columns import Columns
@@ -92,6 +93,10 @@ class LiveTrial:
         return self.was_stopped or self.model.stop_training or self.epoch >= self.options["epochs"]
 
     @property
+    def has_arrays(self) -> bool:
+        return all(data is None or data.is_stateless for data in (self.train, self.validation))
+
+    @property
     def running_epoch(self) -> int:
         # Only the epoch's beginning tells of one that `BackupAndRestore` has gone on to.
         return self.epoch if self.callbacks.open_epoch is None else self.callbacks.open_epoch
@@ -132,7 +137,7 @@ class LiveTrial:
             or keras_api.has_own_loop(model)
         ):
             return
-        names = list(model.get_metrics_result()) if scorer.is_required else []
+        names = metric_names(model) if scorer.is_required else []
         names += [f"val_{name}" for name in names if self.validation is not None]
         may_be_added = self.callbacks.runs_users_code("on_epoch_end")
         if scorer.monitor in names or not (
@@ -158,11 +163,8 @@ class LiveTrial:
         return self.state.unpinned()
 
     def on_measured(self) -> None:
-        are_arrays = all(
-            data is None or data.is_stateless for data in (self.train, self.validation)
-        )
         is_whole = self.options["validation_freq"] == 1 and not self.options["steps_per_epoch"]
-        self.state.on_measured(has_seen_all_shapes=are_arrays and is_whole)
+        self.state.on_measured(has_seen_all_shapes=self.has_arrays and is_whole)
         self.scorer.see_weights(self.model, self.frozen)
 
     def on_epoch(self, epoch: int, logs: dict[str, Any]) -> None:

@@ -14,9 +14,9 @@ from manyfit.training.compat.model_state import (
     assign,
     build_optimizer,
     slots_of,
-    values_of,
     variables_of,
 )
+from manyfit.training.compat.reading import values_of
 from manyfit.training.compat.structure import optimizers_of
 from manyfit.training.engines.selection import Engines
 from manyfit.training.spec import member_commands as commands

@@ -39,7 +39,7 @@ class TrialGlobals:
         self.names: set[str] = set()
         self._find_places()
         if with_environment:
-            self._own[Entries(os.environ)] = {}
+            self._own[_Environment(os.environ)] = {}
 
     def on_built(self) -> None:
         """Add the globals of modules that the builder has imported. Call it inside `entered`."""
@@ -98,6 +98,17 @@ class TrialGlobals:
     def _write(self, place: Place, now: Values, wanted: Values) -> None:
         for key, value in place.differences(now, wanted).items():
             place.write(key, value)
+
+
+class _Environment(Entries):
+    """The environment variables, which are decoded again only when one has changed."""
+
+    _encoded: Values | None = None
+
+    def read(self) -> Values:
+        if (encoded := dict(getattr(self.owner, "_data", self.owner))) != self._encoded:
+            self._encoded, self._decoded = encoded, super().read()
+        return dict(self._decoded)
 
 
 def _is_empty(value: Any) -> bool:

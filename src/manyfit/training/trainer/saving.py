@@ -13,6 +13,7 @@ from manyfit.runs import checkpoint
 from manyfit.runs.framework import without_tensorflow
 from manyfit.runs.spool import Spool
 from manyfit.serialization import CannotTravel, serialize_model_without_weights
+from manyfit.training.compat.global_state import remembering_what_saving_skips
 from manyfit.training.compat.keras_api import IS_KERAS_2, has_call, keras
 from manyfit.training.compat.structure import structure_of
 from manyfit.training.spec.messages import SavedModel
@@ -45,6 +46,7 @@ def _save_in(model: Any, scratch: Path | None) -> tuple[str, Spool, bool]:
     with (
         tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=scratch) as folder,
         without_tensorflow(),
+        remembering_what_saving_skips(),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")  # Warnings are about loading, which the skeleton sees to.

@@ -12,7 +12,8 @@ import numpy as np
 
 from manyfit.runs.trial import history_of
 from manyfit.training.compat.frozen_weights import FrozenWeights
-from manyfit.training.compat.model_state import assign, digest_of, saved_weights_of, value_of
+from manyfit.training.compat.model_state import assign, digest_of, saved_weights_of
+from manyfit.training.compat.reading import each_value_of
 from manyfit.training.spec.direction import is_negated, mode_by_name
 from manyfit.training.spec.errors import SetupError
 from manyfit.training.spec.messages import Job
@@ -196,4 +197,4 @@ def _flatten(metrics: Any) -> list[Any]:
 
 
 def digest_of_weights(model: Any) -> bytes:
-    return digest_of(map(value_of, saved_weights_of(model)))
+    return digest_of(each_value_of(saved_weights_of(model)))

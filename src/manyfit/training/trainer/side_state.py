@@ -30,6 +30,8 @@ from manyfit.training.spec.serialized_snapshot import is_plain
 
 #: A place, a key, a digest of the first value there, and the present value. Snapshots store these.
 Change = tuple[Path, Any, str, Any]
+#: A place with its path, a key, and the value there that is not the first one.
+_Difference = tuple[Path, Place, Any, Any]
 
 
 class SideChanges(NamedTuple):
@@ -98,9 +100,11 @@ class SideState:
             return self._changes()
 
     def _changes(self) -> SideChanges:
-        can_pin = self._traced_at_first == self._step_functions() and not self._is_traced_anew()
+        differences = self._differences()
+        is_as_traced = self._traced_at_first == self._step_functions()
+        can_pin = is_as_traced and not self._is_traced_anew(differences)
         restorable, lost, traced, reach_the_model = [], [], [], False
-        for path, place, key, value in self._differences():
+        for path, place, key, value in differences:
             first = self._first[path].get(key, ABSENT)
             is_new = isinstance(place, Settings) and (first is ABSENT or first is None)
             if isinstance(place, Settings) and _is_left_by_keras(first, value):
@@ -132,7 +136,8 @@ class SideState:
     def pin(self) -> None:
         """Give the values that a step reads only once their first values, until `unpin`."""
         self.unpin()
-        differences = [] if self._is_traced_anew() else self._differences()
+        differences = self._differences()
+        differences = [] if self._is_traced_anew(differences) else differences
         self._pinned = [
             (place, key, value, self._first[path][key])
             for path, place, key, value in differences
@@ -161,18 +166,20 @@ class SideState:
         if is_pinned:
             self.pin()
 
-    def _is_traced_anew(self) -> bool:
+    def _is_traced_anew(self, differences: list[_Difference]) -> bool:
         """Tell whether Keras has traced again: after a new `compile`, or a frozen layer on JAX."""
-        is_frozen = any(key == "_trainable" for _, _, key, _ in self._differences())
+        is_frozen = any(key == "_trainable" for _, _, key, _ in differences)
         return self.has_other_variables or (BACKEND == "jax" and is_frozen)
 
     def _step_functions(self) -> tuple[Any, Any]:
         return self._model.train_function, self._model.test_function
 
-    def _differences(self) -> Iterator[tuple[Path, Place, Any, Any]]:
-        for path, place in self._places.items():
-            for key, value in place.differences(self._first[path], place.read()).items():
-                yield path, place, key, value
+    def _differences(self) -> list[_Difference]:
+        return [
+            (path, place, key, value)
+            for path, place in self._places.items()
+            for key, value in place.differences(self._first[path], place.read()).items()
+        ]
 
     def _is_traced(self, place: Place) -> bool:
         """Tell whether a step reads this place only once, as Keras traces it."""

@@ -15,6 +15,7 @@ from manyfit.serialization import Failure
 from manyfit.system.stopwatch import spending
 from manyfit.training.batches import gpu_feed
 from manyfit.training.compat.keras_api import BACKEND
+from manyfit.training.engines import recall
 from manyfit.training.engines.selection import Engines
 from manyfit.training.spec import messages
 from manyfit.training.spec.trial import Serialized
@@ -116,7 +117,9 @@ class Trainer:
                 trial = control.trials[order.trial] = setup.build(self._data, meter)
             with trial.global_state.entered(), spending("compiling"):
                 circumstances = circumstances_of(trial, is_inline=self._is_inline)
-                group = self._engines.admit(trial, circumstances)
+                # Callbacks begin before the first trace, but a data set's code runs in between.
+                with recall.looking_once() if trial.has_arrays else contextlib.nullcontext():
+                    group = self._engines.admit(trial, circumstances)
                 identity = self._identify(trial)
             control.send_warnings()
             control.send_observations(trial)
