@@ -10,10 +10,12 @@ from typing import Any
 
 from manyfit.training.compat import untracked
 from manyfit.training.compat.global_state import RandomState
-from manyfit.training.compat.keras_api import BACKEND, IS_KERAS_2, has_call, keras, to_numpy
+from manyfit.training.compat.keras_api import IS_KERAS_2, has_call, keras
+from manyfit.training.compat.reading import values_of as values_of
 from manyfit.training.compat.structure import Structure, build_as, optimizers_of, structure_of
 from manyfit.training.spec import nest
 from manyfit.training.spec.plan import weights_so_far
+from manyfit.training.spec.serialized_snapshot import SerializedSnapshot, deserialize, serialize
 
 
 def variables_of(model: Any) -> list[Any]:
@@ -33,17 +35,6 @@ def saved_weights_of(model: Any) -> list[Any]:
 
 def slots_of(optimizer: Any) -> list[Any]:
     return list(optimizer.variables() if callable(optimizer.variables) else optimizer.variables)
-
-
-def value_of(variable: Any) -> Any:
-    if BACKEND == "torch" and isinstance(variable, keras.Variable):
-        # NumPy's view would end the sharing of a frozen weight's memory, since it could write.
-        return keras.ops.convert_to_numpy(variable.value.detach().clone())
-    return to_numpy(variable)
-
-
-def values_of(variables: Iterable[Any]) -> list[Any]:
-    return [*map(value_of, variables)]
 
 
 def assign(variables: Sequence[Any], values: Sequence[Any]) -> None:
@@ -132,7 +123,9 @@ class TrainingState:
 class WeightsUpdate:
     """Gives the caller's model the state and the history that its copy has reached in a worker."""
 
+    #: The state, whose variables are in `values`, where they take no memory if they are large.
     state: ModelState
+    values: SerializedSnapshot
     #: How many of the variables are the model's own, and how many are each optimizer's.
     counts: list[int]
     #: One row of inputs, or else Keras 2's specs, to build a model that was passed unbuilt.
@@ -145,7 +138,9 @@ class WeightsUpdate:
     def capture(cls, model: Any, sample: Any, history: dict[str, list[Any]]) -> WeightsUpdate:
         specs = model.save_spec() if IS_KERAS_2 and sample is None and has_call(model) else None
         counts, epochs = [*map(len, _parts_of(model))], list(getattr(model.history, "epoch", []))
-        return cls(ModelState.capture(model), counts, sample, specs, history, epochs)
+        state = ModelState.capture(model)
+        values = serialize(0, state.variables, {})
+        return cls(replace(state, variables=[]), values, counts, sample, specs, history, epochs)
 
     def __call__(self, model: Any) -> None:
         # A model that the caller made under a `tf.distribute` strategy makes variables only there.
@@ -173,7 +168,7 @@ class WeightsUpdate:
 
     def _values_for(self, model: Any) -> list[Any]:
         """Leave an optimizer as it is if it serves another model, which was given the same one."""
-        values = iter(self.state.variables)
+        values = iter(deserialize(self.values, {}))
         fitting, *all_slots = ([next(values) for _ in range(count)] for count in self.counts)
         for optimizer in optimizers_of(model):
             slots = all_slots.pop(0) if all_slots else []

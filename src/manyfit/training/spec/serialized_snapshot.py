@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import datetime
 import json
+import math
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,8 +17,10 @@ from typing import Any
 
 import numpy as np
 
+from manyfit.runs.spool import Spool
 from manyfit.serialization import Payload, serialize_to_keep
 
+_SCALARS = frozenset({type(None), bool, int, float, str})
 _FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float)}
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
@@ -27,7 +30,7 @@ class SerializedSnapshot:
     #: The epochs done.
     epoch: int
     state: bytes
-    arrays: bytes
+    arrays: Spool
     #: The values that are no plain data. A snapshot that has any is not written to disk.
     extras: Payload | None = None
     #: Whether "min" or "max" is best, for a pruner that judges the trial before it goes on.
@@ -43,7 +46,7 @@ def serialize(epoch: int, value: Any, named: Mapping[str, object]) -> Serialized
     encoder = _Encoder(named)
     state = json.dumps(encoder.encode(value), separators=(",", ":")).encode()
     extras = serialize_to_keep(encoder.extras) if encoder.extras else None
-    return SerializedSnapshot(epoch, state, b"".join(encoder.arrays), extras)
+    return SerializedSnapshot(epoch, state, Spool(map(_bytes_of, encoder.arrays)), extras)
 
 
 def is_plain(value: Any, named: Mapping[str, object]) -> bool:
@@ -62,8 +65,13 @@ def deserialize(serialized: SerializedSnapshot, named: Mapping[str, object]) -> 
         return value
 
     def array(dtype: str, shape: list[int], start: int, end: int) -> Any:
-        flat = np.frombuffer(memoryview(serialized.arrays)[start:end], dtype)
-        return remember(flat.reshape(shape).copy())
+        kind = np.dtype(dtype)
+        is_within = end <= len(serialized.arrays) and start >= 0
+        if kind.hasobject or not is_within or end - start != math.prod(shape) * kind.itemsize:
+            raise ValueError(f"Bytes {start} to {end} hold no {dtype} of shape {shape}.")
+        result = np.empty(shape, kind)
+        serialized.arrays.read_into(_bytes_of(result), start)
+        return remember(result)
 
     makers: dict[str, Callable[..., Any]] = {
         **{tag: make for tag, _, make in _KINDS.values()},
@@ -97,7 +105,7 @@ class _Encoder:
 
     def encode(self, value: Any) -> Any:
         kind = type(value)
-        if value is None or kind in (bool, int, float, str):
+        if kind in _SCALARS:
             return value
         if id(value) in self._mutable:
             return {"again": [self._mutable[id(value)][0]]}
@@ -113,18 +121,24 @@ class _Encoder:
         else:
             tag, parts, _ = _KINDS[kind]
             self._open.add(id(value))
-            encoded = {tag: [self.encode(part) for part in parts(value)]}
+            items = parts(value)
+            is_flat = _SCALARS.issuperset(map(type, items))  # As a generator's 625 numbers are.
+            encoded = {tag: items if is_flat else [*map(self.encode, items)]}
             self._open.remove(id(value))
         if kind in (list, dict, np.ndarray):
             self._mutable[id(value)] = len(self._mutable), value
         return encoded
 
     def _array(self, array: Any) -> dict[str, Any]:
-        self.arrays.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+        self.arrays.append(array)
         start, self._size = self._size, self._size + array.nbytes
         is_numpys = array.dtype.type.__module__ == "numpy"  # As bfloat16 is not.
         dtype = array.dtype.str if is_numpys else array.dtype.name
         return {"array": [dtype, array.shape, start, self._size]}
+
+
+def _bytes_of(array: Any) -> Any:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def _has_a_tag(value: Any) -> bool:
