@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from manyfit.training.batches.base import ChunkSource
 from manyfit.training.compat import keras_api
+from manyfit.training.compat.metrics import reset_metrics
 from manyfit.training.engines import stock
 from manyfit.training.engines.base import Circumstances, Logs, Trainable
 from manyfit.training.engines.frozen.cut import Cut, Cutter
@@ -110,7 +111,7 @@ class CompiledTrial(abc.ABC):
 
     def begin_epoch(self) -> Runner:
         self.stack_width = None
-        self.trial.model.reset_metrics()
+        reset_metrics(self.trial.model)
         self.trial.callbacks.on_epoch_begin(self.trial.epoch)
         return Runner(self, self.prepare(self.training), self.trial.epoch)
 
@@ -225,7 +226,7 @@ class CompiledTrial(abc.ABC):
             self.build(samples[0])
 
     def _begin_evaluating(self, steps: Steps) -> Runner:
-        self.trial.model.reset_metrics()
+        reset_metrics(self.trial.model)
         runner = Runner(self, self.prepare(steps), self._validations)
         assert self.trial.validation is not None
         self._validations += not self.trial.validation.is_stateless

@@ -12,6 +12,7 @@ from manyfit.system.stopwatch import spending
 from manyfit.training.batches.base import ChunkRequest, ChunkSource
 from manyfit.training.batches.chunks import Chunk, Form, batches_to_a_chunk, form_of
 from manyfit.training.compat.keras_api import overrides
+from manyfit.training.compat.metrics import metrics_result
 from manyfit.training.engines.base import Circumstances, Logs, Trainable
 from manyfit.training.engines.batch_hooks import BatchHooks
 from manyfit.training.engines.programs import programs
@@ -194,7 +195,7 @@ class Steps:
 
     def epoch_logs(self) -> Logs:
         """Return the metrics or, as Keras does if they have other names, the last step's logs."""
-        metrics = dict(self._model.get_metrics_result())
+        metrics = metrics_result(self._model)
         logs = self.logs() if self._has_own_logs else metrics
         self.last_epoch_logs = metrics if logs.keys() == metrics.keys() else logs
         return dict(self.last_epoch_logs)
