@@ -1,7 +1,8 @@
 """One sweep on a GPU in one way: `python -m benchmarks.gpu_ways WORKLOAD WAY [--toy]`.
 
 It prints a line of JSON. The peers would take up to hours, so each of their workers trains two
-points for two epochs, and the rest is reckoned from its second point.
+points for two epochs, on PyTorch with a quarter of the rows. The rest is reckoned from each
+worker's second point.
 """
 
 from __future__ import annotations
@@ -41,7 +42,8 @@ def whole_seconds(workload: Workload, measured: float, figures: dict[str, Any]) 
         return measured
     rounds = math.ceil(len(workload.points) / figures["workers"])
     more_trials = max(0, rounds - _ROUNDS) * figures["trial_seconds"]
-    more_epochs = rounds * max(0, workload.epochs - _EPOCHS) * figures["epoch_seconds"]
+    epochs = max(0, workload.epochs / figures["share_of_rows"] - _EPOCHS)
+    more_epochs = rounds * epochs * figures["epoch_seconds"]
     return float(measured + more_trials + more_epochs)
 
 
@@ -49,10 +51,14 @@ def sample(workload: Workload, workers: int) -> dict[str, Any]:
     import joblib
 
     os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", TF_FORCE_GPU_ALLOW_GROWTH="true")
-    data, points = workload.load(), workload.points[: _ROUNDS * workers]
+    share = 1 / 4 if os.environ["KERAS_BACKEND"] == "torch" else 1
+    x, y, validation = workload.load()
+    x, y, *validation = (rows[: math.ceil(share * len(rows))] for rows in (x, y, *validation))
+    data, points = (x, y, tuple(validation)), workload.points[: _ROUNDS * workers]
     timings = joblib.Parallel(workers)(joblib.delayed(_time)(workload, p, data) for p in points)
     trial, epoch = map(statistics.mean, zip(*timings[-workers:], strict=True))
-    return {"workers": workers, "trial_seconds": round(trial, 2), "epoch_seconds": round(epoch, 3)}
+    seconds = {"trial_seconds": round(trial, 2), "epoch_seconds": round(epoch, 3)}
+    return {"workers": workers, "share_of_rows": share, **seconds}
 
 
 def _time(workload: Workload, point: dict[str, Any], data: Any) -> tuple[float, float]:
