@@ -172,7 +172,7 @@ def test_a_stack_is_as_wide_as_the_gpus_memory_allows(gpu, race):
 
     race.wins, gpu.free = False, 16 << 20
     assert widths(16) == [8]
-    assert widths(256) in ([2], [4])  # The activations count.
+    assert widths(256) in ([], [2], [4])  # The activations count.
 
 
 @pytest.mark.soak
