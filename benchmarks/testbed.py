@@ -1,8 +1,11 @@
-"""Hosts simulated on one Linux machine: `python -m benchmarks.testbed {ray,mpi} COMMAND...`.
+"""Hosts simulated on one Linux machine: `python -m benchmarks.testbed ENGINE COMMAND...`.
 
 The command runs on node1, inside `benchmarks.offline`. Each other host has its own network
 interface, name, processes, /dev/shm and temporary folder, and sees nothing of node1's. A bridge
 joins them, and leads nowhere else.
+
+With the engines `mpi` (MPICH), `openmpi` and `srun` the command is that of the ranks. With `ray`
+and `slurm` it runs once, beside their daemons.
 """
 
 from __future__ import annotations
@@ -10,7 +13,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
-import shlex
 import subprocess
 import sys
 import tempfile
@@ -19,11 +21,12 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import offline
+from benchmarks import launchers, offline, slurm
 
 _BIN = Path(sys.executable).parent
 _BRIDGE = "testbed"
 _RAY_PORT = 6379
+_LAUNCHERS = {"mpi": launchers.mpich, "openmpi": launchers.open_mpi, "srun": launchers.srun}
 
 
 class Host:
@@ -131,29 +134,26 @@ def _ray(hosts: Sequence[Host], cores: int, gpus: int) -> Iterator[None]:
         head.kill()
 
 
-def _mpiexec(
-    hosts: Sequence[Host], ranks: int, command: Sequence[str], only_first: bool
-) -> list[str]:
-    """Hydra reaches the hosts through a script that stands in for ssh."""
-    cases = "".join(f"{host.address}) set -- {shlex.join(host.prefix)};; " for host in hosts)
-    shell = Path(os.environ["HOME"], "remote-shell")
-    shell.write_text(
-        f'#!/bin/sh\nhost=$1; shift; line="$*"; set --\ncase $host in {cases}esac\n'
-        'exec "$@" sh -c "$line"\n'
-    )
-    shell.chmod(0o700)
-    places = ",".join(f"{at}:{ranks}" for at in (_address(1), *(host.address for host in hosts)))
-    launch = ["-launcher", "rsh", "-launcher-exec", str(shell), "-localhost", _address(1)]
-    start, count = [str(_BIN / "mpiexec"), *launch, "-hosts", places], ranks * (1 + len(hosts))
-    if not only_first:
-        return [*start, "-n", str(count), *command]
+def _name_the_hosts(count: int) -> None:
+    """Launchers look hosts up by their names. Only this mount namespace sees the list."""
+    names = Path(os.environ["HOME"], "hosts")
+    lines = (f"{_address(number)} node{number}\n" for number in range(1, count + 1))
+    names.write_text("".join(["127.0.0.1 localhost\n", *lines]))
+    _run(f"mount --bind {names} /etc/hosts")
+
+
+def _programs(given: argparse.Namespace) -> launchers.Programs:
+    count = given.ranks * given.hosts
+    if not given.only_first:
+        return [(count, given.command)]
     serve = [sys.executable, "-c", "import manyfit; manyfit.Pool(cluster='mpi')"]
-    return [*start, "-n", "1", *command, ":", "-n", str(count - 1), *serve]
+    return [(1, given.command), (count - 1, serve)]
 
 
 def _inside(given: argparse.Namespace) -> int:
     offline.require()
     _run("hostname node1")
+    _name_the_hosts(given.hosts)
     _run(f"ip link add {_BRIDGE} type bridge")
     _run(f"ip link set {_BRIDGE} arp off up")
     _plug_in(1, os.getpid(), [])
@@ -164,13 +164,13 @@ def _inside(given: argparse.Namespace) -> int:
         stack.callback(_run, f"umount --lazy {folder}")
         os.environ["TMPDIR"] = folder
         hosts = [stack.enter_context(Host(number)) for number in range(2, given.hosts + 1)]
-        command = given.command
+        prefixes = {"node1": [], **{host.name: host.prefix for host in hosts}}
         if given.engine == "ray":
             stack.enter_context(_ray(hosts, given.cores, given.gpus))
-        else:
-            # Else UCX, which sees one kernel, would use shared memory.
-            os.environ.update(UCX_TLS="tcp,self", UCX_NET_DEVICES="eth0")
-            command = _mpiexec(hosts, given.ranks, command, given.only_first)
+        elif given.engine in ("slurm", "srun"):
+            slurm.start(prefixes, given.gpus)
+        launch = _LAUNCHERS.get(given.engine)
+        command = launch(prefixes, given.ranks, _programs(given)) if launch else given.command
         return subprocess.run(command).returncode
 
 
@@ -178,11 +178,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hosts", type=int, default=2)
     parser.add_argument("--cores", type=int, default=1, help="of each host, under Ray")
-    parser.add_argument("--gpus", type=int, default=0, help="of each host, under Ray")
+    parser.add_argument("--gpus", type=int, default=0, help="of each host, under Ray and Slurm")
     parser.add_argument("--ranks", type=int, default=1, help="on each host, under MPI")
     parser.add_argument("--only-first", action="store_true", help="other ranks run no script")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
-    parser.add_argument("engine", choices=("ray", "mpi"))
+    parser.add_argument("engine", choices=("ray", "slurm", *_LAUNCHERS))
     parser.add_argument("command", nargs=argparse.REMAINDER)
     if (arguments := parser.parse_args()).inside:
         sys.exit(_inside(arguments))
