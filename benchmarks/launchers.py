@@ -18,8 +18,6 @@ Programs = Sequence[tuple[int, Sequence[str]]]
 
 
 def mpich(hosts: Hosts, ranks: int, programs: Programs) -> list[str]:
-    # Else UCX, which sees one kernel, would use shared memory.
-    os.environ.update(UCX_TLS="tcp,self", UCX_NET_DEVICES="eth0")
     return [
         str(Path(sys.executable).with_name("mpiexec")),
         *("-launcher", "rsh", "-launcher-exec", _remote_shell(hosts)),
@@ -43,11 +41,11 @@ def open_mpi(hosts: Hosts, ranks: int, programs: Programs) -> list[str]:
 
 
 def srun(hosts: Hosts, ranks: int, programs: Programs) -> list[str]:
-    """With the options of the manual."""
+    """With the options of the manual, but for a shorter wait."""
     lines = [shlex.join(command) for count, command in programs for _ in range(count)]
     cases = "".join(f"{rank}) exec {line};; " for rank, line in enumerate(lines))
     return [
-        *("srun", "--mpi=pmix", "--kill-on-bad-exit", "--overcommit"),
+        *("srun", "--mpi=pmix", "--kill-on-bad-exit", "--wait=8", "--overcommit"),
         *(f"--nodes={len(hosts)}", f"--ntasks-per-node={ranks}"),
         *("sh", "-c", f"case $SLURM_PROCID in {cases}esac"),
     ]

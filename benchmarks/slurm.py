@@ -66,10 +66,10 @@ def start(hosts: launchers.Hosts, gpus: int) -> None:
         # Without `--force` it refuses a folder that only this user can enter.
         launch(*prefix, "munged", "--foreground", "--force", *files)
         wait_until(functools.partial(_succeeds, *prefix, "test", "-S", str(own)))
-    launch("slurmctld-wlm", "-D")
+    launch("slurmctld", "-D")
     wait_until(lambda: bool(_states()))
     for prefix in hosts.values():
-        launch(*prefix, "slurmd-wlm", "-D", "-d", str(shutil.which("slurmstepd-wlm")))
+        launch(*prefix, "slurmd", "-D", "-d", str(shutil.which("slurmstepd")))
     wait_until(lambda: _states() == {"idle"})
 
 
@@ -78,7 +78,9 @@ def _configure(folder: Path, hosts: launchers.Hosts, gpus: int) -> None:
     (folder / "key").write_bytes(os.urandom(128))
     names = {"controller": next(iter(hosts)), "nodes": ",".join(hosts)}
     (folder / "slurm.conf").write_text(
-        _SETTINGS.format(folder=folder, temporary=os.environ['TMPDIR'], cores=os.cpu_count(), gpus=gpus, **names)
+        _SETTINGS.format(
+            folder=folder, temporary=os.environ["TMPDIR"], cores=os.cpu_count(), gpus=gpus, **names
+        )
     )
     # The plugin for version 2 would ask the machine's systemd for a cgroup.
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")

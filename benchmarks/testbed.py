@@ -16,6 +16,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -23,9 +24,11 @@ import psutil
 
 from benchmarks import launchers, offline, slurm
 
+OUTLIVED = "testbed: A process of the command has outlived it."
 _BIN = Path(sys.executable).parent
 _BRIDGE = "testbed"
 _RAY_PORT = 6379
+_EXIT_TIMEOUT = 10.0
 _LAUNCHERS = {"mpi": launchers.mpich, "openmpi": launchers.open_mpi, "srun": launchers.srun}
 
 
@@ -150,6 +153,15 @@ def _programs(given: argparse.Namespace) -> launchers.Programs:
     return [(1, given.command), (count - 1, serve)]
 
 
+def _require_gone(command: list[str]) -> None:
+    """Fail if a launcher has left ranks behind, which the end of the hosts would hide."""
+    deadline = time.monotonic() + _EXIT_TIMEOUT
+    while any(each.info["cmdline"] == command for each in psutil.process_iter(["cmdline"])):
+        if time.monotonic() > deadline:
+            raise SystemExit(OUTLIVED)
+        time.sleep(0.05)
+
+
 def _inside(given: argparse.Namespace) -> int:
     offline.require()
     _run("hostname node1")
@@ -163,6 +175,8 @@ def _inside(given: argparse.Namespace) -> int:
         _run(f"mount -t tmpfs none {folder}")
         stack.callback(_run, f"umount --lazy {folder}")
         os.environ["TMPDIR"] = folder
+        # Else UCX, which sees one kernel, would use shared memory.
+        os.environ.update(UCX_TLS="tcp,self", UCX_NET_DEVICES="eth0")
         hosts = [stack.enter_context(Host(number)) for number in range(2, given.hosts + 1)]
         prefixes = {"node1": [], **{host.name: host.prefix for host in hosts}}
         if given.engine == "ray":
@@ -171,7 +185,9 @@ def _inside(given: argparse.Namespace) -> int:
             slurm.start(prefixes, given.gpus)
         launch = _LAUNCHERS.get(given.engine)
         command = launch(prefixes, given.ranks, _programs(given)) if launch else given.command
-        return subprocess.run(command).returncode
+        status = subprocess.run(command).returncode
+        _require_gone(given.command)
+        return status
 
 
 if __name__ == "__main__":

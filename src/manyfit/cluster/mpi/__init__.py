@@ -4,8 +4,9 @@ There rank 0 becomes the caller, and the first rank of each other host its agent
 their cores and GPUs, and sleep. All but the caller leave the script when the caller ends.
 
     exchange          sends packets between ranks
-    rank_watchdog     ends the job if a rank leaves the script before all have met
-    watchdog_process  does that while MPI starts
+    rank_watchdog     ends the job if a rank of this host is gone while MPI starts
+    watchdog_process  its program
+    signals           Ctrl-C and SIGTERM in the other ranks
 """
 
 from __future__ import annotations
@@ -14,7 +15,6 @@ import atexit
 import contextlib
 import functools
 import os
-import signal
 import socket
 import threading
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from manyfit.cluster import versions
 from manyfit.cluster.allocation import ResourceRequest, Resources, allocate, resolve
 from manyfit.cluster.host_list import HostList, unused_name
 from manyfit.cluster.hosts import Host, RemoteHost
-from manyfit.cluster.mpi import rank_watchdog
+from manyfit.cluster.mpi import rank_watchdog, signals
 from manyfit.cluster.mpi.exchange import Exchange, abort, wait_for
 from manyfit.devices import HostShare
 from manyfit.devices.gpus import visible_gpus
@@ -121,10 +121,12 @@ class _Job:
 @functools.cache
 def _job() -> _Job | None:
     """Return the job in rank 0. In other ranks, serve until the caller ends, and return None."""
+    ranks.announce_waiting()
     with rank_watchdog.watching_the_host():
         mpi = _started_mpi()
+    ranks.announce_waiting()  # Open MPI's launcher can be reached only now.
     world, duplicating = mpi.COMM_WORLD.Idup()
-    rank_watchdog.wait_for_all(mpi, duplicating)  # A rank may be hours behind.
+    wait_for(duplicating)  # A rank may be hours behind.
     ranks.note_all_joined()
     with _ending_all_on_error(world):
         neighbours = world.Split_type(mpi.COMM_TYPE_SHARED, key=world.rank)
@@ -133,10 +135,10 @@ def _job() -> _Job | None:
         descriptions = world.gather(shares and _describe(shares, is_alone))
         if world.rank == 0:
             return _Job(mpi, world, descriptions)
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is the caller's to answer.
         if shares:
             _serve(Exchange(mpi, world))
+        else:
+            signals.leave_to_the_caller(lambda: None)
         wait_for(world.Ibarrier())
     return None
 
@@ -144,6 +146,7 @@ def _job() -> _Job | None:
 def _serve(exchange: Exchange) -> None:
     from manyfit.cluster.agent import serve
 
+    signals.leave_to_the_caller(functools.partial(exchange.cut_off, 0))
     serve(exchange.transport(0))
     exchange.close()
 

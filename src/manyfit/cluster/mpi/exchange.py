@@ -43,7 +43,7 @@ def abort(world: Any, text: str | None = None) -> NoReturn:
 
 
 class _RankTransport(NamedTuple):
-    """A `Transport` that never reports a loss, since the launcher then ends every rank."""
+    """A `Transport` that notices no loss by itself, since the launcher then ends every rank."""
 
     send: Callable[[bytes], None]
     receive: Callable[[], bytearray]
@@ -54,7 +54,7 @@ class Exchange:
         self._mpi, self._world = mpi, world
         self._outbox: queue.SimpleQueue[tuple[int, bytes, threading.Event] | None]
         self._outbox = queue.SimpleQueue()
-        self._inboxes: dict[int, queue.SimpleQueue[bytearray]] = {}
+        self._inboxes: dict[int, queue.SimpleQueue[bytearray | None]] = {}
         self._unread, self._counting = 0, threading.Lock()
         self._thread = threading.Thread(target=self._run, name="manyfit-mpi", daemon=True)
         self._thread.start()
@@ -68,11 +68,16 @@ class Exchange:
             sent.wait()
 
         def receive() -> bytearray:
-            packet = inbox.get()
+            if (packet := inbox.get()) is None:
+                raise EOFError
             self._count(-len(packet))
             return packet
 
         return _RankTransport(send, receive)
+
+    def cut_off(self, rank: int) -> None:
+        """Have the transport from a rank report its loss. A signal handler may call this."""
+        self._inbox_of(rank).put(None)
 
     def close(self) -> None:
         self._outbox.put(None)
@@ -117,7 +122,7 @@ class Exchange:
         self._inbox_of(status.Get_source()).put(packet)
         return True
 
-    def _inbox_of(self, rank: int) -> queue.SimpleQueue[bytearray]:
+    def _inbox_of(self, rank: int) -> queue.SimpleQueue[bytearray | None]:
         return self._inboxes.setdefault(rank, queue.SimpleQueue())
 
     def _count(self, size: int) -> None:

@@ -6,6 +6,7 @@ It is no thread, since mpi4py keeps the GIL while MPI starts. It ends when its i
 from __future__ import annotations
 
 import contextlib
+import os
 import select
 import sys
 import time
@@ -14,26 +15,33 @@ import time
 _POLL_SECONDS = 0.5
 #: Seconds for which a rank may be missing. While the launcher starts ranks, their number grows.
 _LAUNCH_TIMEOUT = 3.0
+#: How the names of the programs begin that start a host's ranks, for MPICH and for Open MPI.
+_LAUNCHERS = ("hydra_pmi_proxy", "mpiexec", "mpirun", "orted", "orterun", "prte")
 
 
-def watch(pid: int, started: int, text: str) -> None:
+def watch(pid: int, variable: str, text: str) -> None:
+    """Compare the launcher's ranks with their number, which each has in the `variable`."""
     if _wait_for_end_of_input():  # MPI has usually started by now, which saves the imports.
         return
     import psutil
 
     from manyfit.system.process import final_output
 
-    def is_running(process: psutil.Process) -> bool:
+    def is_rank(process: psutil.Process) -> bool:
         with contextlib.suppress(psutil.NoSuchProcess):
-            return bool(process.status() != psutil.STATUS_ZOMBIE)
+            # Open MPI's ssh is a child too. `setproctitle` wipes a rank's environment.
+            environment = process.environ()
+            is_running = process.status() != psutil.STATUS_ZOMBIE
+            return bool(is_running and (variable in environment or not environment))
         return False
 
     with contextlib.suppress(psutil.Error, StopIteration):
         rank = psutil.Process(pid)
-        launcher = next(each for each in rank.parents() if each.name() == "hydra_pmi_proxy")
+        launcher = next(each for each in rank.parents() if each.name().startswith(_LAUNCHERS))
+        started = int(os.environ[variable])
         count, since = started, time.monotonic()
         while not _wait_for_end_of_input():
-            if (now := sum(map(is_running, launcher.children()))) != count:
+            if (now := sum(map(is_rank, launcher.children()))) != count:
                 count, since = now, time.monotonic()
             elif count < started and time.monotonic() - since > _LAUNCH_TIMEOUT:
                 final_output.flush_to_launcher(text)
@@ -47,4 +55,4 @@ def _wait_for_end_of_input() -> bool:
 
 if __name__ == "__main__":
     with contextlib.suppress(KeyboardInterrupt):
-        watch(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
+        watch(int(sys.argv[1]), sys.argv[2], sys.argv[3])

@@ -7,6 +7,7 @@ progress_counter  a number that the caller can read after the child's death
 exit              whether a process has ended, and how
 usage             the cores and the memory of this process
 ranks             processes that an MPI launcher started, with `final_output` and `patches`
+launcher          what such a process says to its launcher
 
 This file imports none of them, because a new interpreter has to reach `supervisor` first.
 """

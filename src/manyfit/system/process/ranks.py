@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import importlib.util
 import os
-import stat
 import sys
 import threading
 from collections.abc import Mapping
@@ -23,8 +21,12 @@ _RANK_PREFIXES = (
     "HYDI_",
     "MPIR_CVAR_CH3_",
 )
-#: The name under which a rank tells MPI that it has left the script before joining the others.
-EARLY_EXIT = "manyfit-farewell"
+RANK_HAS_LEFT = (
+    'manyfit: {} has left the script before its first cluster="mpi", so all ranks end. '
+    "Every rank must get to that call; only rank 0 returns from it.\n"
+)
+#: The notes that ranks leave with their launcher.
+_WAITS, _HAS_LEFT = "manyfit-waits", "manyfit-has-left"
 
 
 def rank() -> int | None:
@@ -33,11 +35,6 @@ def rank() -> int | None:
         if (value := os.environ.get(name, "")).isdecimal():
             return int(value)
     return None
-
-
-def is_under_hydra() -> bool:
-    """Tell whether Hydra, MPICH's launcher, has started this process."""
-    return "MPI_LOCALRANKID" in os.environ
 
 
 def without_rank_variables(environment: Mapping[str, str]) -> Mapping[str, str]:
@@ -76,24 +73,41 @@ def end_all_after_an_error() -> None:
     if rank() is not None:
         from manyfit.system.process.patches import SYS_EXIT  # Not at the top: few are ranks.
 
-        atexit.register(_abort_after_an_error)
-        atexit.register(_publish_early_exit, os.getpid())
+        atexit.register(_abort_if_awaited, os.getpid())
+        atexit.register(_abort_after_an_error)  # It runs first.
         SYS_EXIT.install(lambda stock: _exit)
+
+
+def announce_waiting() -> None:
+    """Have any rank that leaves from now on abort the job, and abort it if one has left."""
+    from manyfit.system.process import launcher
+
+    if gone := launcher.exchange_notes(_WAITS, str(rank()), _HAS_LEFT):
+        _abort_for(gone)
 
 
 def note_all_joined() -> None:
     """Note that all ranks have joined the cluster, so that this one cannot leave early any more."""
-    atexit.unregister(_publish_early_exit)
+    atexit.unregister(_abort_if_awaited)
 
 
-def _publish_early_exit(owner: int) -> None:
-    """Publish that this rank has left, for any rank that waits for it inside manyfit."""
-    mpi = sys.modules.get("mpi4py.MPI")
-    if mpi is None or owner != os.getpid() or not is_under_hydra():
+def _abort_if_awaited(owner: int) -> None:
+    """Abort the job if another rank waits for this one, or have it aborted once one does."""
+    if owner != os.getpid() or not importlib.util.find_spec("mpi4py"):
         return
-    if mpi.Is_initialized() and not mpi.Is_finalized():
-        with contextlib.suppress(mpi.Exception):  # Another rank was first.
-            mpi.Publish_name(EARLY_EXIT, str(rank()))
+    from manyfit.system.process import launcher
+
+    if launcher.exchange_notes(_HAS_LEFT, str(rank()), _WAITS):
+        _abort_for(str(rank()))
+    launcher.sign_off()
+
+
+def _abort_for(gone: str) -> NoReturn:
+    from manyfit.system.process import final_output, launcher
+
+    final_output.flush_to_launcher(RANK_HAS_LEFT.format(f"Rank {gone}"))
+    launcher.abort(1)
+    os._exit(1)
 
 
 class _Failure(SystemExit):
@@ -119,28 +133,18 @@ def _exit(status: object = None, /) -> NoReturn:
 
 
 def _abort_after_an_error() -> None:
-    from manyfit.system.process import final_output
+    from manyfit.system.process import final_output, launcher
 
     last = getattr(sys, "last_traceback", None)
     # An error that a debugger or a test runner has dealt with does not count.
     is_uncaught = last is not None and last.tb_frame.f_back is None and not hasattr(sys, "ps1")
     if not (status := _Failure.status or int(is_uncaught)):
         return
+    atexit.unregister(_abort_if_awaited)
     final_output.flush_to_launcher()
     if "mpi4py.MPI" in sys.modules:
         from mpi4py.run import set_abort_status
 
         set_abort_status(status)
-    elif is_under_hydra() and importlib.util.find_spec("mpi4py"):
-        _tell_hydra(status)
-
-
-def _tell_hydra(status: int) -> None:
-    """Abort the job through Hydra, which overlooks a rank that fails before it starts MPI."""
-    try:
-        descriptor = int(os.environ["PMI_FD"])
-        # In a child of the rank, the number may be that of something else.
-        if os.get_inheritable(descriptor) and stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-            os.write(descriptor, f"cmd=abort exitcode={status}\n".encode())
-    except (KeyError, ValueError, OSError):
-        pass
+    elif importlib.util.find_spec("mpi4py"):
+        launcher.abort(status)
