@@ -29,6 +29,8 @@ USERS_LIBRARIES = [
 MLFLOW = ["alembic", "mlflow-skinny", "sqlalchemy"]
 FOR_THE_TESTS = [*PYTEST, *NOTEBOOK, *USERS_LIBRARIES, *MLFLOW]
 CLUSTERS = ["mpi4py", "mpich", "ray"]
+#: Debian's packages with programs of Slurm. Installing them would start its daemons.
+SLURM = ["munge", "slurm-client", "slurmctld", "slurmd"]
 PEERS = ["joblib", "keras-tuner", "loky", "optuna", "ray[tune]"]
 #: The markers of the tests that have targets of their own.
 FURTHER = ["browser", "cluster", "example", "oracle", "soak"]
@@ -52,12 +54,31 @@ def lowest(*extras: str) -> list[str]:
 
 
 def install_program(session: nox.Session, program: str, package: str) -> None:
-    if shutil.which(program):
-        return
+    if not shutil.which(program):
+        install_packages(session, package)
+
+
+def install_packages(session: nox.Session, *packages: str) -> None:
     if not shutil.which("apt-get") or os.geteuid() != 0:
-        session.error(f"Install {program} first. On Debian: apt-get install {package}")
+        session.error(f"This needs Debian's {', '.join(packages)}, which only root can install.")
     session.run("apt-get", "update", "-qq", external=True)
-    session.run("apt-get", "install", "-qqy", "--no-install-recommends", package, external=True)
+    session.run("apt-get", "install", "-qqy", "--no-install-recommends", *packages, external=True)
+
+
+def install_slurm(session: nox.Session) -> None:
+    """Install its libraries, but only unpack its programs, into the session's environment."""
+    install_packages(session, "libpmix-dev", "slurm-wlm-basic-plugins")
+    folder, programs = Path(session.create_tmp(), "slurm").resolve(), Path(session.bin).resolve()
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    with session.chdir(folder):
+        session.run("apt-get", "download", "-qq", *SLURM, external=True)
+    for package in list(folder.iterdir()):
+        session.run("dpkg", "--extract", package, folder, external=True)
+    for program in folder.glob("usr/*bin/*"):
+        link = programs / program.name.removesuffix("-wlm")  # A daemon goes by its plain name.
+        link.unlink(missing_ok=True)
+        link.symlink_to(program)
 
 
 def environment_for(backend: str) -> dict[str, str]:
@@ -89,16 +110,16 @@ def run_on_each_backend(session: nox.Session) -> None:
 def run_on_clusters(session: nox.Session, *arguments: str) -> None:
     """In a network namespace, which Ray's look for a cloud cannot leave."""
     install_program(session, "ip", "iproute2")
-    pytest = ["python", "-m", "pytest", *(arguments or ["-m", "cluster and not soak"])]
+    pytest = ["python", "-m", "pytest", "-m", "cluster and not soak", *arguments]
     session.run("python", "-m", "benchmarks.offline", *pytest)
 
 
 def run_with(session: nox.Session, *versions: str) -> None:
-    """What `tests` and `clusters` run."""
+    """What `tests` runs, and what `clusters` runs on Ray and MPICH."""
     install_manyfit(session, *versions, *FRAMEWORKS, *FOR_THE_TESTS, *CLUSTERS)
     run_on_each_backend(session)
     if not session.posargs:
-        run_on_clusters(session)
+        run_on_clusters(session, "-k", "not openmpi and not srun")
 
 
 @nox.session
@@ -163,9 +184,17 @@ def soak(session: nox.Session) -> None:
 
 @nox.session
 def clusters(session: nox.Session) -> None:
-    """Ray and MPI, on hosts that are network namespaces."""
+    """Ray, MPICH, Open MPI 4 and 5, and Slurm, on hosts that are network namespaces."""
     install_manyfit(session, *FRAMEWORKS, *PYTEST, *CLUSTERS)
+    install_program(session, "mpiexec.openmpi", "openmpi-bin")
+    install_slurm(session)
     run_on_clusters(session, *session.posargs)
+    if not session.posargs:
+        folder = str(Path(session.create_tmp(), "openmpi").resolve())
+        create = ["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", "openmpi=5"]
+        session.run(*create, external=True)
+        session.env["TESTBED_OPEN_MPI"] = folder
+        run_on_clusters(session, "-k", "openmpi")
 
 
 @nox.session

@@ -46,7 +46,7 @@ def srun(hosts: Hosts, ranks: int, programs: Programs) -> list[str]:
     cases = "".join(f"{rank}) exec {line};; " for rank, line in enumerate(lines))
     return [
         *("srun", "--mpi=pmix", "--kill-on-bad-exit", "--wait=8", "--overcommit"),
-        *(f"--nodes={len(hosts)}", f"--ntasks-per-node={ranks}"),
+        *(f"--nodes={len(hosts)}", f"--ntasks={len(lines)}", f"--distribution=plane={ranks}"),
         *("sh", "-c", f"case $SLURM_PROCID in {cases}esac"),
     ]
 

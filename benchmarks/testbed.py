@@ -202,7 +202,8 @@ if __name__ == "__main__":
     parser.add_argument("command", nargs=argparse.REMAINDER)
     if (arguments := parser.parse_args()).inside:
         sys.exit(_inside(arguments))
-    # With processes of its own, so that none outlasts the command.
-    apart = ["unshare", "--mount", "--uts", "--pid", "--mount-proc", "--kill-child"]
+    # With processes of its own, so that none outlasts the command, or this process.
+    apart = ["setpriv", "--pdeathsig=KILL"]
+    apart += ["unshare", "--mount", "--uts", "--pid", "--mount-proc", "--kill-child"]
     again = [sys.executable, "-m", "benchmarks.testbed", "--inside", *sys.argv[1:]]
     os.execv(sys.executable, [sys.executable, "-m", "benchmarks.offline", *apart, *again])

@@ -125,7 +125,7 @@ class OnAnyCluster:
         variables = afar(pool, lambda: dict(os.environ))
         assert variables["EXPERIMENT"] == "seven"
         assert variables.get("XDG_DATA_HOME") != "/only/here"
-        assert not [name for name in variables if name.startswith("PMI_")]
+        assert not [name for name in variables if name.startswith(("PMI_", "PMIX_", "OMPI_"))]
 
     def test_a_data_set_in_the_caller_is_read_through_the_tunnel(self, pool):
         from manyfit.training.batches.pipeline import BatchReader, PassRequest, sources

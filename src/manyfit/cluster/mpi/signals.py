@@ -16,9 +16,10 @@ def leave_to_the_caller(stop_serving: Callable[[], None]) -> None:
     if threading.current_thread() is not threading.main_thread():
         return
 
-    def on_sigterm(number: int, _: object) -> None:
+    def on_sigterm(*_: object) -> None:
         stop_serving()
-        timer = threading.Timer(_GRACE, os._exit, [128 + number])
+        # By a signal, since MPICH's launcher may overlook an exit.
+        timer = threading.Timer(_GRACE, os.kill, [os.getpid(), signal.SIGKILL])
         timer.daemon = True
         timer.start()
 
