@@ -27,6 +27,7 @@ SlurmdPidFile={folder}/%n.pid
 SlurmdSpoolDir={folder}/%n
 TmpFS={temporary}
 MailProg=/bin/true
+SlurmdTimeout=20
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/affinity
 SelectType=select/cons_tres
