@@ -205,5 +205,6 @@ if __name__ == "__main__":
     # With processes of its own, so that none outlasts the command, or this process.
     apart = ["setpriv", "--pdeathsig=KILL"]
     apart += ["unshare", "--mount", "--uts", "--pid", "--mount-proc", "--kill-child"]
+    apart += ["sh", "-c", '"$@"; exit', "sh"]  # It reaps orphans, without which no host can end.
     again = [sys.executable, "-m", "benchmarks.testbed", "--inside", *sys.argv[1:]]
     os.execv(sys.executable, [sys.executable, "-m", "benchmarks.offline", *apart, *again])

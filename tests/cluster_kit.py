@@ -5,6 +5,7 @@ import queue
 import socket
 import subprocess
 import sys
+import time
 
 from manyfit.cluster.host_list import HostList
 from manyfit.cluster.hosts import Host, RemoteHost
@@ -89,3 +90,20 @@ def afar(pool, function, *arguments):
         raise first.error
     assert inbox.get() == SessionEnded(None)
     return first
+
+
+def stalling(folder):
+    """Return `callbacks` that log epochs, and stall in the third unless the file `go on` exists."""
+
+    def begin(epoch, logs):
+        with open(folder / "epochs", "a") as file:
+            print(f"{socket.gethostname()}:{epoch}", file=file)
+        if epoch == 2 and not (folder / "go on").exists():
+            time.sleep(600)
+
+    def callbacks():
+        import keras
+
+        return [keras.callbacks.LambdaCallback(on_epoch_begin=begin)]
+
+    return callbacks

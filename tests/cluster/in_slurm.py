@@ -30,16 +30,9 @@ with manyfit.Pool(cluster="mpi") as pool:
     print(json.dumps([sorted(labels), cores(), afar(pool, cores)]))
 """
 STALLING_FIT = """
-import pathlib, socket, time, manyfit, kit
-folder = pathlib.Path.cwd()
-def callbacks():
-    import keras
-    def begin(epoch, logs):
-        with open(folder / "epochs", "a") as file:
-            print(f"{socket.gethostname()}:{epoch}", file=file)
-        if epoch == 2 and not (folder / "go on").exists():
-            time.sleep(600)
-    return [keras.callbacks.LambdaCallback(on_epoch_begin=begin)]
+import pathlib, manyfit, kit
+from cluster_kit import stalling
+callbacks = stalling(pathlib.Path.cwd())
 results = manyfit.fit(
     kit.mlp, kit.X, kit.Y, repeats=2, epochs=4, shuffle=False, callbacks=callbacks,
     directory="run", cluster="mpi", devices="cpu", verbose=0,

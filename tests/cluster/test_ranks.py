@@ -82,8 +82,7 @@ _EXIT = "import sys; sys.exit('no data')"
 _CTRL_C = """
 import psutil, signal, time
 pool.map(abs, range(9))
-names = "mpi", "prte", "srun"
-(launcher,) = [p for p in psutil.Process(1).children() if p.name().startswith(names)]
+launcher = next(p for p in psutil.process_iter() if p.name().startswith(("mpi", "prte", "srun")))
 for _ in range(2 if launcher.name() == "srun" else 1):  # srun answers the first with a status.
     launcher.send_signal(signal.SIGINT)
     time.sleep(0.3)

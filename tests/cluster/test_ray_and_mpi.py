@@ -48,34 +48,29 @@ def test_each_hosts_gpus_are_pinned_limited_and_watched(engine, cluster, script,
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_an_mpi_job_ends_with_a_host_and_resumes_to_the_same_models(launcher, script, tmp_path):
     command = script("""
-        import pathlib, socket, sys, threading, time, kit
+        import pathlib, socket, sys, threading, kit
         from benchmarks import testbed
+        from cluster_kit import stalling
         from leaks import eventually
         folder = pathlib.Path(sys.argv[1])
-        def callbacks():
-            import keras
-            def begin(epoch, logs):
-                with open(folder / "epochs", "a") as file:
-                    print(f"{socket.gethostname()}:{epoch}", file=file)
-                if epoch == 2 and not (folder / "killed").exists():
-                    time.sleep(600)
-            return [keras.callbacks.LambdaCallback(on_epoch_begin=begin)]
         def kill():
             assert eventually(lambda: len(list(folder.rglob("checkpoint*.zip"))) == 2, 200)
-            (folder / "killed").touch()
+            (folder / "go on").touch()
             testbed.kill("node2")
         is_first = socket.gethostname() == "node1"
-        if is_first and not (folder / "killed").exists():
+        if is_first and not (folder / "go on").exists():
             threading.Thread(target=kill, daemon=True).start()
         results = manyfit.fit(
             kit.mlp, kit.X if is_first else None, kit.Y, repeats=2, epochs=4, shuffle=False,
-            callbacks=callbacks, directory=folder / "run", cluster="mpi", verbose=0,
+            callbacks=stalling(folder), directory=folder / "run", cluster="mpi", verbose=0,
         )
         for trial in results:
             kit.assert_matches(trial, kit.stock(trial, kit.mlp, epochs=4))
+        print("finished")
     """)
-    assert run([*TESTBED, launcher, *command], 300).returncode != 0
-    assert (tmp_path / "killed").exists()
+    # The status would not tell: Open MPI 5 gives 0 after the loss of a host.
+    assert "finished" not in run([*TESTBED, launcher, *command], 300).stdout
+    assert (tmp_path / "go on").exists()
     done = run([*TESTBED, launcher, *command], 300)
     assert done.returncode == 0, done.stderr
     epochs = (tmp_path / "epochs").read_text().split()
