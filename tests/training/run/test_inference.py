@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import manyfit
-from kit import VALIDATION, X, Y, classifier, mlp
-from manyfit.training.trainer import inference
+from kit import VALIDATION, X, Y, classifier, here, mlp, only_on
 
 
 def two_ways(units):
@@ -106,5 +105,29 @@ def test_a_model_whose_layers_need_tensorflow_is_loaded_on_any_backend(tmp_path)
     trial = made_up_runs.trial("hashing", 0.0, model_path=path)
     rows = np.arange(6)[:, None]
     with manyfit.Pool(1, devices="cpu") as own:
-        hashes = own.apply(lambda: np.asarray(inference._load(trial)(rows)))
+        hashes = own.apply(lambda: np.asarray(trial.load_model()(rows)))
     np.testing.assert_array_equal(hashes, model(rows))
+
+
+def scaled(factor, lr, steps=1):
+    import keras
+
+    scaling, optimizer = keras.layers.Rescaling(factor), keras.optimizers.SGD(lr)
+    return classifier(scaling, optimizer=optimizer, steps_per_execution=steps)
+
+
+@pytest.mark.parametrize("steps", [1, pytest.param(2, marks=pytest.mark.soak)])
+def test_on_jax_only_models_with_equal_steps_share_their_programs(steps):
+    only_on("jax")
+    from manyfit.training.trainer import shared_compiling
+
+    params = [{"factor": 1.0, "lr": 0.1}, {"factor": 1.0, "lr": 0.5}, {"factor": 2.0, "lr": 0.1}]
+    x, y = X[: 32 * steps], Y[: 32 * steps]
+    results = here(scaled, x, y, params=[point | {"steps": steps} for point in params])
+    shared_compiling._programs.clear()
+    scores = results.evaluate(x, y, processes=0)
+    assert len(shared_compiling._programs) == 2
+    for trial, score, output in zip(results, scores, results.predict(x, processes=0), strict=True):
+        model = trial.load_model()
+        assert score == pytest.approx(model.evaluate(x, y, verbose=0, return_dict=True), rel=1e-6)
+        np.testing.assert_allclose(output, model.predict(x, verbose=0), rtol=1e-6)

@@ -17,4 +17,5 @@ identity          proves that two trials train alike, so that one can take over 
 finishing         ends a trial, with `after` and `saving`
 member_handlers   carries out a population's commands; `probing` studies a builder
 inference         `Results.evaluate` and `predict`, for one model
+  shared_compiling  on JAX, equal models do that with one program
 """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -59,10 +60,18 @@ def apply(request: InferenceRequest, task: InferenceTask) -> Any:
     predicts = request.method == "predict"
     # To predict, a loss or metric of the user's own need not be found.
     model = task.trial.load_model(**{"compile": False} if predicts else {}, **request.load_options)
-    with batches.for_inference(model) as arguments:
+    with batches.for_inference(model) as arguments, _compiling_once():
         if predicts:
             return model.predict(**arguments, steps=request.steps, verbose=0)
         return plain(model.evaluate(**arguments, steps=request.steps, verbose=0, return_dict=True))
+
+
+def _compiling_once() -> contextlib.AbstractContextManager[Any]:
+    if import_keras().backend.backend() != "jax":
+        return contextlib.nullcontext()
+    from manyfit.training.trainer.shared_compiling import sharing_programs
+
+    return sharing_programs()
 
 
 def _part_for(request: InferenceRequest, task: InferenceTask) -> inputs.Part:

@@ -9,3 +9,8 @@ USES_OF_A_MODEL = {
         *("fit", "train_on_batch"),
     )
 }
+JAX_JIT = Patch(
+    "keras.src.backend.jax.trainer:jit",
+    "Each model would compile its own step to evaluate or predict, though many have the same.",
+    requires=("keras3", "jax"),
+)
