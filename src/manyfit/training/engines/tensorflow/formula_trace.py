@@ -115,7 +115,7 @@ class FormulaTrace:
 
             start = [*state, *(tf.zeros(*log) for log in self._logs), tf.constant(True)]
             loss = None if self.log_layout.loss is None else size + self.log_layout.loss
-            return loop(take_step, start, count, length, loss)
+            return loop(take_step, start, count, length, loss, uses_xla=True)
 
         def on_variables(count: Any, chunk: list[Any], constants: Any, *handles: Any) -> Any:
             """Return the steps taken, the last one's logs, and whether the labels were in range."""
@@ -177,7 +177,8 @@ def _in_bulk(formula: Formula, length: int) -> Callable[[list[Any], int], Any]:
             *after, numbers = formula(None, seeds, ())
             return [index + 1, drawn.write(index, numbers), *after]
 
-        return loop(draw, [tf.TensorArray(tf.float32, count), *seeds], count, length)[1].stack()
+        start = [tf.TensorArray(tf.float32, count), *seeds]
+        return loop(draw, start, count, length, uses_xla=False)[1].stack()
 
     function = concrete(draws, [specs(formula.state), tf.TensorSpec((), tf.int32)], False)
     return lambda seeds, count: function([*map(tf.constant, seeds)], scalar(count))

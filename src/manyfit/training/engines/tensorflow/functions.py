@@ -8,6 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from manyfit.training.compat.keras_api import is_on_a_gpu
+
 
 def concrete(function: Any, signature: list[Any], uses_xla: bool) -> Any:
     # Keras turns autograph off for its steps too.
@@ -21,18 +23,27 @@ def loop(
     count: Any,
     length: int,
     loss: int | None = None,
+    *,
+    uses_xla: bool,
 ) -> list[Any]:
     """Carry an index and some values through `count` steps, or until the `loss` is not finite."""
 
-    def goes_on(index: Any, *carried: Any) -> Any:
-        if loss is None:
-            return index < count
-        return (index < count) & tf.reduce_all(tf.math.is_finite(carried[loss]))
+    def up_to(end: Any) -> list[Any]:
+        def goes_on(index: Any, *carried: Any) -> Any:
+            if loss is None:
+                return index < end
+            return (index < end) & tf.reduce_all(tf.math.is_finite(carried[loss]))
 
-    start = [tf.constant(0), *start]
+        first = [tf.constant(0), *start]
+        return list(tf.while_loop(goes_on, take_step, first, parallel_iterations=1))
+
     if length == 1:
-        return take_step(*start)
-    return list(tf.while_loop(goes_on, take_step, start, parallel_iterations=1))
+        return take_step(tf.constant(0), *start)
+    if uses_xla and loss is None and is_on_a_gpu():
+        # XLA waits for a GPU after each round of a loop, unless it knows their number. A plain
+        # graph counts on the host.
+        return list(tf.cond(tf.equal(count, length), lambda: up_to(length), lambda: up_to(count)))
+    return up_to(count)
 
 
 def specs(inputs: Sequence[tuple[Any, Any]], *leading: int) -> list[Any]:

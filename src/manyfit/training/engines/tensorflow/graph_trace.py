@@ -106,7 +106,9 @@ class GraphTrace:
                 return [index + 1, *self._step(*[leaf[index] for leaf in chunk])]
 
             logs = [tf.zeros(log.shape, log.dtype) for log in self._logs if length > 1]
-            return loop(take_step, logs, count, length, self.log_layout.loss)
+            return loop(
+                take_step, logs, count, length, self.log_layout.loss, uses_xla=self._uses_xla
+            )
 
         chunk = [tf.TensorSpec((length, *spec.shape), spec.dtype) for spec in self._signature]
         function = concrete(steps, [tf.TensorSpec((), tf.int32), *chunk], self._uses_xla)

@@ -6,11 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.ops.parallel_for import pfor
 
-from manyfit.training.engines.listings.formula import Step
+from manyfit.training.compat.keras_api import is_on_a_gpu
+from manyfit.training.engines.listings.axes import Shape
+from manyfit.training.engines.listings.formula import Fixed, Formula, Line, Step
 from manyfit.training.engines.tensorflow.functions import concrete, cut, loop, padded, scalar, specs
-from manyfit.training.engines.tensorflow.passes.reading import IO
-from manyfit.training.engines.tracing import StackShape, padded_to
+from manyfit.training.engines.tensorflow.passes import philox
+from manyfit.training.engines.tensorflow.passes.reading import DRAWING, IO, SEEDING, Op
+from manyfit.training.engines.tensorflow.patches import BATCHING_RULES
+from manyfit.training.engines.tracing import StackShape, Unsupported, padded_to
 
 
 def obstacle(step: Any) -> str | None:
@@ -38,6 +43,10 @@ def program(step: Step, shape: StackShape, *, uses_xla: bool) -> Any:
     The function returns whether the labels were in range, and the state after so many steps.
     """
     (length, width, has_own_batches), formula = shape, step.formula
+    formula = _with_batched_draws(formula) if uses_xla else formula
+    draws = [k for k in map(_kind, formula.lines) if k.startswith("Stateless") and k != SEEDING]
+    if draws and is_on_a_gpu():  # A loop over the models would wait for the GPU in each round.
+        raise Unsupported(f"the operation {draws[0]} has no batched form")
 
     def steps(count: Any, constants: Any, state: list[Any], chunk: list[Any]) -> Any:
         def take_step(index: Any, is_valid: Any, *state: Any) -> list[Any]:
@@ -52,12 +61,50 @@ def program(step: Step, shape: StackShape, *, uses_xla: bool) -> Any:
             after = [tf.ensure_shape(new, old.shape) for new, old in zip(after, state, strict=True)]
             return [index + 1, is_valid & tf.reduce_all(valid), *after]
 
-        return loop(take_step, [tf.constant(True), *state], count, length)[1:]
+        return loop(take_step, [tf.constant(True), *state], count, length, uses_xla=uses_xla)[1:]
 
     chunk = specs(formula.batch, length, *[width] * has_own_batches)
     constants = tf.TensorSpec((width, len(step.constants)))
     signature = [tf.TensorSpec((), tf.int32), constants, specs(formula.state, width), chunk]
-    return concrete(steps, signature, uses_xla)
+    with BATCHING_RULES.applied(lambda rules: {"Bitcast": _batched_bitcast, **rules}):
+        return concrete(steps, signature, uses_xla)
+
+
+def _batched_bitcast(given: Any) -> Any:
+    return pfor.wrap(tf.bitcast(given.stacked_input(0), given.get_attr("type")), True)
+
+
+def _with_batched_draws(formula: Formula) -> Formula:
+    """Put arithmetic in the place of XLA's uniform draws, where that gives the same numbers."""
+    makers: list[Line | None] = [None] * (len(formula.state) + len(formula.batch))
+    makers += [line for line in formula.lines for _ in line.shapes]
+
+    def batched(line: Line) -> Line:
+        action, operands, shapes = line
+        if not (isinstance(action, Op) and action.type == DRAWING):
+            return line
+        _, key, counter, algorithm = operands
+        seeding = makers[key] if isinstance(key, int) and counter == key + 1 else None
+        if (
+            seeding
+            and _kind(seeding) == SEEDING
+            and action.attributes["dtype"].type == tf.float32.as_datatype_enum
+            and isinstance(algorithm, Fixed)
+            and all(shapes[0])
+            and philox.is_faithful_to_xla(shapes[0], int(algorithm.array))
+        ):
+            return Line(_uniform, seeding.operands, shapes)
+        return line
+
+    return formula._replace(lines=tuple(map(batched, formula.lines)))
+
+
+def _uniform(operands: list[Any], shapes: Sequence[Shape]) -> list[Any]:
+    return [philox.uniform_of_xla(operands[0], shapes[0])]
+
+
+def _kind(line: Line) -> str:
+    return line.action.type if isinstance(line.action, Op) else ""
 
 
 class StackedState:
