@@ -11,9 +11,10 @@ import jax
 import numpy as np
 from jax.extend import source_info_util
 
+from manyfit.training.compat.keras_api import is_on_a_gpu
 from manyfit.training.engines.jax import eager
 from manyfit.training.engines.jax.loops import specs
-from manyfit.training.engines.jax.passes.reading import digest_of, listing_of
+from manyfit.training.engines.jax.passes.reading import Bind, digest_of, listing_of
 from manyfit.training.engines.jax.state import variables_in_groups
 from manyfit.training.engines.listings.formula import Formula, Step
 from manyfit.training.engines.tracing import LogLayout, TraceRequest, Unsupported
@@ -27,6 +28,7 @@ class Reading(NamedTuple):
     log_layout: LogLayout
     logs: list[Any]
     digest: str
+    #: Whether it has a convolution that is not rewritten, which XLA may run slowly in a loop.
     convolves: bool
 
 
@@ -58,25 +60,31 @@ def read(request: TraceRequest) -> Reading:
         raise Unsupported("the step changes the type of a variable")
     if jaxpr.effects:
         raise _calling_back(jaxpr)
-    step = Step.of(listing_of(jaxpr, len(state)), request)
-    digest, convolves, calls_back = _lowered(
-        step.formula, len(step.constants), repr(jax.config.values)
-    )
+    step = Step.of(listing_of(jaxpr, len(state), rewrites=_gains_by_rewrites(request)), request)
+    digest, calls_back = _lowered(step.formula, len(step.constants), repr(jax.config.values))
     if calls_back:
         raise _calling_back(jaxpr)
+    binds = (line.action for line in step.formula.lines if isinstance(line.action, Bind))
+    convolves = any(bind.runs(jax.lax.conv_general_dilated_p) for bind in binds)
     return Reading(step, layout, outputs[len(state) :], digest, convolves)
 
 
+def _gains_by_rewrites(request: TraceRequest) -> bool:
+    """A last batch may be compiled without optimization, which only a library's kernels bear."""
+    is_hidden = request.epoch_length > request.tuning.steps_to_hide_unoptimized
+    return not (is_on_a_gpu() or (request.is_last_batch and is_hidden))
+
+
 @functools.lru_cache(maxsize=64)
-def _lowered(formula: Formula, constants: int, settings: str) -> tuple[str, bool, bool]:
-    """Return a digest of a formula, and whether it convolves and whether it calls back."""
+def _lowered(formula: Formula, constants: int, settings: str) -> tuple[str, bool]:
+    """Return a digest of a formula, and whether it calls back."""
     inputs = np.zeros(constants, "float32"), specs(formula.state), specs(formula.batch)
     # With unused arguments dropped, equal texts could read different variables.
     traced = jax.jit(lambda *given: formula(*given), keep_unused=True).trace(*inputs)
     text = traced.lower().as_text()
     # JAX may pass large constants beside the text.
     digest = hashlib.sha256(text.encode() + digest_of(traced.jaxpr.consts)).hexdigest()
-    return digest, "stablehlo.convolution" in text, "callback" in text
+    return digest, "callback" in text
 
 
 def _calling_back(jaxpr: Any) -> Unsupported:

@@ -14,12 +14,13 @@ from manyfit.training.batches.chunks import Form
 from manyfit.training.compat.model_state import step_variables_of
 from manyfit.training.engines.listings.draws import DrawsAhead
 from manyfit.training.engines.listings.formula import Formula, Step
+from manyfit.training.engines.listings.rewrites.primitives import Rewritten
 from manyfit.training.engines.programs import programs
 from manyfit.training.engines.tensorflow.functions import concrete, cut, loop, padded, scalar, specs
 from manyfit.training.engines.tensorflow.graph_trace import GraphTrace, TracedStep
-from manyfit.training.engines.tensorflow.passes import stacking, xla
+from manyfit.training.engines.tensorflow.passes import rewriting, stacking, xla
 from manyfit.training.engines.tensorflow.passes.reading import listing_of
-from manyfit.training.engines.tracing import LogLayout, StackShape, TraceRequest
+from manyfit.training.engines.tracing import LogLayout, StackShape, TraceRequest, Unsupported
 
 #: An epoch of so many steps repays XLA's compiling, if other widths can use the program too.
 STEPS_TO_SHARE_WIDTHS = 16
@@ -44,6 +45,7 @@ class Reading(NamedTuple):
 def read(request: TraceRequest, traced: TracedStep) -> Reading | None:
     """Return None where the graph itself has to run, or would be no slower."""
     function, has_xla = traced.function, bool(request.model.jit_compile)
+    rewrites = rewriting.are_available()
     known = {id(v.value.handle): n for n, v in enumerate(step_variables_of(request.model))}
     handles = [id(tensor) for tensor in function.captured_inputs if tensor.dtype == tf.resource]
     logs = [
@@ -52,11 +54,16 @@ def read(request: TraceRequest, traced: TracedStep) -> Reading | None:
         if log.shape.is_fully_defined()
     ]
     if len(logs) < traced.log_layout.size or not (
-        known.keys() >= {*handles} and xla.suits(function)
+        known.keys() >= {*handles} and xla.suits(function, rewrites=rewrites)
     ):
         return None
-    step = Step.of(listing_of(function, draws_in_arithmetic=not has_xla), request)
-    is_long = request.epoch_length >= request.tuning.steps_to_replay_for_xla
+    least, worth = request.tuning.steps_to_replay_for_xla, rewriting.worth_of_a_step(function)
+    if not (has_xla or worth is None or worth * request.steps_per_epoch >= least):
+        return None
+    step = Step.of(
+        listing_of(function, draws_in_arithmetic=not has_xla, rewrites=rewrites), request
+    )
+    is_long = worth is not None or request.epoch_length >= least
     if not (has_xla or is_long or step.pads_widths):
         return None
     positions = [known[handle] for handle in handles]
@@ -80,7 +87,7 @@ class FormulaTrace:
     """
 
     retains = 0
-    suits_a_loop = suits_stacking = is_self_contained = True
+    suits_a_loop = is_self_contained = True
 
     def __init__(
         self, request: TraceRequest, reading: Reading, as_graph: Callable[[], GraphTrace]
@@ -93,6 +100,10 @@ class FormulaTrace:
         self._variables = [variables[position] for position in positions]
         handles = (variable.value.handle for variable in self._variables)
         self._arguments = [tf.constant(self._step.constants), *handles]
+
+    @property
+    def suits_stacking(self) -> bool:
+        return not any(isinstance(line.action, Rewritten) for line in self._step.formula.lines)
 
     def accepts(self, form: Form) -> bool:
         return form == self._form
@@ -142,6 +153,8 @@ class FormulaTrace:
         return _Program(concrete(on_variables, signature, not self.pads_widths), draws)
 
     def compile_stack(self, shape: StackShape) -> Any:
+        if not self.suits_stacking:
+            raise Unsupported("a convolution or a pooling has no batched form")
         return stacking.program(self._step, shape, uses_xla=True)
 
     def run(self, program: _Program, chunk: list[Any], count: int) -> int:

@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jax.extend.random import threefry2x32_p
 
+from manyfit.training.engines.jax.passes.rewriting import rewritten
 from manyfit.training.engines.listings import axes
 from manyfit.training.engines.listings.axes import HIGHEST, LOWEST, Axes, Shape
 from manyfit.training.engines.listings.listing import Draw, Listing, Value
@@ -42,11 +43,11 @@ _REDUCTIONS = {
 _SHAPED_BY = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}
 
 
-def listing_of(closed: Any, state_size: int) -> Listing:
+def listing_of(closed: Any, state_size: int, *, rewrites: bool = False) -> Listing:
     """Read a function whose first arguments, and first results, are the state."""
     inputs = [_value(variable.aval) for variable in closed.jaxpr.invars]
     listing = Listing(inputs[:state_size], inputs[state_size:])
-    listing.end(_Reader(listing).call(closed, inputs))
+    listing.end(_Reader(listing, rewrites).call(closed, inputs))
     return listing
 
 
@@ -66,6 +67,14 @@ class Bind:
                 *operands, **self.params, **{name: shapes[0]} if name else {}
             )
         return results if self.primitive.multiple_results else [results]
+
+    def runs(self, primitive: Any) -> bool:
+        """Tell whether this is a primitive, or has it in a body."""
+
+        def holds(form: Any) -> bool:
+            return any(map(holds, form)) if type(form) is tuple else form is primitive
+
+        return holds((self.primitive, self.settings))
 
 
 def _divide(operands: list[Any], shapes: Sequence[Shape]) -> list[Any]:
@@ -92,8 +101,8 @@ def _wrap_key(operands: list[Any], shapes: Sequence[Shape]) -> list[Any]:
 
 
 class _Reader:
-    def __init__(self, listing: Listing) -> None:
-        self._listing = listing
+    def __init__(self, listing: Listing, rewrites: bool) -> None:
+        self._listing, self._rewrites = listing, rewrites
         #: The values that follow from constants alone.
         self._known: set[Value] = set()
 
@@ -130,7 +139,8 @@ class _Reader:
         if name == "div" and are_known == [False, True] and outputs[0].dtype == np.float32:
             return add(_divide, inputs, outputs, described)
         params = {key: value for key, value in params.items() if key != _SHAPED_BY.get(name)}
-        action = Bind(equation.primitive, equation.ctx, _form_of_param(params), params)
+        faster = rewritten(name, params, inputs, outputs) if self._rewrites else None
+        action = faster or Bind(equation.primitive, equation.ctx, _form_of_param(params), params)
         results = add(action, inputs, outputs, described)
         if all(are_known):
             self._known.update(results)

@@ -14,7 +14,7 @@ from tensorflow.python.eager import context, execute
 from manyfit.training.engines.listings import axes
 from manyfit.training.engines.listings.axes import HIGHEST, LOWEST, Axes, Shape
 from manyfit.training.engines.listings.listing import Action, Draw, Listing, Value
-from manyfit.training.engines.tensorflow.passes import philox
+from manyfit.training.engines.tensorflow.passes import philox, rewriting
 
 SEEDING, DRAWING = "StatelessRandomGetKeyCounter", "StatelessRandomUniformV2"
 SPARSE_LOSS = "SparseSoftmaxCrossEntropyWithLogits"
@@ -44,7 +44,7 @@ _MEASURES: dict[str, Any] = {"Shape": tuple, "ShapeN": tuple, "Size": math.prod,
 _MOST_ELEMENTS_TO_FOLD = 1 << 16
 
 
-def listing_of(step: Any, *, draws_in_arithmetic: bool) -> Listing:
+def listing_of(step: Any, *, draws_in_arithmetic: bool, rewrites: bool = False) -> Listing:
     """Read a concrete function whose state is the variables that it has captured.
 
     The last result tells whether labels and segments were in range. The plain graph raises for one
@@ -57,7 +57,7 @@ def listing_of(step: Any, *, draws_in_arithmetic: bool) -> Listing:
     ]
     batch = [*map(_value, step.graph.inputs[: len(step.graph.inputs) - len(captured)])]
     reader = _Reader(
-        Listing([v for v in captured if v.constant is None], batch), draws_in_arithmetic
+        Listing([v for v in captured if v.constant is None], batch), draws_in_arithmetic, rewrites
     )
     values = dict(
         zip((tensor.name for tensor in step.graph.inputs), [*batch, *captured], strict=True)
@@ -123,7 +123,8 @@ _RESHAPE, _BROADCAST = Call("reshape", True), Call("broadcast_to", True)
 
 
 class _Reader:
-    def __init__(self, listing: Listing, draws_in_arithmetic: bool) -> None:
+    def __init__(self, listing: Listing, draws_in_arithmetic: bool, rewrites: bool) -> None:
+        self._rewrites = rewrites
         self.listing, self._draws_in_arithmetic = listing, draws_in_arithmetic
         #: What each variable holds by now.
         self.contents = {variable: variable for variable in listing.state}
@@ -142,6 +143,8 @@ class _Reader:
             return self.listing.draw(Philox(), inputs[1], *outputs)
         if any(None in value.shape for value in (*inputs, *outputs)):
             return self._add(Op.of(operation), inputs, outputs, None)
+        if self._rewrites and (rewrite := rewriting.rewritten(operation)):
+            return self._add(rewrite.action, [inputs[n] for n in rewrite.operands], outputs, None)
         if (arrays := _folded(operation, inputs, outputs)) is not None:
             return [*map(Value.of, arrays)]
         if kind == SPARSE_LOSS:

@@ -13,13 +13,14 @@ import tensorflow as tf
 
 from manyfit.training.engines.tensorflow.passes import philox
 from manyfit.training.engines.tensorflow.passes.reading import DRAWING, SEEDING, SPARSE_LOSS
+from manyfit.training.engines.tensorflow.passes.rewriting import rewritten
 
 _PHILOX = tf.random.Algorithm.PHILOX.value, tf.random.Algorithm.AUTO_SELECT.value
 #: XLA keeps more digits of the narrower floats than the plain graph does.
 _TYPES = tf.float32, tf.bool, tf.resource, tf.uint8, tf.int8, tf.int16, tf.int32, tf.int64
 
 #: Operations that mean the same under XLA, and are no slower. Not those that XLA leaves unchecked,
-#: as `Assert` and `Gather`, nor convolutions and loops.
+#: as `Assert` and `Gather`, nor loops, nor convolutions that are not rewritten.
 _SUITABLE = frozenset(
     """
     Placeholder Const Identity IdentityN NoOp StopGradient Cast Shape ShapeN Size Rank Range Fill
@@ -33,12 +34,14 @@ _SUITABLE = frozenset(
     LeakyReluGrad Elu EluGrad Selu SeluGrad Tanh TanhGrad Sigmoid SigmoidGrad Softplus Softmax
     LogSoftmax SoftmaxCrossEntropyWithLogits Bitcast BitwiseAnd InvertPermutation SoftplusGrad
     Softsign SoftsignGrad IsInf IsNan Ceil Floor Cos Sin Expm1 ReverseV2 Cumsum UnsortedSegmentSum
+    Pad
     """.split()  # noqa: SIM905
 )
 
 
-def suits(step: Any) -> bool:
-    return all(map(_is_suitable, step.graph.get_operations()))
+def suits(step: Any, *, rewrites: bool) -> bool:
+    operations = step.graph.get_operations()
+    return all(_is_suitable(each) or (rewrites and rewritten(each)) for each in operations)
 
 
 def _is_suitable(operation: Any) -> bool:
