@@ -36,9 +36,16 @@ class Convolution(Rewritten):
             return self.xla.apart(self._unrolled, source, _matrix(kernel))
         if window.taps == 1:
             return keras.ops.matmul(_matrix(window.read(source)[0]), _matrix(kernel))
-        if {*window.strides} == {1} and window.taps <= _MOST_TO_UNROLL and filters <= channels:
+        if filters <= channels and self._suits_spreading(filters):
             return _spread_products(window.mirrored(), self.xla, source, reversed_kernel(kernel))
         return self.xla.apart(functools.partial(self.xla.convolve, window=window), source, kernel)
+
+    def _suits_spreading(self, filters: int) -> bool:
+        """For many filters XLA's own convolution is as fast, once a row outgrows the cache."""
+        window = self.window
+        fits = math.prod(window.source) * window.taps * filters <= 4 * _ELEMENTS_OF_A_PIECE
+        is_plain = {*window.strides} == {1} and window.taps <= _MOST_TO_UNROLL
+        return is_plain and (fits or filters < MANY_CHANNELS)
 
     def _unrolled(self, source: Any, weights: Any) -> Any:
         taps, channels = self.window.read(source), range(source.shape[-1])
@@ -110,8 +117,9 @@ def _spread_products(window: Window, xla: Primitives, result: Any, kernel: Any) 
 def _pieces(window: Window, rows: int, channels: int) -> int:
     """Return the number of equal pieces in which to take a batch."""
     positions = max(_ELEMENTS_OF_A_PIECE // (window.taps * channels), _LEAST_POSITIONS)
-    most_rows = max(positions // math.prod(window.result), 1)
-    return next(n for n in range(1, rows + 1) if rows % n == 0 and rows // n <= most_rows)
+    wanted = rows * math.prod(window.result) / positions
+    divisors = (n for n in range(1, rows + 1) if rows % n == 0)
+    return min(divisors, key=lambda n: max(n / wanted, wanted / n))
 
 
 def _split(array: Any, count: int) -> Any:

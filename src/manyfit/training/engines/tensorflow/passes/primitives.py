@@ -26,7 +26,7 @@ class Xla:
             return results[0]
 
         def never() -> Any:
-            """Traced second. XLA would inline both branches if it knew all their operations as cheap."""
+            """Traced second. XLA would inline both branches if they had only cheap operations."""
             (opaque,) = xla.optimization_barrier(first)
             return tf.fill(results[0].shape, tf.cast(opaque, results[0].dtype))
 

@@ -71,6 +71,7 @@ def rewritten(operation: Any) -> Rewrite | None:
         shapes[rule.source],
         shapes[rule.result],
     )
+    dilations: Shape
     if rule.kernel is None:
         first, *sizes, last = operation.get_attr("ksize")
         dilations, is_plain = (1, 1), (first, last, results, filters) == (1, 1, rows, channels)
