@@ -14,12 +14,13 @@ from manyfit.training.batches.chunks import Form
 from manyfit.training.compat.model_state import step_variables_of
 from manyfit.training.engines.listings.draws import DrawsAhead
 from manyfit.training.engines.listings.formula import Formula, Step
+from manyfit.training.engines.listings.rewrites.primitives import Rewritten
 from manyfit.training.engines.programs import programs
 from manyfit.training.engines.tensorflow.functions import concrete, cut, loop, padded, scalar, specs
 from manyfit.training.engines.tensorflow.graph_trace import GraphTrace, TracedStep
-from manyfit.training.engines.tensorflow.passes import stacking, xla
+from manyfit.training.engines.tensorflow.passes import rewriting, stacking, xla
 from manyfit.training.engines.tensorflow.passes.reading import listing_of
-from manyfit.training.engines.tracing import LogLayout, StackShape, TraceRequest
+from manyfit.training.engines.tracing import LogLayout, StackShape, TraceRequest, Unsupported
 
 #: An epoch of so many steps repays XLA's compiling, if other widths can use the program too.
 STEPS_TO_SHARE_WIDTHS = 16
@@ -44,6 +45,7 @@ class Reading(NamedTuple):
 def read(request: TraceRequest, traced: TracedStep) -> Reading | None:
     """Return None where the graph itself has to run, or would be no slower."""
     function, has_xla = traced.function, bool(request.model.jit_compile)
+    rewrites = rewriting.are_available()
     known = {id(v.value.handle): n for n, v in enumerate(step_variables_of(request.model))}
     handles = [id(tensor) for tensor in function.captured_inputs if tensor.dtype == tf.resource]
     logs = [
@@ -52,11 +54,16 @@ def read(request: TraceRequest, traced: TracedStep) -> Reading | None:
         if log.shape.is_fully_defined()
     ]
     if len(logs) < traced.log_layout.size or not (
-        known.keys() >= {*handles} and xla.suits(function)
+        known.keys() >= {*handles} and xla.suits(function, rewrites=rewrites)
     ):
         return None
-    step = Step.of(listing_of(function, draws_in_arithmetic=not has_xla), request)
-    is_long = request.epoch_length >= request.tuning.steps_to_replay_for_xla
+    least, worth = request.tuning.steps_to_replay_for_xla, rewriting.worth_of_a_step(function)
+    if not (has_xla or worth is None or worth * request.steps_per_epoch >= least):
+        return None
+    step = Step.of(
+        listing_of(function, draws_in_arithmetic=not has_xla, rewrites=rewrites), request
+    )
+    is_long = worth is not None or request.epoch_length >= least
     if not (has_xla or is_long or step.pads_widths):
         return None
     positions = [known[handle] for handle in handles]
@@ -80,7 +87,7 @@ class FormulaTrace:
     """
 
     retains = 0
-    suits_a_loop = suits_stacking = is_self_contained = True
+    suits_a_loop = is_self_contained = True
 
     def __init__(
         self, request: TraceRequest, reading: Reading, as_graph: Callable[[], GraphTrace]
@@ -97,6 +104,10 @@ class FormulaTrace:
     @property
     def step_bytes(self) -> int:
         return self._step.formula.bytes
+
+    @property
+    def suits_stacking(self) -> bool:
+        return not any(isinstance(line.action, Rewritten) for line in self._step.formula.lines)
 
     def accepts(self, form: Form) -> bool:
         return form == self._form
@@ -119,7 +130,7 @@ class FormulaTrace:
 
             start = [*state, *(tf.zeros(*log) for log in self._logs), tf.constant(True)]
             loss = None if self.log_layout.loss is None else size + self.log_layout.loss
-            return loop(take_step, start, count, length, loss)
+            return loop(take_step, start, count, length, loss, uses_xla=True)
 
         def on_variables(count: Any, chunk: list[Any], constants: Any, *handles: Any) -> Any:
             """Return the steps taken, the last one's logs, and whether the labels were in range."""
@@ -146,6 +157,8 @@ class FormulaTrace:
         return _Program(concrete(on_variables, signature, not self.pads_widths), draws)
 
     def compile_stack(self, shape: StackShape) -> Any:
+        if not self.suits_stacking:
+            raise Unsupported("a convolution or a pooling has no batched form")
         return stacking.program(self._step, shape, uses_xla=True)
 
     def run(self, program: _Program, chunk: list[Any], count: int) -> int:
@@ -181,7 +194,8 @@ def _in_bulk(formula: Formula, length: int) -> Callable[[list[Any], int], Any]:
             *after, numbers = formula(None, seeds, ())
             return [index + 1, drawn.write(index, numbers), *after]
 
-        return loop(draw, [tf.TensorArray(tf.float32, count), *seeds], count, length)[1].stack()
+        start = [tf.TensorArray(tf.float32, count), *seeds]
+        return loop(draw, start, count, length, uses_xla=False)[1].stack()
 
     function = concrete(draws, [specs(formula.state), tf.TensorSpec((), tf.int32)], False)
     return lambda seeds, count: function([*map(tf.constant, seeds)], scalar(count))
