@@ -9,6 +9,7 @@ from pathlib import Path
 
 import keras
 import pytest
+from cluster_kit import Pipes
 
 import kit
 import manyfit
@@ -47,6 +48,7 @@ def files_in(folder):
     return {path.name for path in Path(folder).rglob("*") if path.parent.parent.name == "trials"}
 
 
+@pytest.mark.old_stack
 def test_a_model_of_several_pieces_arrives_whole_and_is_trained_further(fit):
     options = {"shuffle": False, "directory": "run"}
     fit(large, X[:32], Y[:32], **options)
@@ -96,3 +98,14 @@ def test_the_benchmark_runs_as_a_toy():
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=150)
     assert done.returncode == 0, done.stderr
     assert "x  [target" in done.stdout
+
+
+@pytest.mark.soak
+def test_a_large_model_comes_from_another_host_and_goes_there_again(monkeypatch):
+    monkeypatch.setattr("manyfit.pool.interface.connect", Pipes(with_own=False).connect)
+    with manyfit.Pool(cluster="ray") as pool:
+        options = {"shuffle": False, "pool": pool, "verbose": 0, "directory": "run"}
+        manyfit.fit(large, X, Y, **options)
+        (trial,) = manyfit.fit(large, X, Y, epochs=2, **options)
+    kit.assert_matches(trial, kit.stock(trial, large, epochs=2))
+    assert not spool._on_disk
