@@ -4,7 +4,7 @@ import importlib
 
 #: The sweeps come last, since they take longer than all the rest.
 MODULES = """
-runs asha evolution clusters memory long_stream hdf5 images pool packing gpu_sweep
+runs asha evolution clusters memory large_model long_stream hdf5 images pool packing gpu_sweep
 frozen sweeps
 """
 
