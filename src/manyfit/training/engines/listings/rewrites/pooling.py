@@ -31,7 +31,9 @@ class MaxPoolGradient(Rewritten):
     most_taps = _SIGN_BIT
 
     def compute(self, gradient: Any, source: Any) -> Any:
-        return self.xla.apart(self._spread, gradient, self.xla.apart(self._chosen, source))
+        # The gradient comes second, to keep the branch from being folded where it is a constant.
+        # JAX 0.6 then computes a wrong result with the channels first.
+        return self.xla.apart(self._spread, self.xla.apart(self._chosen, source), gradient)
 
     def _chosen(self, source: Any) -> Any:
         """Return integers in which only the bit of the chosen tap is set."""
@@ -43,7 +45,7 @@ class MaxPoolGradient(Rewritten):
             best = ops.where(best > other, best, other)
         return chosen
 
-    def _spread(self, gradient: Any, chosen: Any) -> Any:
+    def _spread(self, chosen: Any, gradient: Any) -> Any:
         """Do as `Window.spread`, for all the phases of a shift at once."""
         ops, window, terms = keras.ops, self.window, []
         bits = self.xla.bitcast(gradient, "int32")

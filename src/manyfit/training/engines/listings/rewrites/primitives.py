@@ -17,7 +17,8 @@ class Primitives(Hashable, Protocol):
         """Call a function whose operations XLA must not join with those before and after it.
 
         XLA would compute its operands anew for each tap, and it drops an optimization barrier
-        before it decides that. So the call is a branch, on a condition that always holds.
+        before it decides that. So the call is a branch, on a condition that always holds,
+        which is made from the first array.
         """
 
     def bitcast(self, array: Any, dtype: str) -> Any: ...
