@@ -88,6 +88,7 @@ def test_pooling_with_ties(pool, shape, size, strides, padding):
     assert_rewritten(lambda x: getattr(ops, pool)(x, size, strides, padding), numbers(*shape))
 
 
+@pytest.mark.soak
 def test_max_pooling_of_what_is_not_finite():
     x = numbers(4, 6, 6, 2)
     x[x == 2], x[x < 0] = np.inf, -np.inf

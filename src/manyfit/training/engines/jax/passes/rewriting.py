@@ -35,7 +35,7 @@ from manyfit.training.engines.listings.rewrites.pooling import MaxPool, MaxPoolG
 from manyfit.training.engines.listings.rewrites.primitives import Rewritten
 from manyfit.training.engines.listings.rewrites.window import Window
 
-#: Earlier versions' own convolutions are as fast as the rewritten ones, given many channels.
+#: Given many channels, XLA's own convolution is as fast in earlier versions, and in one dimension.
 _WIDE_ONES_PAY_FROM = 0, 10
 
 
@@ -109,7 +109,7 @@ def _convolution(params: Any, left: Shape, right: Shape, output: Shape) -> Actio
     kind = kinds.get(groups) if places and max(groups) in (1, right[filters]) else None
     has_gaps, width = {*gaps} != {1}, min(left[orders[0][-1]], right[filters])
     is_wide = groups == (1, 1) and not has_gaps and width >= MANY_CHANNELS
-    if is_wide and jax.__version_info__ < _WIDE_ONES_PAY_FROM:
+    if is_wide and (len(places) == 1 or jax.__version_info__ < _WIDE_ONES_PAY_FROM):
         return None
     if kind and has_gaps:
         kind = _WITH_GAPS.get(kind) if {*window.strides} == {1} else None
