@@ -37,6 +37,7 @@ nav:
       - runs.md
       - watching.md
       - engines.md
+      - rewrites.md
       - search.md
       - populations.md
       - command.md
