@@ -9,6 +9,7 @@ import shutil
 import stat
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from manyfit.system.memory import available_memory
@@ -27,6 +28,13 @@ def cache_folder(name: str) -> Path:
     with contextlib.suppress(OSError, RuntimeError):  # A container may have no home to write to.
         return _private_folder(_users_cache() / "manyfit", name)
     return _private_folder(Path(tempfile.gettempdir()), f"manyfit-{name}")
+
+
+def remove_old_files(folder: Path, seconds: float) -> None:
+    for file in folder.rglob("*"):
+        with contextlib.suppress(OSError):  # Another process was first, or it is a folder.
+            if time.time() - file.stat().st_mtime > seconds:
+                file.unlink()
 
 
 def free_space(folder: Path) -> int:

@@ -33,8 +33,7 @@ def remember(key: object, numbers: list[float]) -> None:
         with tempfile.NamedTemporaryFile("w", dir=file.parent, delete=False) as partial:
             json.dump(numbers, partial)
         os.replace(partial.name, file)
-        for old in filter(_is_old, file.parent.iterdir()):
-            old.unlink()
+        disk.remove_old_files(file.parent, _SECONDS_TO_KEEP)
 
 
 def _file(key: object) -> Path:

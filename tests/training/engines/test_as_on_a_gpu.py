@@ -1,8 +1,10 @@
 """The engines' ways for a GPU, on the CPU. A stand-in plays CUDA's graphs."""
 
 import contextlib
+import os
 import sys
 import threading
+import time
 from collections import Counter
 from types import SimpleNamespace
 from unittest import mock
@@ -296,7 +298,7 @@ def test_a_stack_draws_masks_once_for_each_seed_with_the_kernel_of_a_gpu(gpu, mo
         assert_like_stock(trial, **options)
 
 
-@pytest.mark.parametrize(("error", "agrees"), [(0, True), (0.1, False)])
+@pytest.mark.parametrize(("error", "agrees"), [(0, True), (0.1, False), (np.nan, False)])
 def test_a_step_that_differs_from_itself_is_held_to_its_own_noise(error, agrees):
     kit.only_on("torch")
     import torch
@@ -323,3 +325,63 @@ def test_a_tape_takes_a_storage_from_the_tensor_that_has_it():
         total = torch.empty(0).set_((2 * weights).untyped_storage()).sum()
     step = Recording.of(tape.script([total]), keeps_workspaces=False).bound()
     assert step([3 * weights], []) == [24]
+
+
+def test_on_jax_a_program_whose_compiling_has_failed_is_compiled_again(gpu):
+    kit.only_on("jax")
+    from manyfit.training.engines.jax.compiling import compiled
+
+    lowered = mock.Mock(**{"compile.side_effect": [MemoryError, MemoryError, abs]})
+    program = compiled(lowered, {})
+    with pytest.raises(MemoryError):
+        program(-1)
+    assert (program(-1), program(-2)) == (1, 2)
+
+
+def test_on_jax_programs_are_kept_on_the_disk_for_a_week(tmp_path, monkeypatch):
+    kit.only_on("jax")
+    import jax
+
+    from manyfit.training.engines.jax.compiling import with_a_cache
+
+    monkeypatch.setenv("MANYFIT_CACHE_DIR", str(tmp_path))
+    with with_a_cache():
+        jax.jit(lambda x: 3 * x + 1)(1.0)
+    assert jax.config.jax_compilation_cache_dir is None
+    (file,) = tmp_path.glob("programs*/*")
+    for days in (6, 8):
+        os.utime(file, (0, time.time() - days * 24 * 3600))
+        with with_a_cache():
+            assert file.exists() == (days < 7)
+
+
+@pytest.mark.soak
+def test_a_group_keeps_its_stacks_where_the_cache_has_no_room_for_them(gpu, monkeypatch):
+    from manyfit.training.engines.programs import programs
+
+    monkeypatch.setattr(programs, "_most", 1)
+    counts = []
+    for epochs in (1, 3):
+        gpu.counts.clear(), programs._kept.clear()
+        here(mlp, X, Y, params=RATES[:2], engine="fused", **OPTIONS | {"epochs": epochs})
+        counts.append(gpu.counts["programs"])
+    assert counts[0] == counts[1]
+
+
+def test_each_trial_has_the_precision_that_its_builder_has_set(gpu):
+    kit.only_on("torch")
+    import torch
+
+    def build(precision):
+        torch.set_float32_matmul_precision(precision)
+        return mlp()
+
+    def after(model):
+        return {"is_exact": torch.get_float32_matmul_precision() == "highest"}
+
+    points = manyfit.grid(precision=["high", "highest"])
+    trials = here(build, X, Y, params=points, batch_size=7, after=after, engine="fused")
+    assert [trial.metrics["is_exact"] for trial in trials] == [False, True]
+    assert gpu.counts["graphs"] == 2
+    here(build, X, Y, params=points[:1])
+    assert torch.get_float32_matmul_precision() == "highest"

@@ -56,7 +56,7 @@ def both_ways(function, *arrays):
             *map(tf.constant, arrays)
         )
         compiled = functools.partial(tf.function, jit_compile=True, autograph=False)
-        listing = listing_of(stock, draws_in_arithmetic=False, rewrites=True)
+        listing = listing_of(stock, as_without_xla=True, rewrites=True)
         names = [getattr(op.action, "type", "") for op in listing.operations]
     step, tensors = Step.of(listing, None), [*map(ops.convert_to_tensor, arrays)]
     wanted = stock(*tensors)
@@ -92,9 +92,8 @@ def test_pooling_with_ties(pool, shape, size, strides, padding):
 def test_max_pooling_of_what_is_not_finite():
     x = numbers(4, 6, 6, 2)
     x[x == 2], x[x < 0] = np.inf, -np.inf
-    if kit.backend() == "jax":  # TensorFlow's kernels differ among themselves about these.
-        x[0][x[0] == 1] = np.nan
-    else:
+    x[0][x[0] == 1] = np.nan
+    if kit.backend() != "jax":  # TensorFlow's kernels differ about a window without a number.
         x[:, ::2, ::2] = 0
     assert_rewritten(lambda x: ops.max_pool(x, 2, 2), x)
 

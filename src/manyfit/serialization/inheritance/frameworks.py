@@ -142,13 +142,8 @@ class _JaxConfig(Library):
 
 # PyTorch
 
-TORCH = Library(
-    "torch",
-    Setting(
-        "set_default_dtype",
-        lambda torch: str(torch.get_default_dtype()),
-        lambda torch, name: torch.set_default_dtype(getattr(torch, name.removeprefix("torch."))),
-    ),
+#: These choose the kernel that an operation gets.
+TORCH_KERNELS = (
     Setting(
         "use_deterministic_algorithms",
         lambda torch: (
@@ -161,11 +156,20 @@ TORCH = Library(
     attribute("backends.cuda.matmul.allow_fp16_reduced_precision_reduction"),
     attribute("backends.cuda.matmul.allow_bf16_reduced_precision_reduction"),
     attribute("backends.cuda.matmul.allow_fp16_accumulation"),
-    accessors("is_grad_enabled", "set_grad_enabled"),
-    accessors("is_anomaly_enabled", "set_anomaly_enabled"),
     attribute("backends.cudnn.benchmark"),
     attribute("backends.cudnn.deterministic"),
     attribute("backends.cudnn.enabled"),
+)
+TORCH = Library(
+    "torch",
+    Setting(
+        "set_default_dtype",
+        lambda torch: str(torch.get_default_dtype()),
+        lambda torch, name: torch.set_default_dtype(getattr(torch, name.removeprefix("torch."))),
+    ),
+    accessors("is_grad_enabled", "set_grad_enabled"),
+    accessors("is_anomaly_enabled", "set_anomaly_enabled"),
+    *TORCH_KERNELS,
 )
 
 #: The settings of these libraries are put back after each task.

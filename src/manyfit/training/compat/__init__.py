@@ -2,6 +2,7 @@
 
 keras_api      imports Keras, and hides what differs between its versions and backends
 global_state   the generators and settings that each trial has to itself
+kernel_settings  among those, PyTorch's switches for TF32 and cuDNN
 model_state    the one way to copy a model's state, and to put it back
 reading        copies variables to the host, many at once
 metrics        resets and reads the metrics, with few operations on the device

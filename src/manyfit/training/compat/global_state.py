@@ -17,7 +17,7 @@ import numpy as np
 
 from manyfit.runs.framework import without_tensorflow
 from manyfit.serialization.inheritance import when_imported
-from manyfit.training.compat import patches
+from manyfit.training.compat import kernel_settings, patches
 from manyfit.training.compat.keras_api import (
     BACKEND,
     IS_KERAS_2,
@@ -67,7 +67,7 @@ class GlobalState:
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         outside = _Globals.capture()
-        self._state.install()
+        self._state.install(outside)
         self._entries.append(contextlib.ExitStack())
         try:
             with using(self._context), noting_xla_left_open(), self._entries[-1] as entry:
@@ -77,7 +77,7 @@ class GlobalState:
         finally:
             self._entries.pop()
             self._state = _Globals.capture()
-            outside.install()
+            outside.install(self._state)
 
     def update_context(self, **fields: Any) -> None:
         """Change what `manyfit.current()` gives. Call this inside `entered`."""
@@ -184,6 +184,7 @@ class _Globals:
     image_data_format: str
     #: Keras 3 keeps the rest in one thread-local object. For Keras 2 this is the dtype policy.
     tracker: Any
+    kernels: kernel_settings.Values
 
     @classmethod
     def capture(cls) -> _Globals:
@@ -194,10 +195,11 @@ class _Globals:
             else global_state.GLOBAL_STATE_TRACKER
         )
         settings = backend.floatx(), backend.epsilon(), backend.image_data_format()
-        return cls(RandomState.capture(), *settings, tracker)
+        return cls(RandomState.capture(), *settings, tracker, kernel_settings.read())
 
-    def install(self) -> None:
+    def install(self, present: _Globals) -> None:
         self.randomness.install()
+        kernel_settings.install(self.kernels, present.kernels)
         keras.backend.set_floatx(self.floatx)
         keras.backend.set_epsilon(self.epsilon)
         keras.backend.set_image_data_format(self.image_data_format)

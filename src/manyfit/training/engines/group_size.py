@@ -13,8 +13,7 @@ from manyfit.training.engines.benchmark import (
     state_bytes,
 )
 from manyfit.training.engines.compiled_trial import CompiledTrial
-from manyfit.training.engines.programs import programs
-from manyfit.training.engines.stacked_steps import trying_to_stack
+from manyfit.training.engines.stacked_steps import program_for, trying_to_stack
 from manyfit.training.engines.steps import Steps
 from manyfit.workers.context import current
 
@@ -64,7 +63,7 @@ def _size_to_stack(compiled: CompiledTrial, benchmark: StackingBenchmark, most: 
     shape = size > 1 and benchmark.rehearse(compiled, steps, size, own_batches=own_batches)
     if shape and (validation := compiled.validation) and (usual := validation.usual):
         with trying_to_stack([validation]):  # On JAX it compiles while the members are built.
-            programs.get(usual.trace, shape._replace(length=usual.length))
+            program_for([validation], shape._replace(length=usual.length))
     return size if shape else 1
 
 

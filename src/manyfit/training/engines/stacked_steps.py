@@ -24,7 +24,7 @@ class StackedSteps:
         usual = [steps.usual for steps in all_steps if steps.usual]
         trace, self._shape = usual[0].trace, shape
         with spending("compiling"):
-            self._program = programs.get(trace, shape)
+            self._program = program_for(all_steps, shape)
             self._stack = trace.stack([each.trace for each in usual], shape)
 
     def run(self, chunks: Sequence[Chunk], count: int) -> None:
@@ -44,6 +44,18 @@ class StackedSteps:
     def sync(self) -> None:
         """Give each model its state. The stack must not be used afterwards."""
         self._stack.sync()
+
+
+def program_for(all_steps: Sequence[Steps], shape: StackShape) -> Any:
+    """Return a stack's program, which its members keep alive for the next epoch."""
+    assert all_steps[0].usual is not None
+    trace = all_steps[0].usual.trace
+    key = trace.fingerprint, shape
+    held = next((steps.stacks for steps in all_steps if key in steps.stacks), None)
+    held = held or {key: programs.get(trace, shape)}
+    for steps in all_steps:
+        steps.stacks = held
+    return held[key]
 
 
 def shape_of(all_steps: Sequence[Steps]) -> StackShape:

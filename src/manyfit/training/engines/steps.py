@@ -16,7 +16,15 @@ from manyfit.training.compat.metrics import metrics_result
 from manyfit.training.engines.base import Circumstances, Logs, Trainable
 from manyfit.training.engines.batch_hooks import BatchHooks
 from manyfit.training.engines.programs import programs
-from manyfit.training.engines.tracing import NotYet, Phase, Trace, Tracer, TraceRequest, Unsupported
+from manyfit.training.engines.tracing import (
+    NotYet,
+    Phase,
+    StackShape,
+    Trace,
+    Tracer,
+    TraceRequest,
+    Unsupported,
+)
 from manyfit.training.inspection.users_lines import innermost_line
 from manyfit.training.spec.tuning import Tuning
 
@@ -65,6 +73,8 @@ class Steps:
         self.last_epoch_logs: Logs = {}
         #: How a group has gone through these steps, as the words before "a group of".
         self.together = "each batch read once for"
+        #: The program of the stack that these steps are in, which the cache may have no room for.
+        self.stacks: dict[tuple[str, StackShape], Any] = {}
         self._trial, self._tracer, self._tuning = trial, tracer, tuning
         self._model = trial.model if model is None else model
         self._has_own_logs = overrides(self._model, f"{phase}_step", "compute_metrics")

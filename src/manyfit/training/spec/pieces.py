@@ -1,7 +1,7 @@
 """Sends the large spools of a message ahead of it, piece by piece.
 
-No process on the way then holds more than a few pieces, and a message whose sender dies half-way is
-never seen.
+No process then holds more than a few pieces of what a worker sends, and a message whose sender dies
+half-way is never seen.
 """
 
 from __future__ import annotations

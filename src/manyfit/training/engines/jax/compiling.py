@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from manyfit.system import disk
 from manyfit.training.compat.keras_api import is_on_a_gpu
 
-_MOST_BYTES_ON_DISK = 1 << 30
+# JAX's own limit on the size would have each write read all entries, under one lock.
+_SECONDS_TO_KEEP = 7 * 24 * 3600
 
 _threads = concurrent.futures.ThreadPoolExecutor(8, "manyfit-compile")
 _pending: set[concurrent.futures.Future[Any]] = set()
@@ -25,7 +27,13 @@ def compiled(lowered: Any, options: dict[str, Any]) -> Callable[..., Any]:
         return _compile(lowered, options)
     _pending.add(future := _threads.submit(_compile, lowered, options))
     future.add_done_callback(_pending.discard)
-    return lambda *given: future.result()(*given)
+
+    @functools.cache
+    def program() -> Callable[..., Any]:
+        """Try again after a failure, since it may have been for lack of memory."""
+        return _compile(lowered, options) if future.exception() else future.result()
+
+    return lambda *given: program()(*given)
 
 
 def wait() -> None:
@@ -37,6 +45,7 @@ def wait() -> None:
 def with_a_cache() -> Iterator[None]:
     """Keep programs and the timings of their kernels on the disk, for other workers and runs."""
     with contextlib.ExitStack() as stack:
+        stack.callback(reset_cache)  # A pool's worker goes on to other tasks.
         with contextlib.suppress(OSError):
             for name, value in _settings_of_the_cache().items():
                 stack.callback(functools.partial(jax.config.update, name, jax.config.values[name]))
@@ -47,9 +56,9 @@ def with_a_cache() -> Iterator[None]:
 def _settings_of_the_cache() -> dict[str, Any]:
     if jax.config.jax_compilation_cache_dir:  # The user has one.
         return {}
+    disk.remove_old_files(folder := disk.cache_folder("programs"), _SECONDS_TO_KEEP)
     return {
-        "jax_compilation_cache_dir": str(disk.cache_folder("programs")),
-        "jax_compilation_cache_max_size": _MOST_BYTES_ON_DISK,
+        "jax_compilation_cache_dir": str(folder),
         "jax_persistent_cache_min_compile_time_secs": 0.0,
     }
 

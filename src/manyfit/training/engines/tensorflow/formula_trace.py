@@ -60,9 +60,7 @@ def read(request: TraceRequest, traced: TracedStep) -> Reading | None:
     least, worth = request.tuning.steps_to_replay_for_xla, rewriting.worth_of_a_step(function)
     if not (has_xla or worth is None or worth * request.steps_per_epoch >= least):
         return None
-    step = Step.of(
-        listing_of(function, draws_in_arithmetic=not has_xla, rewrites=rewrites), request
-    )
+    step = Step.of(listing_of(function, as_without_xla=not has_xla, rewrites=rewrites), request)
     is_long = worth is not None or request.epoch_length >= least
     if not (has_xla or is_long or step.pads_widths):
         return None

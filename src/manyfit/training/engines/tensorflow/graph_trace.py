@@ -147,7 +147,7 @@ class GraphTrace:
     def _as_formula(self) -> Step:
         if operation := stacking.obstacle(self._step):
             raise Unsupported(f"the operation {operation} has no batched form")
-        return Step.of(listing_of(self._step, draws_in_arithmetic=False), None)
+        return Step.of(listing_of(self._step, as_without_xla=False), None)
 
 
 def signature_for(request: TraceRequest) -> list[Any]:

@@ -23,7 +23,7 @@ import torch
 from manyfit.system.counts import counts
 from manyfit.training.batches import gpu_feed
 from manyfit.training.batches.chunks import Form
-from manyfit.training.compat import keras_api
+from manyfit.training.compat import keras_api, kernel_settings
 from manyfit.training.compat.global_state import GlobalState
 from manyfit.training.compat.keras_api import is_on_a_gpu, keras
 from manyfit.training.compat.model_state import step_variables_of
@@ -151,13 +151,14 @@ class TorchTrace:
 
     def is_current(self) -> bool:
         # Keras traces nothing here, so whatever a callback changes counts from the next step on.
-        return self._model.training == self._mode and self._reads.are_unchanged()
+        modes = self._model.training, kernel_settings.read()
+        return modes == (self._mode, self._recording.settings) and self._reads.are_unchanged()
 
     def compile(self, length: int) -> player.Player:
         return player.Player()
 
     def compile_stack(self, shape: StackShape) -> stacking.Program:
-        with undone([]):
+        with undone([]), kernel_settings.installed(self._recording.settings):
             state = [value.detach() for value in self._values()]
             return stacking.stack(self._without_logs, state, self._batch, shape, self._most_bytes)
 

@@ -8,12 +8,14 @@ import hashlib
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch._C import _AutoDispatchBelowADInplaceOrView
 from torch._ops import OpOverload
 
+from manyfit.training.compat import kernel_settings
 from manyfit.training.engines.torch.script import Script
 from manyfit.training.engines.torch.undoing import bytes_of
 
@@ -45,6 +47,8 @@ class Recording:
     given: list[Any]
     #: Some kernels ask for autograd's mode, to keep what their backward pass needs.
     keeps_workspaces: bool
+    #: Those of the trial, outside whose scope a stack plays.
+    settings: kernel_settings.Values = field(default_factory=kernel_settings.read)
 
     @classmethod
     def of(cls, script: Script, *, keeps_workspaces: bool) -> Recording:
@@ -62,7 +66,7 @@ class Recording:
 
     def digest(self) -> str:
         """Return a digest of all but the tensors' values."""
-        digest = hashlib.sha256(self.source.encode())
+        digest = hashlib.sha256(f"{self.source}{self.settings}".encode())
         for item in self.given:
             if torch.is_tensor(item):
                 digest.update(repr((item.shape, item.dtype)).encode())
@@ -88,7 +92,7 @@ class Recording:
     @contextlib.contextmanager
     def below_autograd(self) -> Iterator[None]:
         mode = torch.set_grad_enabled(self.keeps_workspaces)
-        with mode, torch._C._AutoDispatchBelowADInplaceOrView():
+        with mode, kernel_settings.installed(self.settings), _AutoDispatchBelowADInplaceOrView():
             yield
 
 

@@ -71,6 +71,8 @@ def bytes_of(tensor: Any) -> Any:
 def _is_within_noise(before: Any, wanted: Any, got: Any, *repeats: Any) -> bool:
     if not got.is_floating_point():
         return bool(torch.equal(got, wanted))
+    if not torch.equal(got.isfinite(), wanted.isfinite()):
+        return False
 
     def distance(one: Any, other: Any) -> float:
         return float((one.detach().double() - other.double()).nan_to_num().norm())

@@ -44,7 +44,7 @@ _MEASURES: dict[str, Any] = {"Shape": tuple, "ShapeN": tuple, "Size": math.prod,
 _MOST_ELEMENTS_TO_FOLD = 1 << 16
 
 
-def listing_of(step: Any, *, draws_in_arithmetic: bool, rewrites: bool = False) -> Listing:
+def listing_of(step: Any, *, as_without_xla: bool, rewrites: bool = False) -> Listing:
     """Read a concrete function whose state is the variables that it has captured.
 
     The last result tells whether labels and segments were in range. The plain graph raises for one
@@ -57,7 +57,7 @@ def listing_of(step: Any, *, draws_in_arithmetic: bool, rewrites: bool = False) 
     ]
     batch = [*map(_value, step.graph.inputs[: len(step.graph.inputs) - len(captured)])]
     reader = _Reader(
-        Listing([v for v in captured if v.constant is None], batch), draws_in_arithmetic, rewrites
+        Listing([v for v in captured if v.constant is None], batch), as_without_xla, rewrites
     )
     values = dict(
         zip((tensor.name for tensor in step.graph.inputs), [*batch, *captured], strict=True)
@@ -123,9 +123,9 @@ _RESHAPE, _BROADCAST = Call("reshape", True), Call("broadcast_to", True)
 
 
 class _Reader:
-    def __init__(self, listing: Listing, draws_in_arithmetic: bool, rewrites: bool) -> None:
+    def __init__(self, listing: Listing, as_without_xla: bool, rewrites: bool) -> None:
         self._rewrites = rewrites
-        self.listing, self._draws_in_arithmetic = listing, draws_in_arithmetic
+        self.listing, self._as_without_xla = listing, as_without_xla
         #: What each variable holds by now.
         self.contents = {variable: variable for variable in listing.state}
         self.is_valid = Value.of(True)
@@ -136,14 +136,16 @@ class _Reader:
             return self._on_variable(kind, *inputs)
         if kind in ("Identity", "IdentityN", "StopGradient"):
             return inputs
-        if kind == SEEDING and self._draws_in_arithmetic:
+        if kind == SEEDING and self._as_without_xla:
             return inputs * 2
         outputs = [*map(_value, operation.outputs)]
-        if kind == DRAWING and self._draws_in_arithmetic:
+        if kind == DRAWING and self._as_without_xla:
             return self.listing.draw(Philox(), inputs[1], *outputs)
         if any(None in value.shape for value in (*inputs, *outputs)):
             return self._add(Op.of(operation), inputs, outputs, None)
-        if self._rewrites and (rewrite := rewriting.rewritten(operation)):
+        if self._rewrites and (
+            rewrite := rewriting.rewritten(operation, as_without_xla=self._as_without_xla)
+        ):
             return self._add(rewrite.action, [inputs[n] for n in rewrite.operands], outputs, None)
         if (arrays := _folded(operation, inputs, outputs)) is not None:
             return [*map(Value.of, arrays)]

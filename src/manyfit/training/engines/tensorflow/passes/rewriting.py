@@ -52,13 +52,30 @@ _RULES = {
 }
 
 
+class _MaxPoolPastNan(pooling.MaxPool):
+    def compute(self, source: Any) -> Any:
+        return super().compute(_without_nan(source))
+
+
+class _MaxPoolGradientPastNan(pooling.MaxPoolGradient):
+    def compute(self, gradient: Any, source: Any) -> Any:
+        return super().compute(gradient, _without_nan(source))
+
+
+#: TensorFlow's own kernels pass over a NaN, where XLA's give it on.
+_AS_WITHOUT_XLA: dict[type[Rewritten], type[Rewritten]] = {
+    pooling.MaxPool: _MaxPoolPastNan,
+    pooling.MaxPoolGradient: _MaxPoolGradientPastNan,
+}
+
+
 class Rewrite(NamedTuple):
     action: Rewritten
     #: Which of the operation's inputs it takes.
     operands: tuple[int, ...]
 
 
-def rewritten(operation: Any) -> Rewrite | None:
+def rewritten(operation: Any, *, as_without_xla: bool) -> Rewrite | None:
     """Return what stands for an operation, if anything does."""
     rule = _RULES.get(operation.type)
     if rule is None or operation.outputs[0].dtype != tf.float32:
@@ -84,7 +101,8 @@ def rewritten(operation: Any) -> Rewrite | None:
     window = window._replace(before=_padding_before(operation, window))
     if not (is_plain and rule.kind.takes(window)):
         return None
-    return Rewrite(rule.kind(window, Xla()), rule.operands)
+    kind = _AS_WITHOUT_XLA.get(rule.kind, rule.kind) if as_without_xla else rule.kind
+    return Rewrite(kind(window, Xla()), rule.operands)
 
 
 def are_available() -> bool:
@@ -109,6 +127,10 @@ def worth_of_a_step(step: Any) -> float | None:
     if len(operations) > _MOST_OPERATIONS or products > _MOST_PRODUCTS_FOR_AN_ELEMENT * elements:
         return 0
     return elements / len(operations) / _ELEMENTS_FOR_A_STEP
+
+
+def _without_nan(source: Any) -> Any:
+    return tf.where(source > tf.float32.min, source, tf.float32.min)
 
 
 def _of_positions(operation: Any, attribute: str) -> Shape:

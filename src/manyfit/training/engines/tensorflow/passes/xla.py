@@ -41,7 +41,10 @@ _SUITABLE = frozenset(
 
 def suits(step: Any, *, rewrites: bool) -> bool:
     operations = step.graph.get_operations()
-    return all(_is_suitable(each) or (rewrites and rewritten(each)) for each in operations)
+    return all(
+        _is_suitable(each) or (rewrites and rewritten(each, as_without_xla=True))
+        for each in operations
+    )
 
 
 def _is_suitable(operation: Any) -> bool:

@@ -179,9 +179,13 @@ class StackedState:
 
 def _agree(stacked: Sequence[Any], wanted: Sequence[Any]) -> bool:
     """Compare the last model's tensors, by the norm of all, since one may be only noise."""
-    scale = sum(tensor.float().norm() for tensor in wanted)
-    pairs = zip(stacked, wanted, strict=True)
-    return all((got[-1].float() - own.float()).norm() <= _TOLERANCE * scale for got, own in pairs)
+    scale = sum(tensor.float().norm() for tensor in wanted if tensor.is_floating_point())
+    return all(
+        (got[-1].float() - own.float()).norm() <= _TOLERANCE * scale
+        if own.is_floating_point()
+        else torch.equal(got[-1], own)
+        for got, own in zip(stacked, wanted, strict=True)
+    )
 
 
 def _draw(masks: list[_Mask], parts: list[list[Any]], streams: list[Any], generator: Any) -> None:
