@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import threading
 import time
@@ -233,6 +234,21 @@ def test_on_jax_no_step_waits_for_the_gpu(gpu, monkeypatch, loops):
     assert int(trial.load_model().optimizer.iterations) == 3
     assert [text.count(" while(") for text in texts] == [0, 1][: 1 + loops]
     assert [text.count("known_trip_count") for text in texts] == [0, 1][: 1 + loops]
+
+
+def test_on_jax_a_stacks_step_for_cuda_has_no_loop_over_steps_or_members(gpu, monkeypatch):
+    kit.only_on("jax")
+    import jax
+
+    def lower(traced, stock=jax.stages.Traced.lower, **options):
+        texts.append(stock(traced, lowering_platforms=("cuda",)).as_text())
+        return stock(traced, **options)
+
+    texts = []
+    monkeypatch.setattr(jax.stages.Traced, "lower", lower)
+    here(mlp, X[:64], Y[:64], params=RATES[:4], engine="fused")
+    (stack,) = (text for text in texts if "dot_general" in text and "tensor<4x6x" in text)
+    assert not re.search("stablehlo.(while|case|if)|callback", stack)
 
 
 @pytest.mark.parametrize("fault", ["it does nothing", "it reads a seed"])
