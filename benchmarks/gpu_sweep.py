@@ -15,6 +15,7 @@ import contextlib
 import importlib.metadata
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -50,9 +51,8 @@ class Bench:
 
     def tests(self) -> Iterator[Figures]:
         for line in self._output("pytest", "tests/gpu", "-m", "gpu", "-v", "--tb=short"):
-            if line.startswith("tests/gpu") and "::" in line:
-                test, outcome, *_ = line.partition("::")[2].split()
-                yield {"test": test, "outcome": outcome}
+            if ended := re.match(r"tests\S*::(?P<test>\S+) (?P<outcome>[A-Z]+)", line):
+                yield ended.groupdict()
             else:
                 print(line, end="", file=sys.stderr)
 

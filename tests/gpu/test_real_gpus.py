@@ -116,7 +116,8 @@ def test_a_framework_that_misses_the_gpu_is_an_error(monkeypatch):
         pytest.skip("only JAX can be kept from a GPU that CUDA shows")
     monkeypatch.delenv("MANYFIT_SIMULATED_GPUS", raising=False)
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    with manyfit.Pool(1) as pool, pytest.raises(RuntimeError, match="only the CPU: JAX_PLATFORMS"):
+    pool = manyfit.Pool(devices=[0])
+    with pool, pytest.raises(RuntimeError, match="only the CPU: JAX_PLATFORMS"):
         pool.apply(where)
 
 
