@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import sys
 import tempfile
 import time
@@ -20,7 +19,6 @@ from manyfit.system import counts
 from manyfit.training.compat.keras_api import is_on_a_gpu
 
 _STOCK_EPOCHS = 2
-_WORKER = "worker"
 
 
 class Size(NamedTuple):
@@ -50,7 +48,7 @@ def measure(case: Case, size: Size) -> dict[str, Any]:
     began = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         trials = manyfit.fit(
-            case.build, **data, params=rates, epochs=size.epochs, after=_counts, directory=folder
+            case.build, **data, params=rates, epochs=size.epochs, after=counts.so_far, directory=folder
         )
     seconds, last = time.perf_counter() - began, trials[-1]
     if failed := [trial for trial in trials if trial.status != "completed"]:
@@ -82,16 +80,12 @@ def _in_stock_keras(
     return history.history, ends[-1] - ends[-2]
 
 
-def _counts(model: Any) -> dict[str, int]:
-    return {_WORKER: os.getpid(), **counts.counts}
-
-
 def _total_counts(trials: manyfit.Results, logged: set[str]) -> Counter[str]:
     """Add up the latest counts of each worker."""
     latest: dict[int, Counter[str]] = {}
     for trial in trials:
         own = {name: int(n) for name, n in trial.metrics.items() if name not in logged}
-        worker = own.pop(_WORKER)
+        worker = own.pop(counts.PROCESS)
         latest[worker] = latest.get(worker, Counter()) | Counter(own)
     return sum(latest.values(), Counter(workers=len(latest)))
 
