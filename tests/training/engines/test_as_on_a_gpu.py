@@ -19,6 +19,9 @@ from kit import X, Y, here, mlp
 
 pytestmark = [pytest.mark.every_backend, pytest.mark.usefixtures("compiles")]
 
+if os.environ["KERAS_BACKEND"] == "tensorflow":  # XLA takes seconds for each program.
+    pytestmark.append(pytest.mark.soak)
+
 RATES = manyfit.grid(lr=np.geomspace(1e-3, 1e-1, 8).tolist())
 #: Four whole batches, and a last one.
 OPTIONS = {"epochs": 3, "batch_size": 16, "validation_data": kit.VALIDATION}
@@ -42,6 +45,8 @@ def gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(programs.programs, "_kept", type(programs.programs._kept)())
     if kit.backend() == "torch":
         gpu.Graph = _stand_in_for_cuda(monkeypatch, gpu.graphs)
+    if kit.backend() == "tensorflow":  # Keras takes XLA only where there is a GPU.
+        monkeypatch.setattr("keras.Model._resolve_auto_jit_compile", lambda model: True)
     counts.clear()
     return gpu
 
@@ -132,6 +137,7 @@ def test_data_that_fits_is_sent_once_and_other_data_is_sent_ahead(gpu, monkeypat
         assert all(thread.startswith("manyfit-prefetch") for thread, _ in gathered[-6:])
 
 
+@pytest.mark.soak
 def test_labels_that_a_callback_changes_are_sent_again(gpu):
     import keras
 
@@ -214,7 +220,7 @@ def test_other_sweeps_are_stacked_and_counted_too(gpu, race, kind):
     assert_like_stock(trials[-1], build, *data, **options)
 
 
-@pytest.mark.parametrize("loops", [False, True])
+@pytest.mark.parametrize("loops", [pytest.param(False, marks=pytest.mark.soak), True])
 def test_on_jax_no_step_waits_for_the_gpu(gpu, monkeypatch, loops):
     kit.only_on("jax")
     import keras
@@ -384,6 +390,7 @@ def test_a_group_keeps_its_stacks_where_the_cache_has_no_room_for_them(gpu, monk
     assert counts[0] == counts[1]
 
 
+@pytest.mark.soak
 def test_each_trial_has_the_precision_that_its_builder_has_set(gpu):
     kit.only_on("torch")
     import torch

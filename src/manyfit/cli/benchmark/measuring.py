@@ -48,7 +48,12 @@ def measure(case: Case, size: Size) -> dict[str, Any]:
     began = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         trials = manyfit.fit(
-            case.build, **data, params=rates, epochs=size.epochs, after=counts.so_far, directory=folder
+            case.build,
+            **data,
+            params=rates,
+            epochs=size.epochs,
+            after=counts.so_far,
+            directory=folder,
         )
     seconds, last = time.perf_counter() - began, trials[-1]
     if failed := [trial for trial in trials if trial.status != "completed"]:

@@ -202,7 +202,9 @@ class _Globals:
         kernel_settings.install(self.kernels, present.kernels)
         keras.backend.set_floatx(self.floatx)
         keras.backend.set_epsilon(self.epsilon)
-        keras.backend.set_image_data_format(self.image_data_format)
+        # Setting it makes a new string, for which each recording on PyTorch would be checked anew.
+        if self.image_data_format != present.image_data_format:
+            keras.backend.set_image_data_format(self.image_data_format)
         if not IS_KERAS_2:
             patches.GLOBAL_STATE_TRACKER.install(lambda stock: self.tracker, global_state)
         elif keras.mixed_precision.global_policy().name != self.tracker.name:
