@@ -154,6 +154,7 @@ def test_without_devices_a_cpu_build_trains_and_predicts_and_is_told_once(advice
 
 @pytest.mark.every_backend
 @pytest.mark.old_stack
+@pytest.mark.soak
 def test_a_pool_keeps_its_gpus_for_other_libraries_and_lets_a_cpu_build_run(advice, tmp_path):
     with manyfit.Pool(1) as pool:
         assert pool.apply(os.getenv, ("CUDA_VISIBLE_DEVICES",)).startswith("GPU-")

@@ -111,6 +111,7 @@ FRAMEWORKS = {
 
 @pytest.mark.every_backend
 @pytest.mark.old_stack
+@pytest.mark.soak
 def test_a_frameworks_settings_and_the_initializers_hold_for_every_task(run_script):
     import keras
 

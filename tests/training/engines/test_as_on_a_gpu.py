@@ -19,8 +19,8 @@ from kit import X, Y, here, mlp
 
 pytestmark = [pytest.mark.every_backend, pytest.mark.usefixtures("compiles")]
 
-if os.environ["KERAS_BACKEND"] == "tensorflow":  # XLA takes seconds for each program.
-    pytestmark.append(pytest.mark.soak)
+#: On TensorFlow, XLA takes seconds for each program.
+sweeps = pytest.mark.soak if os.environ["KERAS_BACKEND"] == "tensorflow" else pytest.mark.oracle
 
 RATES = manyfit.grid(lr=np.geomspace(1e-3, 1e-1, 8).tolist())
 #: Four whole batches, and a last one.
@@ -111,6 +111,7 @@ def assert_like_stock(trial, build=mlp, x=X, y=Y, **options):
     kit.assert_matches(trial, kit.stock(trial, lambda: build(**trial.params), x, y, **options))
 
 
+@sweeps
 def test_data_that_fits_is_sent_once_and_other_data_is_sent_ahead(gpu, monkeypatch):
     from manyfit.training.batches import arrays, gpu_feed
 
@@ -150,6 +151,7 @@ def test_labels_that_a_callback_changes_are_sent_again(gpu):
     kit.assert_same_weights(trial.load_model(), model)
 
 
+@sweeps
 def test_a_sweep_is_one_stack_whose_costs_do_not_grow_with_its_members(gpu, race):
     trials = here(mlp, X, Y, params=RATES, shuffle=False, tuning=race.tuning, **OPTIONS)
     assert {kit.way_of(trial) for trial in trials} == {"stacked into one program, in a group of 8"}
@@ -161,6 +163,7 @@ def test_a_sweep_is_one_stack_whose_costs_do_not_grow_with_its_members(gpu, race
     assert_like_stock(trials[-1], **OPTIONS)
 
 
+@sweeps
 def test_a_worker_takes_no_members_for_a_stack_that_loses(gpu, race):
     race.wins = False
     trials = here(mlp, X, Y, params=RATES[:4], shuffle=False, tuning=race.tuning, **OPTIONS)
@@ -242,6 +245,7 @@ def test_on_jax_no_step_waits_for_the_gpu(gpu, monkeypatch, loops):
     assert [text.count("known_trip_count") for text in texts] == [0, 1][: 1 + loops]
 
 
+@sweeps
 def test_on_jax_a_stacks_step_for_cuda_has_no_loop_over_steps_or_members(gpu, monkeypatch):
     kit.only_on("jax")
     import jax
@@ -280,6 +284,7 @@ def test_a_graph_that_differs_or_cannot_be_captured_is_not_used(gpu, monkeypatch
     assert_like_stock(trial, build, epochs=2, batch_size=8)
 
 
+@sweeps
 def test_a_graph_reads_the_constants_and_the_views_of_the_model_that_it_plays(gpu):
     kit.only_on("torch")
     import keras
@@ -298,6 +303,7 @@ def test_a_graph_reads_the_constants_and_the_views_of_the_model_that_it_plays(gp
     assert gpu.counts["graphs"]
 
 
+@sweeps
 def test_a_stack_draws_masks_once_for_each_seed_with_the_kernel_of_a_gpu(gpu, monkeypatch):
     kit.only_on("torch")
     import torch

@@ -40,6 +40,7 @@ def rig(monkeypatch, **outcome):
 
 @pytest.mark.every_backend
 @pytest.mark.usefixtures("compiles")
+@pytest.mark.oracle
 def test_a_stack_is_taken_only_if_it_was_faster_and_exact_and_is_measured_once(monkeypatch):
     options = {"params": manyfit.grid(lr=[0.1, 0.01]), "epochs": 2}
     alone = here(mlp, *WHOLE, **options)
