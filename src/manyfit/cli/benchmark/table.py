@@ -23,5 +23,6 @@ def lines_of(all_figures: Iterable[dict[str, Any]]) -> Iterator[str]:
         notes += [f"{case}, {count} models: {way}" for way, count in figures["engines"].items()]
     yield ""
     yield "The loop's time is reckoned from one epoch of stock Keras, without its compiling."
+    yield "Without a GPU the sweeps are tiny, and manyfit's time is mostly that of starting."
     yield "The difference is that from stock Keras's first losses, as a share of them."
     yield from notes
