@@ -41,6 +41,7 @@ def test_while_it_reads_ahead(lone):
     assert lone.apply(first_batches) == [0] * 10 + [0, 1, 2, 3, 4, 5]
 
 
+@pytest.mark.soak
 def test_in_a_graph_one_thread_gets_a_warning_whose_remedy_works(monkeypatch, capfd):
     def spare_a_thread():
         import tensorflow as tf

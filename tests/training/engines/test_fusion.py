@@ -340,6 +340,7 @@ def test_only_programs_that_are_equal_but_for_scalars_have_one_form():
 
 
 @pytest.mark.every_backend
+@pytest.mark.oracle
 def test_tensorflows_steps_are_replayed_for_xla_with_the_plain_graphs_masks_and_errors(monkeypatch):
     kit.only_on("tensorflow")
     from manyfit.training.engines.tensorflow.formula_trace import FormulaTrace

@@ -203,7 +203,7 @@ def rewrites(monkeypatch):
     from manyfit.training.engines.listings.rewrites.primitives import Rewritten
 
     def call(action, *given):
-        seen.add(type(action).__name__)
+        seen.add(type(action).__name__.strip("_").removesuffix("PastNan"))
         return stock(action, *given)
 
     seen, stock = set(), Rewritten.__call__
