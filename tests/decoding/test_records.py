@@ -60,6 +60,7 @@ def warm(_warm_pool, monkeypatch):
 
 
 @pytest.mark.old_stack
+@pytest.mark.soak
 def test_rows_are_those_of_tensorflow_whatever_the_compression(tmp_path, monkeypatch):
     monkeypatch.setattr(records, "Pool", lambda _, **options: manyfit.Pool(2, **options))
     shards = [

@@ -109,6 +109,7 @@ LOADERS = {
 
 
 @pytest.mark.parametrize("library", LOADERS)
+@pytest.mark.soak
 def test_a_task_may_load_data_in_processes_which_end_with_the_worker(start_script, library):
     if not importlib.util.find_spec(library):
         pytest.skip(f"needs {library}")

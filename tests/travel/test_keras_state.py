@@ -5,6 +5,7 @@ import pytest
 
 @pytest.mark.every_backend
 @pytest.mark.old_stack
+@pytest.mark.soak
 def test_tasks_start_from_the_callers_keras_state_and_never_from_each_others(run_script):
     run_script(
         """

@@ -26,6 +26,7 @@ def binary():
 
 
 @pytest.mark.every_backend
+@pytest.mark.soak
 def test_untidy_arrays_train_as_the_clean_one_does(fit):
     x, y = BITS[:64], BITS[:64, 0]
     np.save("x.npy", x)

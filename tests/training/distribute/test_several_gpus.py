@@ -391,6 +391,7 @@ def test_an_update_with_loss_scaling_stays_on_its_layers_gpu(three):
 
 @pytest.mark.every_backend
 @pytest.mark.old_stack
+@pytest.mark.soak
 def test_sums_means_attributes_and_variables_of_a_call_are_those_of_one_device(fit_on_three):
     (trial,) = fit_on_three(with_every_effect, shuffle=False, after=weights_in, **UNEVEN)
     model = stock(trial, eagerly(with_every_effect), **UNEVEN)

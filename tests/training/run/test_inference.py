@@ -78,6 +78,7 @@ def torch_rows():
 
 
 @pytest.mark.every_backend
+@pytest.mark.soak
 def test_evaluate_and_predict_take_all_that_fit_takes(fit, pool):
     results = fit(mlp, X[:32], Y[:32], params=manyfit.grid(lr=[0.1, 0.2]))
     models = [trial.load_model() for trial in results]

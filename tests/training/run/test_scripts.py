@@ -146,6 +146,7 @@ print(sum("Pager" in str(warning.message) for warning in caught))
 
 
 @pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=pytest.mark.soak)])
+@pytest.mark.soak
 def test_a_data_set_with_processes_of_its_own_needs_no_guard(method):
     script = f"""
 import keras, multiprocessing

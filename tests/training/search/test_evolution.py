@@ -132,6 +132,7 @@ def test_pbt_explores_by_a_factor_or_by_drawing_anew(method, value, axis, outcom
     assert {method._changed(value, axis, rng) for _ in range(200)} == outcomes
 
 
+@pytest.mark.soak
 def test_the_best_fitness_of_evolutionary_sgd_never_worsens(pool):
     """Most draws wreck a member, and so does most of the noise."""
     rates = (0.1, 50.0, float("nan"))
