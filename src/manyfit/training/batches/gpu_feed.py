@@ -17,7 +17,7 @@ from manyfit.devices.gpus import visible_gpus
 from manyfit.system.counts import counts
 from manyfit.system.stopwatch import spending
 from manyfit.training.batches.chunks import Chunk
-from manyfit.training.compat.keras_api import keras
+from manyfit.training.compat.keras_api import is_on_a_gpu, keras
 
 #: The share of the worker's GPU memory for all copies. A copy takes twice its size as it is joined.
 _SHARE_OF_THE_GPU = 1 / 4
@@ -59,8 +59,8 @@ def forget() -> None:
 
 @functools.cache
 def room_for_steps() -> int:
-    """Return the bytes that a step may take, as they were before this process took any."""
-    return _room()
+    """Return the bytes of a GPU that a step may take, as first seen. On a CPU that is 0."""
+    return _room() if is_on_a_gpu() else 0
 
 
 def take(leaves: Iterable[Any], rows: Any) -> list[Any]:

@@ -39,7 +39,7 @@ def group_size_for(compiled: CompiledTrial, benchmark: StackingBenchmark | None)
     if cut and cut.source.part.is_held_once:
         state = max(1, state - cut.source.part.weights.bytes)
     share = compiled.tuning.share_of_memory_for_a_group * available_memory(with_swap=False)[0]
-    room = max(_MOST_STATE_OF_A_GROUP, gpu_feed.room_for_steps() if is_on_a_gpu() else 0)
+    room = max(_MOST_STATE_OF_A_GROUP, gpu_feed.room_for_steps())
     most = max(1, min(room, int(share)) // state)
     if benchmark is None:
         return min(most, _widest_stack(compiled.training))
@@ -68,7 +68,7 @@ def _size_to_stack(compiled: CompiledTrial, benchmark: StackingBenchmark, most: 
 
 
 def _widest_stack(steps: Steps) -> int:
-    if not (is_on_a_gpu() and steps.usual and (room := gpu_feed.room_for_steps())):
+    if not (steps.usual and (room := gpu_feed.room_for_steps())):
         return _MOST_STACKED
     # Each fold has a chunk of its own.
     size = steps.usual.trace.step_bytes + _batch_bytes(steps) * steps.usual.length

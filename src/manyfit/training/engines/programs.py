@@ -7,7 +7,6 @@ from typing import Any
 
 from manyfit.system.counts import counts
 from manyfit.training.batches import gpu_feed
-from manyfit.training.compat.keras_api import is_on_a_gpu
 from manyfit.training.engines.tracing import StackShape, Trace
 
 
@@ -29,7 +28,7 @@ class ProgramCache:
             counts["programs"] += 1
         self._kept.move_to_end(key)
         program = self._kept[key][0]
-        room = max(self._most_bytes, gpu_feed.room_for_steps() if is_on_a_gpu() else 0)
+        room = max(self._most_bytes, gpu_feed.room_for_steps())
         while len(self._kept) > self._most or self._retained() > room:
             self._kept.popitem(last=False)
         return program

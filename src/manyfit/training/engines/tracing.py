@@ -56,6 +56,10 @@ class TraceRequest:
         return is_shorter and self.form.differs_only_in_rows_from(self.usual_form)
 
     @property
+    def hides_a_slow_last_batch(self) -> bool:
+        return self.epoch_length > self.tuning.steps_to_hide_unoptimized
+
+    @property
     def epoch_length(self) -> int:
         """The training steps that an epoch is reckoned to have, judged by this phase's steps."""
         return self.steps_per_epoch * _WEIGHT_OF_A_STEP[self.phase]

@@ -23,6 +23,7 @@ from manyfit.training.engines.frozen.graph import Graph
 from manyfit.training.engines.frozen.halves import PartModel
 from manyfit.training.engines.programs import programs
 from manyfit.training.engines.tracing import Trace, Tracer, TraceRequest, Unsupported
+from manyfit.training.engines.undoing import inside
 from manyfit.training.spec import nest
 from manyfit.training.spec.tuning import Tuning
 
@@ -117,7 +118,7 @@ class FrozenPart:
         """Return the features of a batch of inputs."""
         state, chunk = self._global_state, Chunk.of(x)
         with (
-            contextlib.nullcontext() if state.is_entered else state.entered(),
+            inside(state),
             spending("training"),
         ):
             if (trace := self._trace_for(chunk)) is None:

@@ -34,8 +34,7 @@ def options_for(request: TraceRequest, step: Step) -> dict[str, Any]:
     if step.pads_rows or not request.is_last_batch:
         is_small = step.pads_widths and request.epoch_length <= _STEPS_TO_COMPILE_QUICKLY
         return _QUICK_ON_CPU if is_small else {}
-    is_hidden = request.epoch_length > request.tuning.steps_to_hide_unoptimized
-    return _UNOPTIMIZED_ON_CPU if is_hidden else _QUICK_ON_CPU
+    return _UNOPTIMIZED_ON_CPU if request.hides_a_slow_last_batch else _QUICK_ON_CPU
 
 
 def compile_steps(

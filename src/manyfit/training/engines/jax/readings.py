@@ -71,8 +71,7 @@ def read(request: TraceRequest) -> Reading:
 
 def _gains_by_rewrites(request: TraceRequest) -> bool:
     """A last batch may be compiled without optimization, which only a library's kernels bear."""
-    is_hidden = request.epoch_length > request.tuning.steps_to_hide_unoptimized
-    return not (is_on_a_gpu() or (request.is_last_batch and is_hidden))
+    return not (is_on_a_gpu() or (request.is_last_batch and request.hides_a_slow_last_batch))
 
 
 @functools.lru_cache(maxsize=64)

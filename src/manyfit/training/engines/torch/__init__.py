@@ -115,8 +115,7 @@ class TorchTrace:
             raise NotYet("a part of the model is not built")
         self._model, self._form, self._global_state = model, request.form, global_state
         self._mode, on_a_gpu = model.training, is_on_a_gpu()
-        room = gpu_feed.room_for_steps() if on_a_gpu else 0
-        self._most_bytes = max(request.tuning.most_bytes_to_record, room)
+        self._most_bytes = max(request.tuning.most_bytes_to_record, gpu_feed.room_for_steps())
         variables = step_variables_of(model)
         self._variables = list({id(variable): variable for variable in variables}.values())
         state, self._batch, trains = self._values(), nest.leaves(batch), request.phase == "train"
