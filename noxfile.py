@@ -33,9 +33,9 @@ CLUSTERS = ["mpi4py", "mpich", "ray"]
 SLURM = ["munge", "slurm-client", "slurmctld", "slurmd"]
 PEERS = ["joblib", "keras-tuner", "loky", "optuna", "ray[tune]"]
 #: The markers of the tests that have targets of their own.
-FURTHER = ["browser", "cluster", "example", "oracle", "soak"]
+FURTHER = ["benchmark", "browser", "cluster", "example", "oracle", "soak"]
 #: The targets that only a release has to pass.
-SLOW = ["browser", "clusters", "old_stack", "windows", "soak", "oldest", "newest"]
+SLOW = ["browser", "clusters", "old_stack", "windows", "soak", "toys", "oldest", "newest"]
 # A file's tests share warm workers, so they stay together.
 IN_PARALLEL = ["--numprocesses=2", "--dist=loadfile"]
 
@@ -63,6 +63,13 @@ def install_packages(session: nox.Session, *packages: str) -> None:
         session.error(f"This needs Debian's {', '.join(packages)}, which only root can install.")
     session.run("apt-get", "update", "-qq", external=True)
     session.run("apt-get", "install", "-qqy", "--no-install-recommends", *packages, external=True)
+
+
+def install_benchmarks(session: nox.Session) -> None:
+    session.install(TORCH)
+    install_manyfit(session, *FRAMEWORKS, *CLUSTERS, *PEERS, *PYTEST, "pillow", "pyte")
+    if not Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")).exists():
+        install_packages(session, "dataset-fashion-mnist")
 
 
 def install_slurm(session: nox.Session) -> None:
@@ -261,6 +268,13 @@ def windows(session: nox.Session) -> None:
 @nox.session
 def benchmarks(session: nox.Session) -> None:
     """Speed and memory against peers. It takes many hours on two cores."""
-    session.install(TORCH)
-    install_manyfit(session, *FRAMEWORKS, *CLUSTERS, *PEERS, "pillow", "pyte")
+    install_benchmarks(session)
     session.run("python", "-m", *(session.posargs or ["benchmarks"]))
+
+
+@nox.session
+def toys(session: nox.Session) -> None:
+    """A toy run of each benchmark."""
+    install_benchmarks(session)
+    install_program(session, "ip", "iproute2")
+    session.run("pytest", "-m", "benchmark", "tests/test_benchmarks.py", *session.posargs)

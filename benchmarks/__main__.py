@@ -3,10 +3,11 @@
 import importlib
 
 #: The sweeps come last, since they take longer than all the rest.
-MODULES = """
-runs asha evolution clusters memory large_model long_stream hdf5 images pool packing gpu_sweep
-frozen sweeps
-"""
+MODULES = (
+    *("runs", "asha", "evolution", "clusters", "memory", "large_model", "long_stream", "hdf5"),
+    *("images", "pool", "packing", "gpu_sweep", "sweeps"),
+)
 
-for name in MODULES.split():
-    importlib.import_module(f"benchmarks.{name}").main()
+if __name__ == "__main__":
+    for name in MODULES:
+        importlib.import_module(f"benchmarks.{name}").main()

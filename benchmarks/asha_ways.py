@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import offline
+from benchmarks.models import mlp
 from benchmarks.races import ALLOCATOR, one_thread_each
-from benchmarks.workloads import Workload, mlp
+from benchmarks.workloads import Workload
 
 #: The rungs are at epochs 1, 3, 9 and so on.
 REDUCTION_FACTOR = 3
@@ -39,7 +40,7 @@ class Job:
         return Path(self.folder, "run", "manyfit-journal.jsonl")
 
     def load(self) -> tuple[Any, Any, tuple[Any, Any]]:
-        return Workload("", mlp, [], self.rows, self.rows // 5).load()
+        return Workload("", mlp, [], self.rows).load()
 
 
 def with_manyfit(job: Job) -> None:

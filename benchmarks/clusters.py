@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import dataclasses
 import os
 import statistics
 import subprocess
@@ -17,10 +16,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from benchmarks import testbed
+from benchmarks import stock, testbed
 from benchmarks.races import Run, one_thread_each, report, verdict
+from benchmarks.suite import MLPS
 from benchmarks.ways import tuned
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import Workload
 
 PARTS = ("one-host", "tune", "bytes", "coordinator")
 ENGINES = ("ray", "mpi")
@@ -127,11 +127,7 @@ def _print_rates(label: str, trials: float, epochs: float) -> None:
 
 
 def _sweep(tiny: bool) -> Workload:
-    sweep = WORKLOADS["mlp"]
-    if not tiny:
-        return sweep
-    small = {"points": sweep.points[:2], "train_rows": 320, "validation_rows": 64}
-    return dataclasses.replace(sweep, about="2 MLPs on 320 rows", **small)
+    return MLPS.toy() if tiny else MLPS
 
 
 def _fit(sweep: Workload, data: Any, cluster: str | None) -> Run:
@@ -163,10 +159,8 @@ def _tune(sweep: Workload, data: Any, is_tuned: bool) -> Run:
 
     def train(config: dict[str, Any], data: Any) -> dict[str, float]:
         one_thread_each()
-        point = (tuned(sweep, f"{folder}/cache") if is_tuned else sweep).points[config["point"]]
-        options = {"epochs": sweep.epochs, "batch_size": sweep.batch_size, "verbose": 0}
-        history = sweep.build(**point).fit(*data[:2], validation_data=data[2], **options)
-        return {"accuracy": history.history["val_accuracy"][-1]}
+        own = tuned(sweep, f"{folder}/cache") if is_tuned else sweep
+        return {"accuracy": stock.train(own, own.points[config["point"]], data).accuracy}
 
     # It needs a folder that all hosts see, as they do the home folder.
     with (

@@ -19,7 +19,7 @@ from unittest import mock
 import numpy as np
 
 import manyfit
-from benchmarks.workloads import mlp
+from benchmarks.models import mlp
 from manyfit.devices import Placement
 from manyfit.scheduler import decisions, events
 from manyfit.serialization import serialize

@@ -19,7 +19,7 @@ import numpy as np
 
 from benchmarks.evolution_ways import Job
 from benchmarks.races import report, timed, verdict
-from benchmarks.workloads import _read_idx
+from benchmarks.workloads import read_idx
 from manyfit.runs import lineage
 from manyfit.system.process.usage import usable_cores
 
@@ -80,8 +80,8 @@ def _race(way: str, job: Job, backend: str) -> Outcome:
     validation = _accuracy(weights, *job.load()[2])
     if abs(validation - claimed) > 0.002:
         raise SystemExit(f"{way} claims {claimed:.4f}, and its winner has {validation:.4f}.")
-    images = _read_idx("t10k-images-idx3-ubyte.gz", header=16).reshape(-1, 784)
-    test = _accuracy(weights, images / np.float32(255), _read_idx("t10k-labels-idx1-ubyte.gz", 8))
+    images = read_idx("t10k-images-idx3-ubyte.gz", header=16).reshape(-1, 784)
+    test = _accuracy(weights, images / np.float32(255), read_idx("t10k-labels-idx1-ubyte.gz", 8))
     later = lineage.read(job.directory)[1:]  # The first waits for the workers to start.
     training, whole = sum(g.training_seconds for g in later), sum(g.seconds for g in later)
     return Outcome(seconds, validation, test, 1 - training / whole if later else None)

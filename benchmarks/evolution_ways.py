@@ -21,8 +21,9 @@ import numpy as np
 
 import manyfit
 from benchmarks import offline
+from benchmarks.models import mlp
 from benchmarks.races import ALLOCATOR, one_thread_each
-from benchmarks.workloads import Workload, mlp
+from benchmarks.workloads import Workload
 
 BATCH_SIZE = 32
 RATES = 1e-4, 1e-1
@@ -54,7 +55,7 @@ class Job:
         return Path(self.folder, "remark")
 
     def load(self) -> tuple[Any, Any, tuple[Any, Any]]:
-        return Workload("", mlp, [], self.rows, self.rows // 5).load()
+        return Workload("", mlp, [], self.rows).load()
 
 
 def with_manyfit(job: Job, method: Any) -> float:

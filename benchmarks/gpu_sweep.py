@@ -28,7 +28,7 @@ from typing import Any
 
 from benchmarks import gpu_ways
 from benchmarks.races import kill_family
-from benchmarks.workloads import ON_A_GPU
+from benchmarks.suite import ON_A_GPU
 
 ROOT = Path(__file__).resolve().parents[1]
 PARTS, BACKENDS = ("probe", "tests", "sweeps"), ("jax", "torch")

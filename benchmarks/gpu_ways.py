@@ -13,12 +13,13 @@ import os
 import statistics
 import sys
 import tempfile
-import time
+from dataclasses import replace
 from typing import Any
 
-from benchmarks import by_hand, ways
+from benchmarks import by_hand, stock, ways
 from benchmarks.models import mlp
-from benchmarks.workloads import ON_A_GPU, Workload
+from benchmarks.suite import ON_A_GPU
+from benchmarks.workloads import Workload
 
 WHOLE = {"manyfit": ways.with_manyfit, "vmap by hand": by_hand.stacked_mlps}
 #: The workers of each peer.
@@ -55,21 +56,12 @@ def sample(workload: Workload, workers: int) -> dict[str, Any]:
     x, y, validation = workload.load()
     x, y, *validation = (rows[: math.ceil(share * len(rows))] for rows in (x, y, *validation))
     data, points = (x, y, tuple(validation)), workload.points[: _ROUNDS * workers]
-    timings = joblib.Parallel(workers)(joblib.delayed(_time)(workload, p, data) for p in points)
-    trial, epoch = map(statistics.mean, zip(*timings[-workers:], strict=True))
+    short, train = replace(workload, epochs=_EPOCHS), joblib.delayed(stock.train)
+    last = joblib.Parallel(workers)(train(short, point, data) for point in points)[-workers:]
+    trial = statistics.mean(each.ended - each.began for each in last)
+    epoch = statistics.mean(each.epochs for each in last) / _EPOCHS
     seconds = {"trial_seconds": round(trial, 2), "epoch_seconds": round(epoch, 3)}
     return {"workers": workers, "share_of_rows": share, **seconds}
-
-
-def _time(workload: Workload, point: dict[str, Any], data: Any) -> tuple[float, float]:
-    """Return the seconds of a trial, and of its last epoch."""
-    import keras
-
-    ends = [time.perf_counter()]
-    clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
-    arguments = workload.arguments(*data) | {"epochs": _EPOCHS, "verbose": 0}
-    workload.build(**point).fit(**arguments, callbacks=[clock])
-    return ends[-1] - ends[0], ends[-1] - ends[-2]
 
 
 def main(name: str, way: str, *flags: str) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.races import ALLOCATOR, Run, one_thread_each, report, timed
-from benchmarks.workloads import WORKLOADS
+from benchmarks.suite import MLPS
 
 SIZE = (300, 300)
 BATCH_SIZE = 32
@@ -124,7 +124,7 @@ def _write_photos(folder: Path, count: int) -> float:
     """A fifth of each class is for validation. Returns a file's mean size."""
     from PIL import Image
 
-    garments, labels, _ = WORKLOADS["mlp"].load()
+    garments, labels, _ = MLPS.load()
     rng = np.random.default_rng(0)
     for label in range(10):
         for number, garment in enumerate(garments[labels == label][: count // 10]):

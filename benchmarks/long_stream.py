@@ -14,9 +14,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from benchmarks.memory import GIB, measure
-from benchmarks.races import verdict
-from benchmarks.sweeps import BACKENDS
-from benchmarks.workloads import mlp
+from benchmarks.models import mlp
+from benchmarks.races import BACKENDS, verdict
 
 #: The long stream's peak, as a multiple of the short one's.
 TARGET = 1.2

@@ -6,6 +6,7 @@ run on tiny data. PSS divides each shared page among its users, so it counts sha
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import os
 import statistics
@@ -20,8 +21,8 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.races import verdict
-from benchmarks.workloads import mlp
+from benchmarks.models import mlp
+from benchmarks.races import BACKENDS, verdict
 
 GIB = 2**30
 TARGET = 1.2
@@ -32,10 +33,11 @@ ROWS_IN_A_GIB = GIB // (784 * 4)
 TINY_ROWS = BATCH_SIZE + ROWS_IN_A_GIB % BATCH_SIZE
 
 
-def main(runs: int = 3) -> None:
+def main(toy: bool = False) -> None:
+    rows, runs = (TINY_ROWS, 1) if toy else (ROWS_IN_A_GIB, 3)
     print(f"\nMemory added by 1 GiB of shared data, {WORKERS} workers: median of {runs}")
-    for backend in ("jax", "tensorflow", "torch"):
-        added = [_peak(backend, ROWS_IN_A_GIB) - _peak(backend, TINY_ROWS) for _ in range(runs)]
+    for backend in BACKENDS:
+        added = [_peak(backend, rows) - _peak(backend, TINY_ROWS) for _ in range(runs)]
         median, each = statistics.median(added), " ".join(f"{gib:.2f}" for gib in added)
         target = f"[target {TARGET}: {verdict(median <= TARGET)}]"
         print(f"  {backend:<11}{median:.2f} GiB ({each})  {target}", flush=True)
@@ -100,7 +102,10 @@ def _memory_of_family(process: psutil.Process) -> int:
 
 def _peak(backend: str, rows: int) -> float:
     """In GiB, from the moment when the data has been shared."""
-    return measure([sys.executable, "-m", "benchmarks.memory", str(rows)], backend).memory / GIB
+    return (
+        measure([sys.executable, "-m", "benchmarks.memory", "--train", str(rows)], backend).memory
+        / GIB
+    )
 
 
 def _train(rows: int) -> None:
@@ -130,7 +135,11 @@ def _train(rows: int) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        _train(int(sys.argv[1]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--toy", action="store_true", help="tiny data twice, in one run")
+    parser.add_argument("--train", type=int, help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.train:
+        _train(given.train)
     else:
-        main()
+        main(given.toy)

@@ -20,7 +20,7 @@ def tabular(lr: float, widths: tuple[int, ...], dropout: float, **compile_option
 
     body = [each for n in widths for each in (layers.Dense(n, "relu"), layers.Dropout(dropout))]
     model = keras.Sequential([keras.Input((49,)), *body, layers.Dense(10, "softmax")])
-    return _compiled(model, lr, compile_options)
+    return compiled(model, lr, compile_options)
 
 
 def gated(lr: float, **compile_options: Any) -> Any:
@@ -66,7 +66,7 @@ def transformer(lr: float, **compile_options: Any) -> Any:
     mixed = layers.Dense(32)(layers.Dense(64, "gelu")(tokens))
     tokens = layers.LayerNormalization()(tokens + layers.Dropout(0.1)(mixed))
     classes = layers.Dense(10, "softmax")(layers.Flatten()(tokens))
-    return _compiled(keras.Model(pixels, classes), lr, compile_options)
+    return compiled(keras.Model(pixels, classes), lr, compile_options)
 
 
 def upsampler(k1: int, k2: int, **compile_options: Any) -> Any:
@@ -106,10 +106,10 @@ def _classifier(
     import keras
 
     model = keras.Sequential([keras.Input((784,)), *body, keras.layers.Dense(10, "softmax")])
-    return _compiled(model, lr, compile_options, optimizer)
+    return compiled(model, lr, compile_options, optimizer)
 
 
-def _compiled(
+def compiled(
     model: Any, lr: float, compile_options: dict[str, Any], optimizer: str = "Adam"
 ) -> Any:
     import keras

@@ -17,7 +17,7 @@ import pyte
 
 import manyfit
 from benchmarks.models import mlp
-from benchmarks.workloads import WORKLOADS
+from benchmarks.suite import MLPS
 
 PICTURES = Path(__file__).parents[1] / "docs" / "pictures"
 COLUMNS, LINES = 100, 40
@@ -27,7 +27,7 @@ STYLE = "margin:0; padding:16px; background:#1b1e23; color:#dfe3e8; font:15px/20
 
 
 def sweep(directory: str) -> None:
-    x, y, validation = WORKLOADS["mlp"].load()
+    x, y, validation = MLPS.load()
     manyfit.fit(
         lambda units, lr: mlp(lr, widths=(units,)),
         x,

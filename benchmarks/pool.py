@@ -8,6 +8,7 @@ of three. All use two workers and their default settings.
 
 from __future__ import annotations
 
+import argparse
 import os
 import statistics
 import subprocess
@@ -15,8 +16,6 @@ import sys
 import tempfile
 from collections.abc import Callable
 from typing import NamedTuple
-
-REPEATS = 3
 
 # Each program prints the seconds that it measured. Their tasks are defined in `__main__`, as in a
 # user's script, so both sides send them by value.
@@ -102,20 +101,22 @@ def seconds(program: str, bytecode: str) -> float:
     return float(subprocess.check_output(command, env=environment))
 
 
-def main() -> None:
+def main(runs: int = 3) -> None:
     with tempfile.TemporaryDirectory() as bytecode:
         for race in RACES:
             for program in race.programs.values():
                 seconds(program, bytecode)  # Not counted: it fills the caches.
             times: dict[str, list[float]] = {name: [] for name in race.programs}
-            for _ in range(REPEATS):
+            for _ in range(runs):
                 for name, program in race.programs.items():
                     times[name].append(seconds(program, bytecode))
-            medians = {name: statistics.median(runs) for name, runs in times.items()}
+            medians = {name: statistics.median(each) for name, each in times.items()}
             ours, theirs = medians.values()
             figures = "".join(f"{name:>9} {race.show(s):<8}" for name, s in medians.items())
             print(f"{race.title:<42}{figures}  {theirs / ours:.2f}x", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=3)
+    main(**vars(parser.parse_args()))

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import psutil
 
+BACKENDS = ("jax", "tensorflow", "torch")
 _LONGEST = 3600
 
 #: glibc's allocator, set as manyfit sets it in its workers.
@@ -29,7 +30,8 @@ def one_thread_each() -> None:
 
 def timed(module: str, arguments: Sequence[str], backend: str, **variables: str) -> Run:
     """Run a module that prints its accuracy last."""
-    return watched(module, arguments, backend, variables, lambda process: None)
+    seconds, output = watched(module, arguments, backend, variables, lambda process: None)
+    return seconds, float(output.split()[-1])
 
 
 def watched(
@@ -38,8 +40,8 @@ def watched(
     backend: str,
     variables: Mapping[str, str],
     look: Callable[[psutil.Process], object],
-) -> Run:
-    """As `timed`, with a `look` at the process once a second."""
+) -> tuple[float, str]:
+    """Return a module's seconds and its output, after a `look` at its process once a second."""
     began = time.perf_counter()
     with psutil.Popen(
         [sys.executable, "-m", module, *arguments],
@@ -58,7 +60,7 @@ def watched(
                 kill_family(process.pid)
     if process.returncode:
         raise SystemExit(f"{module} {' '.join(arguments)} failed with {backend}:\n{errors}")
-    return time.perf_counter() - began, float(output.split()[-1])
+    return time.perf_counter() - began, output
 
 
 def family_of(process: psutil.Process) -> list[psutil.Process]:

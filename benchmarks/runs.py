@@ -20,9 +20,10 @@ from pathlib import Path
 from typing import Any
 
 import manyfit
+from benchmarks.models import mlp
 from benchmarks.races import verdict
+from benchmarks.suite import MLPS
 from benchmarks.ways import with_manyfit
-from benchmarks.workloads import WORKLOADS, mlp
 from manyfit.runs import files, records
 from manyfit.runs.directory import MANIFEST
 
@@ -38,10 +39,12 @@ print(count, time.perf_counter() - began)
 """
 
 
-def main(backends: Sequence[str] = ("jax",), runs: int = 3, trials: int = 10_000) -> None:
+def main(
+    backends: Sequence[str] = ("jax",), runs: int = 3, trials: int = 10_000, toy: bool = False
+) -> None:
     for backend in backends:
         print(f"\nCheckpoints in the sweep of 16 MLPs, on {backend}: {runs} runs")
-        shares = [_share_of_checkpoints(backend) for _ in range(runs)]
+        shares = [_share_of_checkpoints(backend, toy) for _ in range(runs)]
         share = statistics.median(shares)
         print(f"  median {share:.1%}  [target {MOST_SHARE:.0%}: {verdict(share <= MOST_SHARE)}]")
     seconds = statistics.median(_seconds_to_open(trials, runs))
@@ -49,13 +52,13 @@ def main(backends: Sequence[str] = ("jax",), runs: int = 3, trials: int = 10_000
     print(f"\nOpening {trials:,} trials of 10 epochs: {seconds:.2f} s  [target: {verdict(is_met)}]")
 
 
-def _share_of_checkpoints(backend: str) -> float:
+def _share_of_checkpoints(backend: str, toy: bool) -> float:
     """As if nothing else went on meanwhile, though the other workers train."""
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
         began = time.perf_counter()
         subprocess.run(
-            [sys.executable, "-c", "from benchmarks.runs import sweep; sweep()"],
+            [sys.executable, "-c", f"from benchmarks.runs import sweep; sweep({toy})"],
             env={**os.environ, "KERAS_BACKEND": backend, _LOG: str(log)},
             check=True,
         )
@@ -65,20 +68,20 @@ def _share_of_checkpoints(backend: str) -> float:
         for label, spent in map(str.split, log.read_text().splitlines()):
             seconds[label] += float(spent)
             counts[label] += 1
-    assert counts["snapshots"] >= counts["writes"] >= len(WORKLOADS["mlp"].points), counts
+    assert counts["snapshots"] >= counts["writes"] >= len(MLPS.points), counts
     parts = ", ".join(f"{counts[label]} {label} {spent:.2f} s" for label, spent in seconds.items())
     print(f"  {seconds.total() / whole:.1%} of {whole:.1f} s: {parts}", flush=True)
     return seconds.total() / whole
 
 
-def sweep() -> None:
+def sweep(toy: bool) -> None:
     from manyfit.training.inspection.fingerprints import arrays
     from manyfit.training.resume.run_store import RunStore
 
     # CPU time, since these threads wait for a core and for the disk while workers train.
     _clock(RunStore, "_write", "writes", time.thread_time)
     _clock(arrays, "_crc", "checksums", time.thread_time)
-    with_manyfit(replace(WORKLOADS["mlp"], build=clocked_mlp))
+    with_manyfit(replace(MLPS, build=clocked_mlp, train_rows=64 if toy else MLPS.train_rows))
 
 
 def clocked_mlp(lr: float) -> Any:
@@ -106,7 +109,7 @@ def _clock(owner: Any, name: str, label: str, now: Callable[[], float]) -> None:
 
 def _seconds_to_open(count: int, runs: int) -> list[float]:
     """Each time in a new process. The trials are copies of a real one's record."""
-    x, y, validation = replace(WORKLOADS["mlp"], train_rows=64, validation_rows=32).load()
+    x, y, validation = MLPS.toy().load()
     with tempfile.TemporaryDirectory() as folder:
         options = {"epochs": 10, "validation_data": validation, "directory": folder, "verbose": 0}
         (trial,) = manyfit.fit(mlp, x, y, params=[{"lr": 0.01}], **options)
@@ -129,4 +132,5 @@ if __name__ == "__main__":
     parser.add_argument("--backends", nargs="+", default=("jax",))
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--trials", type=int, default=10_000)
+    parser.add_argument("--toy", action="store_true", help="two batches to an epoch")
     main(**vars(parser.parse_args()))

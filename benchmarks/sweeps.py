@@ -1,120 +1,104 @@
-"""Whole sweeps against their peers: `python -m benchmarks.sweeps [--help]`."""
+"""The suite against the fastest tuned peer: `python -m benchmarks.sweeps [--help]`."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import importlib.util
 import statistics
 import sys
+import tempfile
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import psutil
 
-from benchmarks.races import ALLOCATOR, Run, family_of, report, timed, verdict, watched
-from benchmarks.ways import PLAIN, TUNED
-from benchmarks.workloads import BEYOND_ARRAYS, SHARING, WORKLOADS
+from benchmarks.races import ALLOCATOR, BACKENDS, family_of, verdict, watched
+from benchmarks.suite import SUITE, TARGET_OF_THE_MEAN, TARGETS
+from benchmarks.ways import PEERS, PLAIN
+from benchmarks.workloads import FILES
 
-BACKENDS = ("jax", "tensorflow", "torch")
-SWEEPS = WORKLOADS | BEYOND_ARRAYS | SHARING
-PEERS = tuple(way for way in (*PLAIN, *TUNED) if way != "manyfit")
-#: These meet every peer. The other workloads meet joblib, plain and tuned.
-CONTESTED = ("mlp", "cnn")
-#: How many times as fast as plain joblib manyfit means to be.
-TARGETS = {"mlp": {"jax": 5, "tensorflow": 5}, "mlp128": {"jax": 10, "tensorflow": 10, "torch": 5}}
-TARGET_OF_THE_MEAN = 2.5
-#: How many times as fast as tuned joblib.
-TUNED_TARGETS = {
-    "tf.data": dict.fromkeys(BACKENDS, 3),
-    "pydataset": dict.fromkeys(BACKENDS, 3),
-    "stock": dict.fromkeys(BACKENDS, 1),
-    "layers": {"torch": 3},
-    "hook": dict.fromkeys(BACKENDS, 1.5),
-    "table": {"jax": 5, "tensorflow": 10, "torch": 10},
-}
-ACCURACY_TOLERANCE = 0.01
 #: The ways that listen on a port, and so run where only loopback exists.
 _OFFLINE = ("Ray Tune", "KerasTuner")
-_PACKAGES = {"Ray Tune": "ray", "Optuna": "optuna", "KerasTuner": "keras_tuner"}
 
 
-def main(
-    workloads: Sequence[str] = tuple(SWEEPS),
-    backends: Sequence[str] = BACKENDS,
-    peers: Sequence[str] = PEERS,
-    runs: int = 3,
-    toy: bool = False,
-) -> None:
-    missing = [p for p in peers if not importlib.util.find_spec(_PACKAGES.get(p, "joblib"))]
-    if missing:
-        print(f"Not installed, and so left out: {', '.join(missing)}")
-    for backend in backends:
-        gains = []
-        for name in workloads:
-            own = [p for p in peers if p not in missing and (name in CONTESTED or "joblib" in p)]
-            seconds = _race(name, backend, own, runs, ["--toy"] * toy)
-            if "joblib" in seconds and name in WORKLOADS:
-                gains.append(seconds["joblib"] / seconds["manyfit"])
-        if len(gains) > 1:
+class Outcome(NamedTuple):
+    #: With those that are reckoned.
+    seconds: float
+    reckoned: float
+    accuracy: float
+    #: The peak of the proportional set size of all its processes.
+    memory: float
+
+
+class Sweeps:
+    """Times whole processes on one backend."""
+
+    def __init__(self, backend: str, files: str, flags: Sequence[str]) -> None:
+        self._backend, self._files, self._flags = backend, files, flags
+        self._start = self._run("quick", "start").seconds
+        print(f"\nOn {backend}, where a peer's start takes {self._start:.1f} s", flush=True)
+
+    def race(self, name: str, peers: Sequence[str], runs: int) -> float:
+        """Return how many times as fast as the fastest of these peers manyfit is."""
+        ways = ("manyfit", *peers)
+        self._run(name, "prepare")
+        # In turns, so that a slow spell of the machine falls on all of them.
+        rounds = [[self._run(name, way) for way in ways] for _ in range(runs)]
+        print(f"{SUITE[name].about}: median of {runs}")
+        ours, *theirs = map(_summary, ways, zip(*rounds, strict=True))
+        gain = min(theirs) / ours
+        target = dict(zip(BACKENDS, TARGETS.get(name, (1, 1, 1)), strict=True))[self._backend]
+        start = f"the start is {self._start / min(theirs):.0%} of the peer's time"
+        print(f"  {gain:.2f}x  [target {target}x: {verdict(gain >= target)}]; {start}", flush=True)
+        return gain
+
+    def _run(self, name: str, way: str) -> Outcome:
+        command = ["benchmarks.ways", name, way, *self._flags]
+        if way in _OFFLINE:
+            command = ["benchmarks.offline", sys.executable, "-m", *command]
+        variables = {FILES: self._files, **({} if way in PLAIN else ALLOCATOR)}
+        sizes = [0]
+
+        def weigh(process: psutil.Process) -> None:
+            sizes.append(0)
+            for member in family_of(process):
+                with contextlib.suppress(psutil.Error):
+                    sizes[-1] += member.memory_full_info().pss
+
+        seconds, output = watched(command[0], command[1:], self._backend, variables, weigh)
+        reckoned, accuracy = map(float, output.split()[-2:])
+        return Outcome(seconds + reckoned, reckoned, accuracy, max(sizes))
+
+
+def _summary(way: str, outcomes: Sequence[Outcome]) -> float:
+    """Print the medians of a way's runs, and return its seconds."""
+    median = Outcome(*map(statistics.median, zip(*outcomes, strict=True)))
+    each = " ".join(f"{outcome.seconds:.1f}" for outcome in outcomes)
+    line = f"  {way:<14}{median.seconds:6.1f} s ({each})  {median.memory / 2**30:.1f} GiB"
+    line += f"  best accuracy {median.accuracy:.4f}"
+    print(line + f"  {median.reckoned:.1f} s are reckoned" * bool(median.reckoned))
+    return median.seconds
+
+
+def main(arguments: Sequence[str] = ()) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--workloads", nargs="+", choices=SUITE, default=tuple(SUITE))
+    add("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
+    add("--peers", nargs="+", choices=PEERS, default=["tuned joblib"])
+    add("--runs", type=int, default=1)
+    add("--cut", default="inf", help="the seconds after which the rest of joblib's is reckoned")
+    add("--toy", action="store_true", help="two points and two batches of each")
+    given = parser.parse_args(arguments)
+    with tempfile.TemporaryDirectory() as files:
+        for backend in given.backends:
+            sweeps = Sweeps(backend, files, ["--cut", given.cut, *["--toy"] * given.toy])
+            gains = [sweeps.race(name, given.peers, given.runs) for name in given.workloads]
             mean = statistics.geometric_mean(gains)
-            line = f"\nGeometric mean of {len(gains)} sweeps on {backend}: {mean:.2f}x joblib"
-            if len(gains) == len(WORKLOADS):
-                line += f"  [target {TARGET_OF_THE_MEAN}x: {verdict(mean >= TARGET_OF_THE_MEAN)}]"
-            print(line)
-
-
-def _race(
-    name: str, backend: str, peers: Sequence[str], runs: int, flags: list[str]
-) -> dict[str, float]:
-    """The median seconds of each way."""
-    measured: dict[str, list[Run]] = {way: [] for way in ("manyfit", *peers)}
-    peaks = dict.fromkeys(measured, 0)
-    for _ in range(runs):
-        for way in measured:  # In turns, so that a slow spell of the machine falls on all of them.
-            run, peak = run_once(name, way, backend, flags)
-            measured[way].append(run)
-            peaks[way] = max(peaks[way], peak)
-    seconds = {way: statistics.median(run[0] for run in each) for way, each in measured.items()}
-
-    print(f"\n{SWEEPS[name].about}, on {backend}: median of {runs}{', as a toy' * bool(flags)}")
-    tables = {} if flags else {"joblib": TARGETS, "tuned joblib": TUNED_TARGETS}
-    targets = {peer: table.get(name, {}).get(backend) for peer, table in tables.items()}
-    report(measured, targets, ACCURACY_TOLERANCE)
-    print("  Peak memory:", ", ".join(f"{way} {n / 2**30:.1f} GiB" for way, n in peaks.items()))
-    if name in WORKLOADS:
-        limit = timed("benchmarks.limit", [name, *flags], backend)[1]
-        reached = limit / seconds["manyfit"]
-        print(f"  The limit is {limit:.2f} s: manyfit reaches {reached:.0%} of it")
-    if peers:
-        fastest = min(peers, key=seconds.__getitem__)
-        gain = seconds[fastest] / seconds["manyfit"]
-        print(f"  The fastest peer is {fastest}: {gain:.2f}x  [target 1x: {verdict(gain >= 1)}]")
-    sys.stdout.flush()
-    return seconds
-
-
-def run_once(name: str, way: str, backend: str, flags: Sequence[str]) -> tuple[Run, int]:
-    """With the peak of the proportional set size of all its processes."""
-    command = ["benchmarks.ways", name, way, *flags]
-    if way in _OFFLINE:
-        command = ["benchmarks.offline", sys.executable, "-m", *command]
-    sizes = [0]
-
-    def weigh(process: psutil.Process) -> None:
-        sizes.append(0)
-        for member in family_of(process):
-            with contextlib.suppress(psutil.Error):
-                sizes[-1] += member.memory_full_info().pss
-
-    run = watched(command[0], command[1:], backend, ALLOCATOR if way in TUNED else {}, weigh)
-    return run, max(sizes)
+            target = f"  [target {TARGET_OF_THE_MEAN}x: {verdict(mean >= TARGET_OF_THE_MEAN)}]"
+            line = f"Geometric mean of {len(gains)}: {mean:.2f}x; the worst: {min(gains):.2f}x"
+            print(line + target * (len(gains) == len(SUITE)))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=SWEEPS, default=tuple(SWEEPS))
-    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--toy", action="store_true", help="two points and two batches of each")
-    main(**vars(parser.parse_args()))
+    main(sys.argv[1:])

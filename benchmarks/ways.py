@@ -1,34 +1,32 @@
-"""One sweep in one way, as a process: `python -m benchmarks.ways WORKLOAD WAY [--toy]`.
+"""One sweep in one way, as a process: `python -m benchmarks.ways [--help]`.
 
-It prints the best validation accuracy. Only manyfit also saves its models.
+It prints the seconds that are reckoned for what was cut off, and the best validation accuracy.
+Only manyfit also saves its models.
 """
 
 from __future__ import annotations
 
+import argparse
 import functools
+import math
 import os
+import random
 import socket
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from benchmarks import offline
 from benchmarks.races import one_thread_each
-from benchmarks.workloads import (
-    BEYOND_ARRAYS,
-    SHARING,
-    WORKLOADS,
-    Hooked,
-    Table,
-    Workload,
-)
+from benchmarks.stock import import_keras, seconds_left, train
+from benchmarks.suite import SUITE
+from benchmarks.workloads import Table, Workload
 
 
 def with_manyfit(workload: Workload) -> float:
@@ -56,15 +54,23 @@ def with_manyfit(workload: Workload) -> float:
 
 def in_a_loop(workload: Workload) -> float:
     data = workload.load()
-    return max(_train(workload, point, *data) for point in workload.points)
+    return max(train(workload, point, data).accuracy for point in workload.points)
 
 
-def with_joblib(workload: Workload) -> float:
+def with_joblib(workload: Workload, deadline: float) -> tuple[float, float]:
+    """Return the seconds that are reckoned for what the deadline cuts off, and the accuracy."""
     import joblib
 
+    def in_time(point: dict[str, Any], data: Any, is_first: bool) -> Any:
+        return (is_first or time.time() < deadline) and train(workload, point, data, deadline)
+
     one_thread_each()
-    data, train = workload.load(), joblib.delayed(_train)
-    return max(joblib.Parallel(n_jobs=-1)(train(workload, p, *data) for p in workload.points))
+    data, points, task = workload.load(), workload.points, joblib.delayed(in_time)
+    if deadline < math.inf:  # Those that run have to stand for all.
+        points = random.Random(0).sample(points, len(points))
+    tasks = (task(point, data, n < _cores()) for n, point in enumerate(points))
+    trained = [*filter(None, joblib.Parallel(n_jobs=-1, batch_size=1)(tasks))]
+    return seconds_left(trained, len(points)), max(each.accuracy for each in trained)
 
 
 def with_ray(workload: Workload) -> float:
@@ -75,8 +81,8 @@ def with_ray(workload: Workload) -> float:
     import ray
     from ray import tune
 
-    def train(config: dict[str, Any], data: Any) -> dict[str, float]:
-        return {"accuracy": _train(workload, config["point"], *data)}
+    def objective(config: dict[str, Any], data: Any) -> dict[str, float]:
+        return {"accuracy": train(workload, config["point"], data).accuracy}
 
     with tempfile.TemporaryDirectory() as folder:
         ray.init(
@@ -90,7 +96,7 @@ def with_ray(workload: Workload) -> float:
         try:
             gpus = ray.cluster_resources().get("GPU", 0)
             share = {"cpu": 1, "gpu": max(gpus / _cores(), 1 / 8) if gpus < _cores() else 1}
-            trainable = tune.with_parameters(train, data=workload.load())
+            trainable = tune.with_parameters(objective, data=workload.load())
             results = tune.Tuner(
                 tune.with_resources(trainable, share) if gpus else trainable,
                 param_space={"point": tune.grid_search(workload.points)},
@@ -114,7 +120,7 @@ def with_optuna(workload: Workload) -> float:
             if trial.number >= len(workload.points):
                 study.stop()
                 raise optuna.TrialPruned
-            return _train(workload, workload.points[trial.number], *data)
+            return train(workload, workload.points[trial.number], data).accuracy
 
         study.optimize(objective)
 
@@ -160,7 +166,7 @@ def _as_one_keras_tuner(workload: Workload) -> float:
     class Search(keras_tuner.GridSearch):
         def run_trial(self, trial: Any) -> float:
             number = trial.hyperparameters.get("point")
-            accuracy = _train(workload, workload.points[number], *data)
+            accuracy = train(workload, workload.points[number], data).accuracy
             Path(folder, f"{number}.accuracy").write_text(str(accuracy))
             return -accuracy
 
@@ -170,24 +176,29 @@ def _as_one_keras_tuner(workload: Workload) -> float:
     return 0.0
 
 
+def start(workload: Workload) -> float:
+    """All that joblib does before a worker builds its first model."""
+    import joblib
+
+    workload.load()
+    task = joblib.delayed(lambda: import_keras(workload).version())
+    joblib.Parallel(n_jobs=-1)(task() for _ in range(_cores()))
+    return math.nan
+
+
 def tuned(workload: Workload, cache: str) -> Workload:
-    """What an expert adds: many steps to a call, JAX's compile cache, and no subnormal numbers."""
+    """What an expert adds: the best options of `compile`, and JAX's compile cache."""
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", cache)
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-    backend = os.environ["KERAS_BACKEND"]
-    if backend == "torch":  # It has no loop to put the steps in.
-        return replace(workload, build=functools.partial(_without_subnormals, workload.build))
-    if backend == "jax" and workload.convolves:  # On a CPU, they are slower inside one.
-        return workload
-    if isinstance(workload, Hooked):  # The hook would miss batches.
-        return workload
-    return replace(workload, points=[p | {"steps_per_execution": 64} for p in workload.points])
+    options = workload.tuned.get(os.environ["KERAS_BACKEND"], {})
+    return replace(workload, build=functools.partial(_tuned_build, workload.build, **options))
 
 
-def _without_subnormals(build: Callable[..., Any], **point: Any) -> Any:
-    import torch
+def _tuned_build(build: Callable[..., Any], **point: Any) -> Any:
+    if os.environ["KERAS_BACKEND"] == "torch":
+        import torch
 
-    torch.set_flush_denormal(True)
+        torch.set_flush_denormal(True)
     return build(**point)
 
 
@@ -195,22 +206,6 @@ def _cores() -> int:
     import joblib
 
     return int(joblib.cpu_count())
-
-
-def _train(workload: Workload, point: dict[str, Any], x: Any, y: Any, validation: Any) -> float:
-    if not isinstance(workload, Table):
-        return _history(workload, point, x, y, validation)["val_accuracy"][-1]
-    histories = [
-        _history(workload, point, x[own], y[own], (x[others], y[others]))
-        for own, others in workload.splits()
-    ]
-    return statistics.mean(h["val_accuracy"][np.argmin(h["val_loss"])] for h in histories)
-
-
-def _history(workload: Workload, point: dict[str, Any], x: Any, y: Any, validation: Any) -> Any:
-    model = workload.build(**point)
-    history = model.fit(**workload.arguments(x, y, validation), epochs=workload.epochs, verbose=0)
-    return history.history
 
 
 #: With stock `Model.fit`, as most people run it.
@@ -222,16 +217,27 @@ TUNED = {
     "Optuna": with_optuna,
     "KerasTuner": with_keras_tuner,
 }
+PEERS = tuple(way for way in PLAIN | TUNED if way != "manyfit")
 
 
-def main(name: str, way: str, *flags: str) -> float:
-    workload = (WORKLOADS | BEYOND_ARRAYS | SHARING)[name]
-    workload = workload.toy() if "--toy" in flags else workload
-    if way in PLAIN:
-        return PLAIN[way](workload)
+def main() -> tuple[float, float]:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=SUITE)
+    parser.add_argument("way", choices=[*PLAIN, *TUNED, "start", "prepare"])
+    parser.add_argument("--cut", type=float, default=math.inf)
+    parser.add_argument("--toy", action="store_true")
+    given = parser.parse_args()
+    workload = SUITE[given.workload].toy() if given.toy else SUITE[given.workload]
+    if given.way == "prepare":
+        workload.prepare()
+        return 0, math.nan
+    way = (PLAIN | TUNED | {"start": start})[given.way]
     with tempfile.TemporaryDirectory() as cache:
-        return TUNED[way](tuned(workload, cache))
+        workload = tuned(workload, cache) if given.way in TUNED else workload
+        if way is with_joblib:
+            return with_joblib(workload, time.time() + given.cut)
+        return 0, way(workload)
 
 
 if __name__ == "__main__":
-    print(main(*sys.argv[1:]))
+    print(*main())

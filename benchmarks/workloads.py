@@ -1,21 +1,20 @@
-"""The sweeps that are timed. Those of the suite are on Fashion-MNIST."""
+"""The kinds of sweep that are timed, and their data, which is mostly Fashion-MNIST."""
 
 from __future__ import annotations
 
 import gzip
-import itertools
 import math
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from benchmarks.models import alexnet, cnn, gated, lstm, mlp, tabular, transformer, upsampler
-
 FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+#: The variable that names the folder for what a workload prepares.
+FILES = "SWEEP_FILES"
 
 
 @dataclass(frozen=True)
@@ -24,16 +23,24 @@ class Workload:
     build: Callable[..., Any]
     points: list[dict[str, Any]]
     train_rows: int
-    validation_rows: int
+    #: For each backend, the options of `compile` with which stock Keras is fastest.
+    tuned: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     epochs: int = 2
     batch_size: int = 32
-    convolves: bool = False
     engine: str = "auto"
+    stops_early: ClassVar[bool] = False
+
+    @property
+    def validation_rows(self) -> int:
+        return self.train_rows // 5
 
     def toy(self) -> Workload:
         """Enough to show that a way works."""
-        rows = {"train_rows": 2 * self.batch_size, "validation_rows": self.batch_size}
-        return replace(self, points=self.points[:2], epochs=1, **rows)
+        rows = max(5, 2 * self.batch_size)
+        return replace(self, points=self.points[:2], train_rows=rows, epochs=1)
+
+    def prepare(self) -> None:
+        """Make the files that a user would have beforehand."""
 
     def load(self) -> tuple[Any, Any, tuple[Any, Any]]:
         x, y, (x_val, y_val) = self.load_bytes()
@@ -41,14 +48,20 @@ class Workload:
 
     def load_bytes(self) -> tuple[Any, Any, tuple[Any, Any]]:
         """The first rows of Fashion-MNIST's training set, and its last ones for validation."""
-        images = _read_idx("train-images-idx3-ubyte.gz", header=16).reshape(-1, 784)
-        labels = _read_idx("train-labels-idx1-ubyte.gz", header=8)
+        images = read_idx("train-images-idx3-ubyte.gz", header=16).reshape(-1, 784)
+        labels = read_idx("train-labels-idx1-ubyte.gz", header=8)
         train, validation = slice(self.train_rows), slice(-self.validation_rows, None)
         return images[train], labels[train], (images[validation], labels[validation])
 
     def arguments(self, x: Any, y: Any, validation: Any) -> dict[str, Any]:
         """Those of `fit` but `epochs`, from what `load` gave. Peers make them in their workers."""
         return {"x": x, "y": y, "batch_size": self.batch_size, "validation_data": validation}
+
+    def folds_of(self, x: Any, y: Any, validation: Any) -> Iterator[tuple[Any, Any, Any]]:
+        yield x, y, validation
+
+    def accuracy_in(self, history: dict[str, list[float]]) -> float:
+        return history["val_accuracy"][-1]
 
 
 class OnTfData(Workload):
@@ -94,6 +107,7 @@ class Table(Workload):
     """Each image as a row of 49 means. It is cross-validated, with early stopping."""
 
     folds: int = 5
+    stops_early = True
 
     def load(self) -> tuple[Any, Any, tuple[Any, Any]]:
         x, y, validation = super().load()
@@ -108,6 +122,12 @@ class Table(Workload):
 
         stop = keras.callbacks.EarlyStopping(patience=3, restore_best_weights=True)
         return super().arguments(x, y, validation) | {"callbacks": [stop]}
+
+    def folds_of(self, x: Any, y: Any, validation: Any) -> Iterator[tuple[Any, Any, Any]]:
+        return ((x[own], y[own], (x[others], y[others])) for own, others in self.splits())
+
+    def accuracy_in(self, history: dict[str, list[float]]) -> float:
+        return history["val_accuracy"][np.argmin(history["val_loss"])]
 
 
 class Upsampling(Workload):
@@ -128,7 +148,7 @@ class Synthetic(Workload):
         return x[:rows], y[:rows], (x[rows:], y[rows:])
 
 
-def _read_idx(name: str, header: int) -> Any:
+def read_idx(name: str, header: int) -> Any:
     if not (FASHION_MNIST / name).exists():
         raise SystemExit(
             f"{FASHION_MNIST / name} is missing. Install Debian's `dataset-fashion-mnist`, or set "
@@ -137,92 +157,3 @@ def _read_idx(name: str, header: int) -> Any:
     return np.frombuffer(
         gzip.decompress((FASHION_MNIST / name).read_bytes()), "uint8", offset=header
     )
-
-
-def _rates(count: int) -> list[dict[str, Any]]:
-    return [{"lr": float(lr)} for lr in np.geomspace(1e-4, 1e-2, count)]
-
-
-def _random_points(count: int) -> list[dict[str, Any]]:
-    generator = np.random.default_rng(0)
-
-    def between(low: float, high: float) -> float:
-        return float(np.exp(generator.uniform(np.log(low), np.log(high))))
-
-    return [
-        {
-            "widths": (round(between(16, 256)), round(between(16, 256))),
-            "dropout": float(generator.uniform(0.05, 0.5)),
-            "lr": between(1e-3, 1e-2),
-        }
-        for _ in range(count)
-    ]
-
-
-def _grid(**axes: list[Any]) -> list[dict[str, Any]]:
-    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-
-
-WORKLOADS = {
-    "mlp": Workload("16 MLPs, 16 learning rates", mlp, _rates(16), 50_000, 10_000),
-    "mlp128": Workload("128 MLPs, 128 learning rates", mlp, _rates(128), 50_000, 10_000),
-    "grid": Workload(
-        "18 MLPs, 3 widths x 3 dropout rates x 2 learning rates",
-        mlp,
-        _grid(widths=[(32,), (64,), (128,)], dropout=[0.1, 0.25, 0.5], lr=[1e-3, 3e-3]),
-        50_000,
-        10_000,
-    ),
-    "cnn": Workload("6 CNNs, 6 learning rates", cnn, _rates(6), 5_000, 1_000, convolves=True),
-    "lstm": Workload("6 LSTMs, 6 learning rates", lstm, _rates(6), 10_000, 2_000),
-    "transformer": Workload(
-        "6 transformers, 6 learning rates", transformer, _rates(6), 10_000, 2_000
-    ),
-    "mixed": Workload(
-        "4 MLPs, 4 architectures",
-        mlp,
-        _grid(lr=[1e-3], widths=[(32,), (128,), (64, 32), (96, 48)]),
-        10_000,
-        2_000,
-    ),
-    "kernels": Upsampling(
-        "10 upsamplers, 5 x 2 kernel sizes, in batches of 1",
-        upsampler,
-        _grid(k1=[3, 5, 7, 9, 11], k2=[3, 5]),
-        2_000,
-        400,
-        batch_size=1,
-        convolves=True,
-    ),
-    "alexnet": Workload(
-        "4 AlexNets, 4 optimizers",
-        alexnet,
-        _grid(optimizer=["Adam", "RMSprop", "Adamax", "Nadam"]),
-        2_000,
-        400,
-        batch_size=100,
-        convolves=True,
-    ),
-}
-#: With data sets, and with code of the user's.
-BEYOND_ARRAYS = {
-    "tf.data": OnTfData("32 MLPs on a tf.data pipeline", mlp, _rates(32), 30_000, 6_000),
-    "pydataset": OnPyDataset("32 MLPs on a PyDataset", mlp, _rates(32), 30_000, 6_000),
-    "stock": OnTfData(
-        "12 MLPs on tf.data in Keras's loop", mlp, _rates(12), 30_000, 6_000, engine="keras"
-    ),
-    "layers": Workload("16 MLPs with layers of their own", gated, _rates(16), 30_000, 6_000),
-    "hook": Hooked("16 MLPs with a hook on every batch", mlp, _rates(16), 30_000, 6_000),
-}
-#: Trials that have work in common.
-SHARING = {
-    "table": Table(
-        "32 random MLPs x 5 folds on a table", tabular, _random_points(32), 4_012, 1, epochs=40
-    ),
-}
-#: Their data is made up, since a GPU's machine may have no data set.
-ON_A_GPU = {
-    "mlp64": Synthetic("64 MLPs, 2 epochs", mlp, _rates(64), 50_000, 10_000),
-    "mlp64 long": Synthetic("64 MLPs, 20 epochs", mlp, _rates(64), 50_000, 10_000, epochs=20),
-    "cnn8": Synthetic("8 CNNs, 20 epochs", cnn, _rates(8), 50_000, 10_000, epochs=20),
-}
