@@ -41,6 +41,7 @@ def missing_targets(modules):
     import keras
 
     stack = {keras.backend.backend(), "keras3" if hasattr(keras, "ops") else "keras2"}
+    stack |= {"keras3.16"} if [*map(int, keras.__version__.split(".")[:2])] >= [3, 16] else set()
     values = (value for name in modules for value in vars(importlib.import_module(name)).values())
     values = (each for v in values for each in (v.values() if isinstance(v, dict) else [v]))
     patches = [value for value in values if isinstance(value, Patch)]

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 #: Takes the stock value, and returns the value to put in its place.
 Replace = Callable[[Any], Any]
-Requirement = Literal["keras2", "keras3", "jax", "tensorflow", "torch"]
+Requirement = Literal["keras2", "keras3", "keras3.16", "jax", "tensorflow", "torch"]
 
 _ABSENT = object()
 

@@ -282,6 +282,7 @@ def test_a_recording_given_up_after_it_has_changed_the_weights_is_undone(monkeyp
         tape.refuse("too late")
 
     monkeypatch.setattr(Tape, "script", function)
+    monkeypatch.setattr("manyfit.training.engines.recall._key_of", lambda *given: None)
     (trial,) = manyfit.fit(mlp, X, Y, shuffle=False, processes=0, verbose=0, epochs=2)
     assert trial.engine == "keras"
     assert trial.engine_reason.startswith("too late")

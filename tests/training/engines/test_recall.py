@@ -1,5 +1,7 @@
 """A model is spared tracing only where all that its step can read is equal."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ pytestmark = [pytest.mark.every_backend, pytest.mark.usefixtures("compiles")]
 @pytest.fixture
 def is_traced():
     """Tell whether a model, with a change of some kind, has to be traced after a plain one."""
-    kit.only_on("jax", "tensorflow")
+    kit.only_on("jax", "tensorflow", "torch")
     from manyfit.training.batches.chunks import form_of
     from manyfit.training.engines.recall import recall
     from manyfit.training.engines.tracing import TraceRequest
@@ -44,7 +46,6 @@ def test_other_weights_and_another_learning_rate_are_not_traced_again(is_traced)
 def test_whatever_a_config_would_hide_is_traced(is_traced, monkeypatch):
     changes = [
         lambda model: setattr(model.layers[2], "rate", 0.3),
-        lambda model: setattr(model.layers[1], "mean", model.layers[1].mean + 1),
         lambda model: setattr(model.layers[3], "activation", keras.activations.relu),
         lambda model: setattr(model.layers[3], "call", lambda inputs: inputs[:, :4]),
         lambda model: setattr(model.weights[0], "trainable", False),
@@ -54,6 +55,8 @@ def test_whatever_a_config_would_hide_is_traced(is_traced, monkeypatch):
         lambda model: monkeypatch.setattr(keras.src.ops, "matmul", keras.ops.dot),
         lambda model: monkeypatch.setattr(layers.Dropout, "call", layers.Identity.call),
     ]
+    if kit.backend() != "torch":  # There, a recording that reads such a tensor is not kept.
+        changes.append(lambda model: setattr(model.layers[1], "mean", model.layers[1].mean + 1))
     for change in changes:
         assert is_traced(change)
         monkeypatch.undo()
@@ -73,3 +76,64 @@ def test_a_function_that_keras_has_loaded_is_still_the_users(is_traced):
 def test_nothing_is_recalled_while_keras_has_a_function_of_the_users(is_traced, monkeypatch):
     monkeypatch.setattr(layers.Dropout, "call", lambda self, inputs, training=False: inputs)
     assert is_traced(lambda model: None)
+
+
+@pytest.fixture
+def trace_of():
+    """Record a new model's step on PyTorch. Equal models have been recorded just before."""
+    kit.only_on("torch")
+    from manyfit.training.batches.chunks import form_of
+    from manyfit.training.engines.torch import TorchTrace
+    from manyfit.training.engines.tracing import TraceRequest
+
+    def trace_of(change=lambda model: None):
+        keras.utils.set_random_seed(0)
+        keras.backend.clear_session(free_memory=False)
+        model, batch = kit.mlp(), (X[:8], Y[:8])
+        model._symbolic_build(data_batch=batch)
+        change(model)
+        return TorchTrace(TraceRequest(model, "train", batch, form_of(batch), form_of(batch)), None)
+
+    trace_of()
+    return trace_of
+
+
+def test_a_recalled_recording_watches_what_its_own_model_reads(trace_of):
+    def watched(trace):
+        return sorted(type(place).__name__ for place in trace._reads._places)
+
+    first, second = trace_of(), trace_of()
+    assert first._recording is second._recording
+    assert watched(second) == watched(trace_of(lambda model: setattr(model, "_note", 1)))
+    second._model.layers[1].rate = 0.5
+    assert (first.is_current(), second.is_current()) == (True, False)
+
+
+def test_a_recording_that_holds_a_tensor_of_its_models_is_not_recalled(trace_of):
+    def penalty(factor):
+        regularizer = keras.regularizers.L2()
+        regularizer.l2 = keras.ops.convert_to_tensor(factor)
+        return lambda model: setattr(model.weights[0], "regularizer", regularizer)
+
+    assert trace_of(penalty(0.1)).constants != trace_of(penalty(0.2)).constants
+
+
+def test_pytorchs_hooks_and_modes_are_not_passed_over(trace_of):
+    import torch
+
+    from manyfit.training.engines.tracing import Unsupported
+
+    def is_recalled(change=lambda model: None):
+        with contextlib.suppress(Unsupported):
+            return trace_of(change)._recording is plain._recording
+        return False
+
+    plain = trace_of()
+    assert is_recalled()
+    assert not is_recalled(lambda model: model.weights[0].value.register_hook(torch.neg))
+    assert not is_recalled(lambda model: model.weights[0].value.requires_grad_(False))
+    assert not is_recalled(lambda model: model.layers[0].register_forward_hook(lambda *a: None))
+    with torch.nn.modules.module.register_module_forward_hook(lambda *a: None):
+        assert not is_recalled()
+    with torch.autocast("cpu"):
+        assert not is_recalled()

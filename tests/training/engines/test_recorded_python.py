@@ -73,7 +73,7 @@ def refusal_of(model, *batch):
     return str(refusal.value)
 
 
-FUSING = "manyfit.training.engines.torch.with_fused_adam"
+FUSING = "manyfit.training.engines.torch.recorder.with_fused_adam"
 
 
 def assert_replays_to_the_bit(build, x=X, y=Y):

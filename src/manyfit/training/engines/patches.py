@@ -39,6 +39,16 @@ GLOBAL_SEED_GENERATOR = Patch(
     "A layer that is only being observed must neither make this generator nor draw from it.",
     requires=("keras3",),
 )
+LSTM_LOOP = Patch(
+    "keras.src.backend.torch.rnn:_fallback_lstm",
+    "On a CPU, PyTorch's own LSTM is several times as fast as this loop.",
+    requires=("torch", "keras3.16"),
+)
+GRU_LOOP = Patch(
+    "keras.src.backend.torch.rnn:_fallback_gru",
+    "The backward pass of this loop is quadratic in the length of the sequence.",
+    requires=("torch", "keras3.16"),
+)
 
 
 def deferring_the_average(optimizer: Any) -> contextlib.AbstractContextManager[Any]:

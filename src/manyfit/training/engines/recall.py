@@ -47,6 +47,7 @@ _UNREAD = frozenset(
 _OF_THE_BACKEND = {
     "jax": ("jax", "jax.lax", "jax.nn", "jax.numpy", "jax.random"),
     "tensorflow": ("tensorflow", "tensorflow.math", "tensorflow.nn", "tensorflow.random"),
+    "torch": ("torch", "torch._tensor", "torch.nn.functional", "torch.nn.modules.module"),
 }
 
 #: The attribute in which each of these holds the function that it calls.
@@ -74,9 +75,20 @@ def looking_once() -> Iterator[None]:
         _last_looks.pop()
 
 
-def recall(request: TraceRequest, read: Callable[[TraceRequest], T]) -> T:
-    """Return `read(request)`, which must hold no model, or what an equal model has got."""
-    key = _key_of(request)
+def recall(
+    request: TraceRequest,
+    read: Callable[[TraceRequest], T],
+    *,
+    setting: object = None,
+    may_keep: Callable[[T], bool] = lambda found: True,
+) -> T:
+    """Return `read(request)`, or what an equal model has got.
+
+    Args:
+        setting: Has in its `repr` whatever else the result depends on.
+        may_keep: Tells whether a result holds nothing of its model's.
+    """
+    key = _key_of(request, setting)
     if key not in _kept and _last_looks:
         _last_looks[-1].clear()
     if key is None:
@@ -84,7 +96,8 @@ def recall(request: TraceRequest, read: Callable[[TraceRequest], T]) -> T:
     if key not in _kept:
         before = _side_effects(request.model)
         found = read(request)
-        if _side_effects(request.model) != before:  # The next model has to have those too.
+        # The next model has to have the side effects too.
+        if _side_effects(request.model) != before or not may_keep(found):
             return found
         _kept[key] = found
         if len(_kept) > _MOST_KEPT:
@@ -106,13 +119,14 @@ class _Unknown(Exception):
     """An object may hold state that cannot be seen, or run code that is not Keras's."""
 
 
-def _key_of(request: TraceRequest) -> bytes | None:
+def _key_of(request: TraceRequest, setting: object) -> bytes | None:
     look = _last_looks[-1] if _last_looks else []
     if not look or look[0] is not request.model:
         look[:] = request.model, _digest_of(request.model)
     if (digest := look[1]) is None:
         return None
-    return hashlib.sha256(digest + repr(replace(request, model=None, batch=None)).encode()).digest()
+    rest = replace(request, model=None, batch=None), setting
+    return hashlib.sha256(digest + repr(rest).encode()).digest()
 
 
 def _digest_of(model: Any) -> bytes | None:
@@ -121,12 +135,17 @@ def _digest_of(model: Any) -> bytes | None:
         return None
     walk = _Walk()
     try:
-        walk.visit([model, keras_settings()])
+        walk.visit([model, keras_settings(), _hooks_of_all_modules()])
         parts, version = walk.result(_state_of(model)), _namespaces.version()
     except (_Unknown, RecursionError):
         return None
     settings = sys.modules["jax"].config.values if BACKEND == "jax" else None
     return hashlib.sha256(repr((parts, settings, version)).encode()).digest()
+
+
+def _hooks_of_all_modules() -> list[Any]:
+    names = vars(sys.modules["torch.nn.modules.module"]) if BACKEND == "torch" else {}
+    return [value for name, value in names.items() if name.startswith("_global_")]
 
 
 class _Walk:
@@ -177,8 +196,12 @@ def _contents_of(value: Any) -> list[Any]:
             return list(value)
         if isinstance(value, set | frozenset) and _ATOMS.issuperset(map(type, value)):
             return sorted(value, key=repr)
-    if package == "keras" and hasattr(value, "__dict__"):
-        skipped = _UNREAD | {"_value"} if isinstance(value, keras.Variable) else _UNREAD
+    if package == "torch" and kind.__name__ in ("Tensor", "Parameter"):
+        return _contents_of_torch_tensor(value)
+    is_keras = package == "keras" or (package, kind.__name__) == ("torch", "ParameterDict")
+    if is_keras and hasattr(value, "__dict__"):
+        hides_value = isinstance(value, keras.Variable) and BACKEND != "torch"
+        skipped = _UNREAD | {"_value"} if hides_value else _UNREAD
         # TensorFlow keeps its own records under names that begin with `_self_`.
         names = [name for name in vars(value) if name not in skipped and name[:6] != "_self_"]
         return [" ".join(names), *map(vars(value).__getitem__, names)]
@@ -197,6 +220,13 @@ def _contents_of(value: Any) -> list[Any]:
     if kind.__name__ == "_DefaultDistributionStrategy":
         return []
     raise _Unknown
+
+
+def _contents_of_torch_tensor(tensor: Any) -> list[Any]:
+    """Leave out its values. A recording that reads any but the variables' is not kept."""
+    form = tensor.shape, tensor.dtype, tensor.device, tensor.layout, tensor.requires_grad
+    hooks = tensor._backward_hooks, getattr(tensor, "_post_accumulate_grad_hooks", None)
+    return [repr(form), *hooks, vars(tensor)]
 
 
 def _contents_of_array(value: Any) -> list[Any]:

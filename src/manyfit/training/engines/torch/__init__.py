@@ -1,5 +1,7 @@
 """Records steps on PyTorch.
 
+recorder    takes a step with all that follows, unless an equal model has
+recurrent   has it take PyTorch's own LSTM and GRU
 tape        a step's operations as a `script`
 purity      keeps out of it what Python does besides; `tensor_values` and `gradients` help it
 reads       the Python values that a step has read, in the `places` that `reach` finds
@@ -32,16 +34,12 @@ from manyfit.training.engines.compiled_trial import CompiledTrial
 from manyfit.training.engines.steps import Steps
 from manyfit.training.engines.torch import cuda, player
 from manyfit.training.engines.torch.passes import stacking
-from manyfit.training.engines.torch.passes.adam import with_fused_adam
-from manyfit.training.engines.torch.passes.simplifying import simplified
-from manyfit.training.engines.torch.purity import MAKES_A_VARIABLE, only_repeatable_code
 from manyfit.training.engines.torch.reads import Reads
-from manyfit.training.engines.torch.recording import Recording, memory_layout
-from manyfit.training.engines.torch.tape import Tape
-from manyfit.training.engines.torch.undoing import Outcome, reproduces, undone
+from manyfit.training.engines.torch.recorder import recorded
+from manyfit.training.engines.torch.recording import memory_layout
+from manyfit.training.engines.torch.undoing import undone
 from manyfit.training.engines.tracing import (
     HOLDS_TEXT,
-    LogLayout,
     NotYet,
     Phase,
     StackShape,
@@ -104,7 +102,7 @@ class TorchTrial(CompiledTrial):
 
 
 class TorchTrace:
-    """One real step, recorded and undone. Models that are stacked need the same constants."""
+    """A recorded step of one model. Models that are stacked need the same constants."""
 
     suits_a_loop = is_self_contained = True
     pads_widths = False
@@ -118,31 +116,22 @@ class TorchTrace:
         self._most_bytes = max(request.tuning.most_bytes_to_record, gpu_feed.room_for_steps())
         variables = step_variables_of(model)
         self._variables = list({id(variable): variable for variable in variables}.values())
-        state, self._batch, trains = self._values(), nest.leaves(batch), request.phase == "train"
+        state, self._batch = self._values(), nest.leaves(batch)
         self._reads = Reads(model)
         self.log_values: Sequence[Any] = []
-        tape = Tape(state, self._batch, self._most_bytes)
-        with undone(state):
-            logs = self._record(request, batch, tape)
-            gradients = [value.grad for value in state] * trains
-            recorded = Outcome.of(state)
-        script = simplified(tape.script([*gradients, *logs]))
-        self._recording = Recording.of(script, keeps_workspaces=trains)
-        if not reproduces(self._replay_once, state, recorded):
-            raise Unsupported("a replay of the step gave another result than the step")
-        script = script if on_a_gpu else with_fused_adam(script)
-        self._recording = self._without_logs = Recording.of(script, keeps_workspaces=trains)
-        if logs:
-            script = replace(script, results=script.results[: len(gradients)]).pruned()
-            self._without_logs = Recording.of(script, keeps_workspaces=trains)
-        self.step_bytes, self.retains = tape.bytes, tape.bytes * on_a_gpu
-        is_small = on_a_gpu or tape.bytes <= _MOST_BYTES_TO_STACK
-        self.suits_stacking = is_small and not tape.seeds_a_generator
+        step = recorded(replace(request, batch=batch), state, self._reads, self._most_bytes)
+        self._recording, self._without_logs = step.recording, step.without_logs
+        self.log_layout, self.step_bytes = step.log_layout, step.bytes
+        self.retains = step.bytes * on_a_gpu
+        is_small = on_a_gpu or step.bytes <= _MOST_BYTES_TO_STACK
+        self.suits_stacking = (
+            is_small and not step.seeds_a_generator and stacking.is_possible(step.recording)
+        )
         # A CUDA graph is lent the storages of each model with this fingerprint.
         layout = memory_layout([*state, *self._recording.tensors]) if on_a_gpu else ()
         shapes = [(tensor.shape, tensor.dtype) for tensor in (*state, *self._batch)]
         self.constants = self._recording.constants()
-        form = repr((shapes, layout, self._recording.digest()))
+        form = repr((shapes, layout, self._recording.digest))
         self.fingerprint = hashlib.sha256(form.encode() + self.constants).hexdigest()
 
     def accepts(self, form: Form) -> bool:
@@ -187,27 +176,6 @@ class TorchTrace:
 
     def _values(self) -> list[Any]:
         return [variable.value for variable in self._variables]
-
-    def _replay_once(self) -> None:
-        with self._recording.below_autograd():
-            self._recording.bound()([value.detach() for value in self._values()], self._batch)
-
-    def _record(self, request: TraceRequest, data: Any, tape: Tape) -> list[Any]:
-        """Return the values of the step's logs."""
-        step = getattr(request.model, f"{request.phase}_step")
-        mode = torch.is_grad_enabled() and request.phase == "train"
-        try:
-            with torch.set_grad_enabled(mode), tape, only_repeatable_code(tape, self._reads):
-                logs = step(data)
-        except Exception:
-            if tape.refusal is None:
-                raise
-        if tape.refusal:
-            raise (NotYet if tape.refusal.startswith(MAKES_A_VARIABLE) else Unsupported)(
-                tape.refusal
-            )
-        self.log_layout = LogLayout(logs, request)
-        return self.log_layout.values(logs)
 
 
 def _as_tensor(leaf: Any) -> Any:

@@ -16,7 +16,7 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Container, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -91,8 +91,16 @@ class _Names:
         return [(name, value) for name in due for value in self.waiting.pop(name, ())]
 
 
+class Trail(NamedTuple):
+    """The libraries' code that a step has run, by id, and the names in it."""
+
+    code: dict[int, CodeType]
+    names: frozenset[str]
+
+
 class Reach:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, trail: Trail | None = None) -> None:
+        """Begin at the model, and follow at once the trail that an equal model's step has left."""
         self.places: list[places.Place] = []
         self.generators: list[places.Place] = []
         #: The names of what can be neither watched nor restored, such as an iterator.
@@ -112,6 +120,9 @@ class Reach:
         ]
         self._modules = {id(module) for each in (model, *wrappers) for module in each.modules()}
         self._any.add(["train_step", "test_step"])
+        if trail:
+            self._entered |= trail.code
+            self._any.add(trail.names)
         self._follow([("model", model), ("random", np.random.get_state)])
         tracker = global_state.GLOBAL_STATE_TRACKER
         self.places.append(places.Slot(tracker, "global_seed_generator", "global_seed_generator"))
@@ -145,6 +156,10 @@ class Reach:
             found += self._in_closure(function)
         self._follow(found)
         return True
+
+    def trail(self) -> Trail | None:
+        """Return None if the user's code has run, whose reach only running it shows."""
+        return None if self.code else Trail(self._entered, frozenset(self._any.used))
 
     def follow_imports(self) -> None:
         """Follow the modules that the user's functions import as they run."""

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from manyfit.training.engines.torch.places import Holder, Namespace, Place, is_plain
-from manyfit.training.engines.torch.reach import Reach
+from manyfit.training.engines.torch.reach import Reach, Trail
 
 
 class Reads:
@@ -20,6 +20,12 @@ class Reads:
         self._assigned: set[tuple[int, str]] = set()
         self._outputs: list[Namespace] = []
         self._glance: _Glance | None = None
+        #: What another model needs to `retrace` the step.
+        self.trail: Trail | None = None
+
+    def retrace(self, trail: Trail) -> None:
+        """Find the places without taking the step, from that of an equal model."""
+        self.end(Reach(self._model, trail))
 
     def begin(self) -> Reach:
         return Reach(self._model)
@@ -47,7 +53,7 @@ class Reads:
                 changed += names
             if names:
                 place.restore()
-        self._places = reach.places
+        self._places, self.trail = reach.places, reach.trail()
         self._look()
         return changed
 

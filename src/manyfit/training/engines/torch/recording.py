@@ -64,8 +64,9 @@ class Recording:
         new = iter(tensors)
         return replace(self, given=[next(new) if torch.is_tensor(i) else i for i in self.given])
 
+    @functools.cached_property
     def digest(self) -> str:
-        """Return a digest of all but the tensors' values."""
+        """A digest of all but the tensors' values."""
         digest = hashlib.sha256(f"{self.source}{self.settings}".encode())
         for item in self.given:
             if torch.is_tensor(item):

@@ -60,6 +60,11 @@ class Tape(TorchDispatchMode):
     def seeds_a_generator(self) -> bool:
         return self._generator is not None
 
+    @property
+    def borrows(self) -> bool:
+        """Whether the step reads a tensor from before it, other than the state and the batch."""
+        return bool(self._borrowed)
+
     def refuse(self, reason: str) -> NoReturn:
         self.refusal = self.refusal or reason + culprit(sys._getframe())
         raise Unsupported(self.refusal)

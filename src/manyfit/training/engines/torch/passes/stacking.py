@@ -16,8 +16,10 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from manyfit.training.compat.global_state import GlobalState
+from manyfit.training.compat.keras_api import is_on_a_gpu
 from manyfit.training.engines.torch.passes import adam
 from manyfit.training.engines.torch.passes.simplifying import simplified
+from manyfit.training.engines.torch.passes.views import with_short_views
 from manyfit.training.engines.torch.player import Player, batches_in, wait
 from manyfit.training.engines.torch.recording import Recording
 from manyfit.training.engines.torch.tape import Tape, aten
@@ -69,10 +71,16 @@ class Program:
     player: Player = field(default_factory=Player)
 
 
+def is_possible(recording: Recording) -> bool:
+    return not any(item is aten.mkldnn_rnn_layer.default for item in recording.given)
+
+
 def stack(
     alone: Recording, state: list[Any], batch: list[Any], shape: StackShape, most_bytes: int
 ) -> Program:
     """Stack a recording. The state and the batch stay as they are, but the generator moves on."""
+    if not is_possible(alone):
+        raise Unsupported("PyTorch's LSTM has no batched form")
     alone, masks = alone.with_tensors(tensor.clone() for tensor in alone.tensors), []
 
     def note(operation: Any, tensor: Any, *arguments: Any) -> Any:
@@ -124,6 +132,7 @@ def stack(
     if not (_agree(gradients, [wanted[n] for n in trained]) and _agree(stacked, after)):
         raise Unsupported("a stack's step gave another result than the step")
     script = simplified(tape.script(gradients))
+    script = script if is_on_a_gpu() else with_short_views(script)
     return Program(Recording.of(script, keeps_workspaces=alone.keeps_workspaces), masks, trained)
 
 
