@@ -21,9 +21,9 @@ def is_traced():
     from manyfit.training.engines.recall import recall
     from manyfit.training.engines.tracing import TraceRequest
 
-    def reading_of(change):
-        keras.utils.set_random_seed(0)
+    def reading_of(change, seed=0):
         keras.backend.clear_session(free_memory=False)
+        keras.utils.set_random_seed(seed)
         body = layers.Normalization(mean=1, variance=2), layers.Dropout(0.2), layers.Dense(4)
         model, batch = kit.classifier(*body), (X[:8], Y[:8])
         model._symbolic_build(data_batch=batch)
@@ -31,14 +31,15 @@ def is_traced():
         request = TraceRequest(model, "train", batch, form_of(batch), form_of(batch))
         return recall(request, lambda request: object())
 
-    def is_traced(change, before=lambda model: None):
+    def is_traced(change, before=lambda model: None, seed=0):
         plain = [reading_of(before) for _ in range(2)][1]
-        return reading_of(change) is not plain
+        return reading_of(change, seed) is not plain
 
     return is_traced
 
 
-def test_other_weights_and_another_learning_rate_are_not_traced_again(is_traced):
+def test_other_weights_seeds_and_learning_rates_are_not_traced_again(is_traced):
+    assert not is_traced(lambda model: None, seed=1)
     assert not is_traced(lambda model: model.weights[0].assign(np.ones((6, 8))))
     assert not is_traced(lambda model: model.optimizer.learning_rate.assign(0.5))
 
@@ -46,6 +47,7 @@ def test_other_weights_and_another_learning_rate_are_not_traced_again(is_traced)
 def test_whatever_a_config_would_hide_is_traced(is_traced, monkeypatch):
     changes = [
         lambda model: setattr(model.layers[2], "rate", 0.3),
+        lambda model: setattr(model.layers[2], "seed", 3),
         lambda model: setattr(model.layers[3], "activation", keras.activations.relu),
         lambda model: setattr(model.layers[3], "call", lambda inputs: inputs[:, :4]),
         lambda model: setattr(model.weights[0], "trainable", False),
@@ -87,7 +89,6 @@ def trace_of():
     from manyfit.training.engines.tracing import TraceRequest
 
     def trace_of(change=lambda model: None):
-        keras.utils.set_random_seed(0)
         keras.backend.clear_session(free_memory=False)
         model, batch = kit.mlp(), (X[:8], Y[:8])
         model._symbolic_build(data_batch=batch)
@@ -102,11 +103,14 @@ def test_a_recalled_recording_watches_what_its_own_model_reads(trace_of):
     def watched(trace):
         return sorted(type(place).__name__ for place in trace._reads._places)
 
+    anew = trace_of(lambda model: setattr(model, "_note", 1))
     first, second = trace_of(), trace_of()
     assert first._recording is second._recording
-    assert watched(second) == watched(trace_of(lambda model: setattr(model, "_note", 1)))
+    assert watched(second) == watched(anew)
+    first._model.layers[1].rate = 0.5
+    assert second.is_current()
     second._model.layers[1].rate = 0.5
-    assert (first.is_current(), second.is_current()) == (True, False)
+    assert not second.is_current()
 
 
 def test_a_recording_that_holds_a_tensor_of_its_models_is_not_recalled(trace_of):

@@ -133,9 +133,10 @@ def _digest_of(model: Any) -> bytes | None:
     """Digest all that a step of the model can read, or return None if that cannot be done."""
     if unbuilt_parts(model):
         return None
-    walk = _Walk()
+    # Keras only notes the seed there. What follows from it is in variables and generators.
+    walk, of_keras = _Walk(), keras_settings() | {"global_random_seed": None}
     try:
-        walk.visit([model, keras_settings(), _hooks_of_all_modules()])
+        walk.visit([model, of_keras, _hooks_of_all_modules()])
         parts, version = walk.result(_state_of(model)), _namespaces.version()
     except (_Unknown, RecursionError):
         return None
@@ -200,8 +201,7 @@ def _contents_of(value: Any) -> list[Any]:
         return _contents_of_torch_tensor(value)
     is_keras = package == "keras" or (package, kind.__name__) == ("torch", "ParameterDict")
     if is_keras and hasattr(value, "__dict__"):
-        hides_value = isinstance(value, keras.Variable) and BACKEND != "torch"
-        skipped = _UNREAD | {"_value"} if hides_value else _UNREAD
+        skipped = _unread_in(value)
         # TensorFlow keeps its own records under names that begin with `_self_`.
         names = [name for name in vars(value) if name not in skipped and name[:6] != "_self_"]
         return [" ".join(names), *map(vars(value).__getitem__, names)]
@@ -220,6 +220,13 @@ def _contents_of(value: Any) -> list[Any]:
     if kind.__name__ == "_DefaultDistributionStrategy":
         return []
     raise _Unknown
+
+
+def _unread_in(value: Any) -> frozenset[str]:
+    if isinstance(value, keras.Variable) and BACKEND != "torch":
+        return _UNREAD | {"_value"}
+    # It is called only to make a variable, and a step that does so is not kept.
+    return _UNREAD | {"seed"} if isinstance(value, keras.Initializer) else _UNREAD
 
 
 def _contents_of_torch_tensor(tensor: Any) -> list[Any]:
