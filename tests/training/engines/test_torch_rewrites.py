@@ -130,3 +130,29 @@ def test_batch_normalization_has_its_variance(offset):
     x = noise(7, 15, 15, 3) + np.float32(offset)
     calls = calls_in_a_step_of(lambda ls, x: ls.AveragePooling2D(5)(ls.BatchNormalization()(x)), x)
     assert "variance" in calls
+
+
+@soak
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_a_recurrent_layer_may_have_a_penalty_on_its_gradient(torch, kind):
+    import keras
+
+    class Penalized(keras.Sequential):
+        def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+            with torch.enable_grad():
+                x = x.detach().requires_grad_()
+                (slope,) = torch.autograd.grad(self.layers[0](x).sum(), x, create_graph=True)
+            return super().compute_loss(x, y, y_pred) + slope.square().sum()
+
+    def build():
+        layer = getattr(keras.layers, kind)
+        body = layer(3, return_sequences=True), layer(2), keras.layers.Dense(1)
+        model = Penalized([keras.Input((8, 2)), *body])
+        model.compile("sgd", "mse")
+        return model
+
+    x, y = noise(12, 8, 2), noise(12, 1)
+    options = {"epochs": 2, "batch_size": 4, "validation_data": (x, y)}
+    (trial,) = kit.here(build, x, y, shuffle=False, **options)
+    assert (trial.engine, trial.engine_reason) == ("compiled", "many steps to a call")
+    kit.assert_matches(trial, kit.stock(trial, build, x, y, **options))

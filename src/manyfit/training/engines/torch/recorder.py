@@ -77,7 +77,7 @@ def _may_keep(step: RecordedStep) -> bool:
 def _record(request: TraceRequest, state: list[Any], reads: Reads, most_bytes: int) -> RecordedStep:
     batch, trains = nest.leaves(request.batch), request.phase == "train"
     tape = Tape(state, batch, most_bytes)
-    with undone(state), recurrent.with_own_kernels():
+    with undone(state), recurrent.with_own_kernels(keeps_workspaces=trains):
         logs = _take_step(request, tape, reads)
         gradients = [value.grad for value in state] * trains
         outcome = Outcome.of(state)

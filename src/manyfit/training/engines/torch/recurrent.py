@@ -22,19 +22,24 @@ _USUAL = keras.activations.tanh, keras.activations.sigmoid
 
 
 @contextlib.contextmanager
-def with_own_kernels() -> Iterator[None]:
+def with_own_kernels(*, keeps_workspaces: bool) -> Iterator[None]:
+    """The LSTM's kernel asks for autograd's mode, of which a replay has only this one."""
+
+    def preferring(kernel: Callable[..., Any], loop: Callable[..., Any]) -> Callable[..., Any]:
+        def either(*given: Any, **named: Any) -> Any:
+            result = (
+                kernel(*given, **named) if torch.is_grad_enabled() == keeps_workspaces else None
+            )
+            return result or loop(*given, **named)
+
+        names = [[*inspect.signature(each).parameters] for each in (kernel, loop)]
+        return either if names[0] == names[1] else loop
+
     with contextlib.ExitStack() as patches:
         for patch, kernel in () if is_on_a_gpu() else ((LSTM_LOOP, _lstm), (GRU_LOOP, _gru)):
             with contextlib.suppress(AttributeError):  # Another Keras has no such loop.
-                patches.enter_context(patch.applied(functools.partial(_preferring, kernel)))
+                patches.enter_context(patch.applied(functools.partial(preferring, kernel)))
         yield
-
-
-def _preferring(kernel: Callable[..., Any], loop: Callable[..., Any]) -> Callable[..., Any]:
-    """Return what calls the kernel, and Keras's loop where that has returned None."""
-    if [*inspect.signature(kernel).parameters] != [*inspect.signature(loop).parameters]:
-        return loop
-    return lambda *given, **named: kernel(*given, **named) or loop(*given, **named)
 
 
 def _lstm(
