@@ -74,13 +74,17 @@ def looking_once() -> Iterator[None]:
         _last_looks.pop()
 
 
-def recall(request: TraceRequest, read: Callable[[TraceRequest], T]) -> T:
-    """Return `read(request)`, which must hold no model, or what an equal model has got."""
+def recall(request: TraceRequest, read: Callable[[TraceRequest], T], kind: str = "") -> T:
+    """Return `read(request)`, which must hold no model, or what an equal model has got.
+
+    Readings of another `kind` are kept apart.
+    """
     key = _key_of(request)
     if key not in _kept and _last_looks:
         _last_looks[-1].clear()
     if key is None:
         return read(request)
+    key += kind.encode()
     if key not in _kept:
         before = _side_effects(request.model)
         found = read(request)

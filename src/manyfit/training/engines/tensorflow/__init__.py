@@ -30,7 +30,7 @@ from manyfit.training.engines.tensorflow.formula_trace import (
     FormulaTrace,
     read,
 )
-from manyfit.training.engines.tensorflow.graph_trace import GraphTrace, TracedStep, signature_for
+from manyfit.training.engines.tensorflow.graph_trace import GraphTrace, Tracing, signature_for
 from manyfit.training.engines.tracing import Phase, TraceRequest
 from manyfit.training.spec.tuning import Tuning
 
@@ -51,13 +51,14 @@ class TensorFlowTrial(CompiledTrial):
         else:
             tries_a_formula = request.is_last_batch and self._pads_rows.get(request.phase, False)
         sizes = replace(request, usual_form=request.form) if tries_a_formula else request
-        traced = functools.cache(lambda: TracedStep.of(request, signature_for(sizes)))
-        reading = recall(request, lambda _: read(request, traced())) if tries_a_formula else None
+        tracing = Tracing(request, signature_for(sizes))
+        reading = (
+            recall(request, lambda _: read(request, tracing.step())) if tries_a_formula else None
+        )
         if is_usual:
             self._pads_rows[request.phase] = reading is not None and reading.step.pads_rows
-        if reading is None:
-            return GraphTrace(request, traced())
-        return FormulaTrace(request, reading, lambda: GraphTrace(request, traced()))
+        as_graph = functools.partial(GraphTrace, tracing)
+        return as_graph() if reading is None else FormulaTrace(request, reading, as_graph)
 
     def keras_step(self, phase: Phase, batch: Any) -> Any:
         return getattr(self.trial.model, f"{phase}_function")(iter([batch]))

@@ -16,10 +16,19 @@ from manyfit.training.engines.listings.draws import DrawsAhead
 from manyfit.training.engines.listings.formula import Formula, Step
 from manyfit.training.engines.listings.rewrites.primitives import Rewritten
 from manyfit.training.engines.programs import programs
-from manyfit.training.engines.tensorflow.functions import concrete, cut, loop, padded, scalar, specs
+from manyfit.training.engines.tensorflow.functions import (
+    borrowed,
+    concrete,
+    cut,
+    loop,
+    padded,
+    scalar,
+    specs,
+)
 from manyfit.training.engines.tensorflow.graph_trace import GraphTrace, TracedStep
 from manyfit.training.engines.tensorflow.passes import rewriting, stacking, xla
 from manyfit.training.engines.tensorflow.passes.reading import listing_of
+from manyfit.training.engines.tensorflow.passes.scan import Scan
 from manyfit.training.engines.tracing import LogLayout, StackShape, TraceRequest, Unsupported
 
 #: An epoch of so many steps repays XLA's compiling, if other widths can use the program too.
@@ -60,8 +69,12 @@ def read(request: TraceRequest, traced: TracedStep) -> Reading | None:
     least, worth = request.tuning.steps_to_replay_for_xla, rewriting.worth_of_a_step(function)
     if not (has_xla or worth is None or worth * request.steps_per_epoch >= least):
         return None
-    step = Step.of(listing_of(function, as_without_xla=not has_xla, rewrites=rewrites), request)
-    is_long = worth is not None or request.epoch_length >= least
+    try:
+        listing = listing_of(function, as_without_xla=not has_xla, rewrites=rewrites)
+    except Unsupported:
+        return None
+    step = Step.of(listing, request)
+    is_long = worth is not None or xla.worth_of(step.formula) * request.epoch_length >= least
     if not (has_xla or is_long or step.pads_widths):
         return None
     positions = [known[handle] for handle in handles]
@@ -105,7 +118,8 @@ class FormulaTrace:
 
     @property
     def suits_stacking(self) -> bool:
-        return not any(isinstance(line.action, Rewritten) for line in self._step.formula.lines)
+        lines = self._step.formula.lines
+        return not any(isinstance(line.action, Rewritten | Scan) for line in lines)
 
     def accepts(self, form: Form) -> bool:
         return form == self._form
@@ -156,14 +170,14 @@ class FormulaTrace:
 
     def compile_stack(self, shape: StackShape) -> Any:
         if not self.suits_stacking:
-            raise Unsupported("a convolution or a pooling has no batched form")
+            raise Unsupported("a convolution, a pooling or a loop has no batched form")
         return stacking.program(self._step, shape, uses_xla=True)
 
     def run(self, program: _Program, chunk: list[Any], count: int) -> int:
         if not program.is_refused:
             function, fitted = program.function, self._step.formula.fitted(chunk, count)
             fitted += program.draws.for_steps(lambda n: self._variables[n].value.numpy(), count)
-            arguments = [scalar(count), *map(tf.constant, fitted), *self._arguments]
+            arguments = [scalar(count), *map(borrowed, fitted), *self._arguments]
             try:
                 taken, *self.log_values, is_valid = function._call_flat(
                     arguments, function.captured_inputs

@@ -6,7 +6,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.framework.ops import EagerTensor
 
 from manyfit.training.compat.keras_api import is_on_a_gpu
 
@@ -44,6 +47,16 @@ def loop(
         # graph counts on the host.
         return list(tf.cond(tf.equal(count, length), lambda: up_to(length), lambda: up_to(count)))
     return up_to(count)
+
+
+def borrowed(array: Any) -> Any:
+    """Return a tensor that reads an array in place, for a call that keeps none of its memory.
+
+    `tf.constant` copies, which takes a fifth of a small model's step.
+    """
+    if isinstance(array, np.ndarray) and not is_on_a_gpu():
+        return EagerTensor(array, context.context().device_name)
+    return tf.constant(array)
 
 
 def specs(inputs: Sequence[tuple[Any, Any]], *leading: int) -> list[Any]:

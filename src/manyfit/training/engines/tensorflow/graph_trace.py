@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,12 +18,16 @@ from manyfit.training.compat.keras_api import (
 )
 from manyfit.training.compat.model_state import step_variables_of
 from manyfit.training.engines.listings.formula import Step
+from manyfit.training.engines.recall import recall
 from manyfit.training.engines.tensorflow.functions import concrete, loop, scalar
 from manyfit.training.engines.tensorflow.graphs import canonical_form
 from manyfit.training.engines.tensorflow.passes import stacking
 from manyfit.training.engines.tensorflow.passes.reading import listing_of
 from manyfit.training.engines.tracing import LogLayout, StackShape, TraceRequest, Unsupported
 from manyfit.training.spec import nest
+
+#: A trial that runs on another's graph keeps that one's variables alive.
+_MOST_BYTES_TO_SHARE = 32 << 20
 
 
 class TracedStep(NamedTuple):
@@ -42,6 +47,67 @@ class TracedStep(NamedTuple):
         return cls(concrete(step, signature, bool(model.jit_compile)), signature, layouts[-1])
 
 
+class _Graph:
+    """What a traced step is for any equal model."""
+
+    def __init__(self, model: Any, traced: TracedStep) -> None:
+        self.step = step = traced.function
+        #: The function cannot be called without them, and does not keep them alive.
+        self._variables = step.variables
+        variables = step_variables_of(model)
+        handles = {id(v.value.handle): position for position, v in enumerate(variables)}
+        others = {id(variable.handle): variable.shape for variable in step.variables}
+        form, operations = canonical_form(step.graph.as_graph_def())
+        settings = bool(model.jit_compile), traced.signature, traced.log_layout.loss
+        digest = hashlib.sha256(form + repr(settings).encode())
+        #: For each tensor that the step has captured, its position among the model's variables.
+        self.positions = [handles.get(id(tensor)) for tensor in step.captured_inputs]
+        self.is_self_contained = True
+        for tensor, n in zip(step.captured_inputs, self.positions, strict=True):
+            if n is not None:
+                digest.update(repr((n, variables[n].shape, variables[n].dtype)).encode())
+            elif tensor.dtype != tf.resource:
+                digest.update(tf.io.serialize_tensor(tensor).numpy())
+            else:  # A table, or a variable such as one that a callback anneals.
+                self.is_self_contained = False
+                digest.update(repr(others.get(id(tensor))).encode())
+        self.retains = sum(v.value.shape.num_elements() * v.value.dtype.size for v in variables)
+        self.convolves = any("Conv" in operation for operation in operations)
+        self.fingerprint = digest.hexdigest()
+
+
+#: By fingerprint, the graphs that a trial or a program keeps. Each holds its model's variables.
+_in_use = weakref.WeakValueDictionary[str, _Graph]()
+
+
+class Tracing:
+    """Traces a request's step for a signature, at most once and only if it has to."""
+
+    def __init__(self, request: TraceRequest, signature: list[Any]) -> None:
+        self.request, self.signature = request, signature
+        self._step: TracedStep | None = None
+
+    def step(self) -> TracedStep:
+        self._step = self._step or TracedStep.of(self.request, self.signature)
+        return self._step
+
+    def graph(self) -> tuple[_Graph, LogLayout]:
+        own = functools.cache(lambda: _Graph(self.request.model, self.step()))
+
+        def read(request: TraceRequest) -> tuple[str, LogLayout]:
+            return own().fingerprint, self.step().log_layout
+
+        # `recall` has to see the trace, to know whether that has had effects.
+        ask = (
+            read if self._step else functools.partial(recall, read=read, kind=repr(self.signature))
+        )
+        fingerprint, log_layout = ask(self.request)
+        graph = _in_use.get(fingerprint) or own()
+        if graph.is_self_contained and graph.retains <= _MOST_BYTES_TO_SHARE:
+            _in_use.setdefault(graph.fingerprint, graph)
+        return graph, log_layout
+
+
 @dataclass
 class _Program:
     function: Any
@@ -49,6 +115,7 @@ class _Program:
     positions: list[int]
     #: The function's own captures, where a position is -1.
     own: list[Any]
+    graph: _Graph
 
 
 class GraphTrace:
@@ -56,37 +123,23 @@ class GraphTrace:
 
     constants, pads_widths = b"", False
 
-    def __init__(self, request: TraceRequest, traced: TracedStep) -> None:
-        model, self._form = request.model, request.form
-        self._step, self._signature, self.log_layout = traced
-        self._uses_xla = bool(model.jit_compile)
-        self._captures, self._logs = self._step.captured_inputs, self._step.structured_outputs
+    def __init__(self, tracing: Tracing) -> None:
+        model, self._form = tracing.request.model, tracing.request.form
+        graph, self.log_layout = tracing.graph()
+        self._graph, self._step, self._signature = graph, graph.step, tracing.signature
+        self.fingerprint, self.is_self_contained = graph.fingerprint, graph.is_self_contained
+        self._uses_xla, self._logs = bool(model.jit_compile), self._step.structured_outputs
         self.log_values: Sequence[Any] = []
 
         variables = step_variables_of(model)
-        handles = {id(v.value.handle): position for position, v in enumerate(variables)}
-        others = {id(variable.handle): variable.shape for variable in self._step.variables}
-        form, operations = canonical_form(self._step.graph.as_graph_def())
-        settings = self._uses_xla, self._signature, self.log_layout.loss
-        digest = hashlib.sha256(form + repr(settings).encode())
         #: The model's variables, in the order in which the step has captured them.
-        self._variables: list[Any] = []
-        self.is_self_contained = True
-        for tensor in self._captures:
-            if tensor.dtype != tf.resource:
-                digest.update(tf.io.serialize_tensor(tensor).numpy())
-            elif id(tensor) in handles:
-                self._variables.append(variable := variables[handles[id(tensor)]])
-                digest.update(repr((handles[id(tensor)], variable.shape, variable.dtype)).encode())
-            else:  # A table, or a variable such as one that a callback anneals.
-                self.is_self_contained = False
-                digest.update(repr(others.get(id(tensor))).encode())
-        self.retains = sum(v.value.shape.num_elements() * v.value.dtype.size for v in variables)
-        convolves = any("Conv" in operation for operation in operations)
-        is_on_cpu = not is_on_a_gpu()
+        self._variables = [variables[n] for n in graph.positions if n is not None]
+        pairs = zip(self._step.captured_inputs, graph.positions, strict=True)
+        self._captures = [tensor if n is None else variables[n].value.handle for tensor, n in pairs]
+        self.retains = graph.retains
+        is_slow_in_a_loop = graph.convolves and self._uses_xla and not is_on_a_gpu()
         has_fixed_logs = all(log.shape.is_fully_defined() for log in self._logs)
-        self.suits_a_loop = has_fixed_logs and not (convolves and self._uses_xla and is_on_cpu)
-        self.fingerprint = digest.hexdigest()
+        self.suits_a_loop = has_fixed_logs and not is_slow_in_a_loop
 
     @property
     def suits_stacking(self) -> bool:
@@ -120,11 +173,15 @@ class GraphTrace:
 
         chunk = [tf.TensorSpec((length, *spec.shape), spec.dtype) for spec in self._signature]
         function = concrete(steps, [tf.TensorSpec((), tf.int32), *chunk], self._uses_xla)
-        positions = {id(tensor): position for position, tensor in enumerate(self._captures)}
+        positions = {
+            id(tensor): position for position, tensor in enumerate(self._step.captured_inputs)
+        }
         own = function.captured_inputs
         if any(tensor.dtype == tf.resource and id(tensor) not in positions for tensor in own):
             raise Unsupported("the loop captured a variable that the step did not")
-        return _Program(function, [positions.get(id(tensor), -1) for tensor in own], own)
+        return _Program(
+            function, [positions.get(id(tensor), -1) for tensor in own], own, self._graph
+        )
 
     def compile_stack(self, shape: StackShape) -> Any:
         return stacking.program(self._as_formula, shape, uses_xla=self._uses_xla)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,14 @@ from tensorflow.python.eager import context, execute
 from manyfit.training.engines.listings import axes
 from manyfit.training.engines.listings.axes import HIGHEST, LOWEST, Axes, Shape
 from manyfit.training.engines.listings.listing import Action, Draw, Listing, Value
-from manyfit.training.engines.tensorflow.passes import philox, rewriting
+from manyfit.training.engines.tensorflow.passes import lists, loops, philox, rewriting
+from manyfit.training.engines.tensorflow.passes.actions import Call, Op, kind_of
+from manyfit.training.engines.tracing import Unsupported
 
 SEEDING, DRAWING = "StatelessRandomGetKeyCounter", "StatelessRandomUniformV2"
 SPARSE_LOSS = "SparseSoftmaxCrossEntropyWithLogits"
+#: The plain graph raises for an index of theirs that is out of range.
+CHECKED = frozenset({SPARSE_LOSS, "GatherV2", "UnsortedSegmentSum"})
 #: All that a step may do with its variables, to become a function of their values.
 IO = frozenset({"ReadVariableOp", "AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
 
@@ -40,15 +44,19 @@ _REDUCTIONS = {
     "ArgMax": LOWEST,
     "Min": HIGHEST,
 }
-_MEASURES: dict[str, Any] = {"Shape": tuple, "ShapeN": tuple, "Size": math.prod, "Rank": len}
+_MEASURES: dict[str, Any] = {"Size": math.prod, "Rank": len}
+_MEASURES |= dict.fromkeys(("Shape", "ShapeN", "VariableShape"), tuple)
 _MOST_ELEMENTS_TO_FOLD = 1 << 16
 
 
 def listing_of(step: Any, *, as_without_xla: bool, rewrites: bool = False) -> Listing:
     """Read a concrete function whose state is the variables that it has captured.
 
-    The last result tells whether labels and segments were in range. The plain graph raises for one
+    The last result tells whether labels and indices were in range. The plain graph raises for one
     that is not, and XLA never does.
+
+    Raises:
+        Unsupported: A loop cannot be worked out, or indices cannot be checked.
     """
     variables = {id(variable.handle): variable for variable in step.variables}
     captured = [
@@ -62,48 +70,32 @@ def listing_of(step: Any, *, as_without_xla: bool, rewrites: bool = False) -> Li
     values = dict(
         zip((tensor.name for tensor in step.graph.inputs), [*batch, *captured], strict=True)
     )
-    # The operations come in the order of tracing, which orders their effects.
-    for operation in step.graph.get_operations():
+    for operation in _in_order(step.graph):
         if operation.type not in ("Placeholder", "NoOp"):
             results = reader.apply(operation, [values[tensor.name] for tensor in operation.inputs])
             values.update(zip((tensor.name for tensor in operation.outputs), results, strict=True))
     logs = [values[tensor.name] for tensor in step.graph.outputs]
-    reader.listing.end([*reader.contents.values(), *logs, reader.is_valid])
+    reader.listing.end([*reader.contents.values(), *logs])  # What is dropped would not have run.
+    reader.listing.results.append(reader.validity())
     return reader.listing
 
 
-@dataclass(frozen=True)
-class Op:
-    """One of TensorFlow's operations, with its attributes."""
+def _in_order(graph: Any) -> list[Any]:
+    """Return the operations in the order of tracing, which orders their effects.
 
-    type: str
-    settings: tuple[tuple[str, bytes], ...]
-    attributes: dict[str, Any] = field(compare=False, repr=False)
+    But a loop is given further inputs when its gradient is traced, and those have to come first.
+    """
+    ordered: dict[Any, None] = {}
 
-    @classmethod
-    def of(cls, operation: Any) -> Op:
-        attributes = {k: v for k, v in sorted(operation.node_def.attr.items()) if k[0] != "_"}
-        settings = ((name, value.SerializeToString()) for name, value in attributes.items())
-        return cls(operation.type, tuple(settings), attributes)
+    def add(operation: Any) -> None:
+        if operation not in ordered:
+            for tensor in operation.inputs:
+                add(tensor.op)
+            ordered[operation] = None
 
-    def __call__(self, operands: list[Any], shapes: Sequence[Shape]) -> Sequence[Any]:
-        graph, tensors = tf.compat.v1.get_default_graph(), [*map(tf.convert_to_tensor, operands)]
-        outputs: Sequence[Any] = graph._create_op_internal(
-            self.type, tensors, attrs=self.attributes
-        ).outputs
-        return outputs
-
-
-@dataclass(frozen=True)
-class Call:
-    """A function of `tf` that takes the operands, and perhaps the shape of its result."""
-
-    name: str
-    takes_the_shape: bool = False
-
-    def __call__(self, operands: list[Any], shapes: Sequence[Shape]) -> list[Any]:
-        shape = [np.array(shapes[0], "int32")] * self.takes_the_shape
-        return [getattr(tf, self.name)(*operands, *shape)]
+    for operation in graph.get_operations():
+        add(operation)
+    return list(ordered)
 
 
 @dataclass(frozen=True)
@@ -128,7 +120,9 @@ class _Reader:
         self.listing, self._as_without_xla = listing, as_without_xla
         #: What each variable holds by now.
         self.contents = {variable: variable for variable in listing.state}
-        self.is_valid = Value.of(True)
+
+    def for_listing(self, listing: Listing) -> _Reader:
+        return _Reader(listing, self._as_without_xla, self._rewrites)
 
     def apply(self, operation: Any, inputs: list[Value]) -> Sequence[Value]:
         kind = operation.type
@@ -136,6 +130,10 @@ class _Reader:
             return self._on_variable(kind, *inputs)
         if kind in ("Identity", "IdentityN", "StopGradient"):
             return inputs
+        if kind in loops.KINDS:
+            return loops.read(operation, inputs, self)
+        if lists.takes(operation):
+            return lists.whole(self.listing, operation, inputs)
         if kind == SEEDING and self._as_without_xla:
             return inputs * 2
         outputs = [*map(_value, operation.outputs)]
@@ -149,11 +147,6 @@ class _Reader:
             return self._add(rewrite.action, [inputs[n] for n in rewrite.operands], outputs, None)
         if (arrays := _folded(operation, inputs, outputs)) is not None:
             return [*map(Value.of, arrays)]
-        if kind == SPARSE_LOSS:
-            self._require(inputs[1], "greater_equal", 0)
-            self._require(inputs[1], "less", inputs[0].shape[-1])
-        if kind == "UnsortedSegmentSum":
-            self._require(inputs[1], "less", outputs[0].shape[0])
         if rewritten := self._without_sizes(operation, inputs, outputs[0]):
             return [rewritten]
         return self._add(Op.of(operation), inputs, outputs, _axes_of(operation, inputs, outputs))
@@ -219,12 +212,31 @@ class _Reader:
             return self._elementwise(Call("divide"), [total, count], output)
         return None
 
-    def _require(self, indices: Value, comparison: str, bound: int) -> None:
+    def validity(self) -> Value:
+        """Return whether the indices of the `CHECKED` operations so far are in range."""
+        is_valid = Value.of(True)
+        for action, inputs, outputs, _ in list(self.listing.operations):
+            bounds, kind = {}, kind_of(action)
+            if kind == SPARSE_LOSS:
+                bounds = {"greater_equal": 0, "less": inputs[0].shape[-1]}
+            elif kind == "GatherV2" and self._as_without_xla:
+                bounds = {"greater_equal": 0, "less": inputs[0].shape[lists.number_in(inputs[2])]}
+            elif kind == "UnsortedSegmentSum":
+                bounds = {"less": outputs[0].shape[0]}
+            if bounds and any(None in value.shape for value in (*inputs, *outputs)):
+                if self._as_without_xla and kind == "GatherV2":
+                    raise Unsupported("indices of unknown shape cannot be checked")
+                continue
+            for comparison, bound in bounds.items():
+                both = [is_valid, self._holds_for_all(inputs[1], comparison, bound)]
+                is_valid = self._elementwise(Call("logical_and"), both, Value((), _BOOL))
+        return is_valid
+
+    def _holds_for_all(self, indices: Value, comparison: str, bound: int) -> Value:
         bounded, rank = [indices, Value.of(indices.dtype.type(bound))], len(indices.shape)
         each = self._elementwise(Call(comparison), bounded, Value(indices.shape, _BOOL))
         labels = Axes([range(rank)], [()], neutral=1)
-        both = [self.is_valid, *self._add(Call("reduce_all"), [each], [Value((), _BOOL)], labels)]
-        self.is_valid = self._elementwise(Call("logical_and"), both, Value((), _BOOL))
+        return self._add(Call("reduce_all"), [each], [Value((), _BOOL)], labels)[0]
 
 
 _BOOL = np.dtype(bool)

@@ -13,7 +13,8 @@ from manyfit.training.engines.listings.axes import Shape
 from manyfit.training.engines.listings.formula import Fixed, Formula, Line, Step
 from manyfit.training.engines.tensorflow.functions import concrete, cut, loop, padded, scalar, specs
 from manyfit.training.engines.tensorflow.passes import philox
-from manyfit.training.engines.tensorflow.passes.reading import DRAWING, IO, SEEDING, Op
+from manyfit.training.engines.tensorflow.passes.actions import Op, kind_of
+from manyfit.training.engines.tensorflow.passes.reading import DRAWING, IO, SEEDING
 from manyfit.training.engines.tensorflow.patches import BATCHING_RULES
 from manyfit.training.engines.tracing import StackShape, Unsupported, padded_to
 
@@ -44,7 +45,8 @@ def program(step: Step, shape: StackShape, *, uses_xla: bool) -> Any:
     """
     (length, width, has_own_batches), formula = shape, step.formula
     formula = _with_batched_draws(formula) if uses_xla else formula
-    draws = [k for k in map(_kind, formula.lines) if k.startswith("Stateless") and k != SEEDING]
+    kinds = (kind_of(line.action) for line in formula.lines)
+    draws = [k for k in kinds if k.startswith("Stateless") and k != SEEDING]
     if draws and is_on_a_gpu():  # A loop over the models would wait for the GPU in each round.
         raise Unsupported(f"the operation {draws[0]} has no batched form")
 
@@ -87,7 +89,7 @@ def _with_batched_draws(formula: Formula) -> Formula:
         seeding = makers[key] if isinstance(key, int) and counter == key + 1 else None
         if (
             seeding
-            and _kind(seeding) == SEEDING
+            and kind_of(seeding.action) == SEEDING
             and action.attributes["dtype"].type == tf.float32.as_datatype_enum
             and isinstance(algorithm, Fixed)
             and all(shapes[0])
@@ -101,10 +103,6 @@ def _with_batched_draws(formula: Formula) -> Formula:
 
 def _uniform(operands: list[Any], shapes: Sequence[Shape]) -> list[Any]:
     return [philox.uniform_of_xla(operands[0], shapes[0])]
-
-
-def _kind(line: Line) -> str:
-    return line.action.type if isinstance(line.action, Op) else ""
 
 
 class StackedState:
