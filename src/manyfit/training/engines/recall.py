@@ -79,12 +79,11 @@ def recall(request: TraceRequest, read: Callable[[TraceRequest], T], kind: str =
 
     Readings of another `kind` are kept apart.
     """
-    key = _key_of(request)
+    key = _key_of(request, kind)
     if key not in _kept and _last_looks:
         _last_looks[-1].clear()
     if key is None:
         return read(request)
-    key += kind.encode()
     if key not in _kept:
         before = _side_effects(request.model)
         found = read(request)
@@ -110,13 +109,14 @@ class _Unknown(Exception):
     """An object may hold state that cannot be seen, or run code that is not Keras's."""
 
 
-def _key_of(request: TraceRequest) -> bytes | None:
+def _key_of(request: TraceRequest, kind: str) -> bytes | None:
     look = _last_looks[-1] if _last_looks else []
     if not look or look[0] is not request.model:
         look[:] = request.model, _digest_of(request.model)
     if (digest := look[1]) is None:
         return None
-    return hashlib.sha256(digest + repr(replace(request, model=None, batch=None)).encode()).digest()
+    asked = kind, replace(request, model=None, batch=None)
+    return hashlib.sha256(digest + repr(asked).encode()).digest()
 
 
 def _digest_of(model: Any) -> bytes | None:

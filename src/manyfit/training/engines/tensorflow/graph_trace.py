@@ -98,10 +98,8 @@ class Tracing:
             return own().fingerprint, self.step().log_layout
 
         # `recall` has to see the trace, to know whether that has had effects.
-        ask = (
-            read if self._step else functools.partial(recall, read=read, kind=repr(self.signature))
-        )
-        fingerprint, log_layout = ask(self.request)
+        request, kind = self.request, repr(self.signature)
+        fingerprint, log_layout = read(request) if self._step else recall(request, read, kind)
         graph = _in_use.get(fingerprint) or own()
         if graph.is_self_contained and graph.retains <= _MOST_BYTES_TO_SHARE:
             _in_use.setdefault(graph.fingerprint, graph)
@@ -115,6 +113,7 @@ class _Program:
     positions: list[int]
     #: The function's own captures, where a position is -1.
     own: list[Any]
+    #: Stays in use for as long as the program does.
     graph: _Graph
 
 
@@ -173,15 +172,12 @@ class GraphTrace:
 
         chunk = [tf.TensorSpec((length, *spec.shape), spec.dtype) for spec in self._signature]
         function = concrete(steps, [tf.TensorSpec((), tf.int32), *chunk], self._uses_xla)
-        positions = {
-            id(tensor): position for position, tensor in enumerate(self._step.captured_inputs)
-        }
+        positions = {id(tensor): n for n, tensor in enumerate(self._step.captured_inputs)}
         own = function.captured_inputs
         if any(tensor.dtype == tf.resource and id(tensor) not in positions for tensor in own):
             raise Unsupported("the loop captured a variable that the step did not")
-        return _Program(
-            function, [positions.get(id(tensor), -1) for tensor in own], own, self._graph
-        )
+        among = [positions.get(id(tensor), -1) for tensor in own]
+        return _Program(function, among, own, self._graph)
 
     def compile_stack(self, shape: StackShape) -> Any:
         return stacking.program(self._as_formula, shape, uses_xla=self._uses_xla)

@@ -21,6 +21,7 @@ from manyfit.training.engines.tracing import Unsupported
 GET, SET = "TensorListGetItem", "TensorListSetItem"
 STACK, UNSTACK = "TensorListStack", "TensorListFromTensor"
 PUSH, POP = "TensorListPushBack", "TensorListPopBack"
+_KINDS = "TensorList", "EmptyTensorList", "Identity", "ZerosLike", "AddN"
 
 
 class Row(NamedTuple):
@@ -42,6 +43,11 @@ class List(NamedTuple):
 
 def takes(operation: Any) -> bool:
     return any(each.dtype == tf.variant for each in (*operation.inputs, *operation.outputs))
+
+
+def suits(operation: Any) -> bool:
+    """False for operations on what else TensorFlow calls a variant, such as an optional value."""
+    return takes(operation) and operation.type.startswith(_KINDS)
 
 
 def whole(listing: Listing, operation: Any, inputs: Sequence[Any]) -> Sequence[Any]:

@@ -43,18 +43,19 @@ def read(operation: Any, inputs: list[Any], outer: Reader) -> list[Any]:
         for n, start in enumerate(inputs)
         if body.inputs[n] != body.outputs[n] and not _is_followed(start)
     }
-    reading, states = _Reading(outer, {*carried.values()}), list[list[Any]]()
+    reading, afters = _Reading(outer, {*carried.values()}), set[tuple[Value, ...]]()
     state = [carried.get(n, start) for n, start in enumerate(inputs)]
     while lists.number_in(reading.through(condition, state)[0]):
-        states.append(reading.through(body, state))
-        state = [carried.get(n, value) for n, value in enumerate(states[-1])]
+        state = reading.through(body, state)
+        afters.add(tuple(state[n] for n in carried))
+        state = [carried.get(n, value) for n, value in enumerate(state)]
         reading.count_a_round()
-    if any(len({each[n] for each in states}) != 1 for n in carried):
-        raise Unsupported("the rounds of a loop differ")
+    if len(afters) != 1:
+        raise Unsupported("a loop has no rounds, or they differ")
     loop = reading.loop(goes_backwards=any(node.kind == lists.POP for node in body.nodes))
-    for n, before in carried.items():
+    for (n, before), after in zip(carried.items(), afters.pop(), strict=True):
         state[n] = Value(before.shape, before.dtype)
-        loop.carry(Carried(inputs[n], before, states[-1][n], state[n]))
+        loop.carry(Carried(inputs[n], before, after, state[n]))
     results = [reading.after(loop, value) for value in state]
     sums = hoisting.sums_out_of(loop)
     loop.add_to(outer.listing)
@@ -129,8 +130,6 @@ class _Reading:
             raise Unsupported("a loop is too long")
 
     def loop(self, *, goes_backwards: bool) -> Loop:
-        if not self._rounds:
-            raise Unsupported("a loop has no rounds")
         loop = Loop(self._rounds, goes_backwards, self._inner.listing)
         for value, items in self._taken.values():
             if len(items) != self._rounds:

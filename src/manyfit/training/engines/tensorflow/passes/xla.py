@@ -23,6 +23,7 @@ from manyfit.training.engines.tensorflow.passes.reading import (
 from manyfit.training.engines.tensorflow.passes.rewriting import rewritten
 from manyfit.training.engines.tensorflow.passes.scan import Scan
 
+#: Up to here, what XLA saves is the time between two operations.
 _ELEMENTS_OF_A_SMALL_LINE = 768
 #: Larger steps are mostly matrix products, which gain nothing.
 _MOST_WORTH = 16
@@ -83,7 +84,7 @@ def _suits_rewritten(operation: Any) -> bool:
         inside = (each for graph in loops.graphs_of(operation) for each in graph.get_operations())
         return all(each.type == "Placeholder" or _suits_a_loop(each) for each in inside)
     return (
-        lists.takes(operation)
+        lists.suits(operation)
         or _is_suitable(operation, _SUITABLE_ON_A_CPU)
         or rewritten(operation, as_without_xla=True) is not None
     )
@@ -92,7 +93,7 @@ def _suits_rewritten(operation: Any) -> bool:
 def _suits_a_loop(operation: Any) -> bool:
     has_effects = operation.type.startswith("Assign") or operation.type in CHECKED
     return not has_effects and (
-        lists.takes(operation) or _is_suitable(operation, _SUITABLE | _SUITABLE_ON_A_CPU)
+        lists.suits(operation) or _is_suitable(operation, _SUITABLE | _SUITABLE_ON_A_CPU)
     )
 
 
