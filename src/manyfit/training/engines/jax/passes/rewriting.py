@@ -26,10 +26,18 @@ from manyfit.training.engines.listings.rewrites.convolutions import (
     SourceGradient,
     reversed_kernel,
 )
+from manyfit.training.engines.listings.rewrites.cropped import (
+    CroppedConvolution,
+    CroppedKernelGradient,
+)
 from manyfit.training.engines.listings.rewrites.depthwise import (
     Depthwise,
     DepthwiseKernelGradient,
     DepthwiseSourceGradient,
+)
+from manyfit.training.engines.listings.rewrites.narrow import (
+    NarrowConvolution,
+    NarrowKernelGradient,
 )
 from manyfit.training.engines.listings.rewrites.pooling import MaxPool, MaxPoolGradient, SumPool
 from manyfit.training.engines.listings.rewrites.primitives import Rewritten
@@ -87,6 +95,10 @@ _WITH_GAPS: dict[type[Rewritten], type[Rewritten]] = {
     Depthwise: _TransposedDepthwise,
     KernelGradient: _TransposedKernelGradient,
 }
+_SPECIAL: dict[type[Rewritten] | None, tuple[type[Rewritten], ...]] = {
+    Convolution: (NarrowConvolution, CroppedConvolution),
+    KernelGradient: (NarrowKernelGradient, CroppedKernelGradient),
+}
 
 
 def _convolution(params: Any, left: Shape, right: Shape, output: Shape) -> Action | None:
@@ -107,13 +119,14 @@ def _convolution(params: Any, left: Shape, right: Shape, output: Shape) -> Actio
         orders = (rows, *places, channels), (*taps, depth, filters), (first, *results, second)
         kinds = {(left[channels], 1): Depthwise, (1, 1): Convolution}
     kind = kinds.get(groups) if places and max(groups) in (1, right[filters]) else None
-    has_gaps, width = {*gaps} != {1}, min(left[orders[0][-1]], right[filters])
-    is_wide = groups == (1, 1) and not has_gaps and width >= MANY_CHANNELS
+    has_gaps, widths = {*gaps} != {1}, (left[orders[0][-1]], right[filters])
+    is_wide = groups == (1, 1) and not has_gaps and min(widths) >= MANY_CHANNELS
     if is_wide and (len(places) == 1 or jax.__version_info__ < _WIDE_ONES_PAY_FROM):
         return None
     if kind and has_gaps:
         kind = _WITH_GAPS.get(kind) if {*window.strides} == {1} else None
         window = window.mirrored()._replace(strides=gaps)
+    kind = next((each for each in _SPECIAL.get(kind, ()) if each.suits(window, *widths)), kind)
     return Arranged(kind(window, Lax()), orders) if kind and kind.takes(window) else None
 
 

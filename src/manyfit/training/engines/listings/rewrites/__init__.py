@@ -7,5 +7,7 @@ window         which elements a convolution or a pooling reads for each of its r
 primitives     what they need of XLA, beyond `keras.ops`
 pooling        maxima and sums over windows, and their gradients
 convolutions   dense convolutions, and their gradients
+narrow         those between few channels
+cropped        those over images so small that much of what they read is padding
 depthwise      those with a kernel for each channel
 """

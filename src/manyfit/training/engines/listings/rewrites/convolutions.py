@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from manyfit.training.compat.keras_api import keras
@@ -32,10 +32,10 @@ class Convolution(Rewritten):
 
     def compute(self, source: Any, kernel: Any) -> Any:
         window, (channels, filters) = self.window, kernel.shape[-2:]
-        if channels <= _FEW_CHANNELS and window.taps * channels <= _MOST_TO_UNROLL:
-            return self.xla.apart(self._unrolled, source, _matrix(kernel))
+        if is_unrolled(window, channels):
+            return self.xla.apart(self._unrolled, source, as_matrix(kernel))
         if window.taps == 1:
-            return keras.ops.matmul(_matrix(window.read(source)[0]), _matrix(kernel))
+            return keras.ops.matmul(as_matrix(window.read(source)[0]), as_matrix(kernel))
         if filters <= channels and self._suits_spreading(filters):
             return _spread_products(window.mirrored(), self.xla, source, reversed_kernel(kernel))
         return self.xla.apart(functools.partial(self.xla.convolve, window=window), source, kernel)
@@ -74,23 +74,25 @@ class KernelGradient(Rewritten):
         return keras.ops.transpose(turned)
 
     def _summed(self, product: Callable[..., Any], source: Any, gradient: Any, shape: Shape) -> Any:
-        count = _pieces(self.window, source.shape[0], source.shape[-1])
-        if count == 1:
-            return self.xla.apart(product, source, gradient)
-        return self.xla.sum(product, [_split(source, count), _split(gradient, count)], shape)
+        count = pieces(self.window, source.shape[0], source.shape[-1])
+        return summed(self.xla, product, (source, gradient), count, shape)
 
     def _with_source_turned(self, source: Any, gradient: Any) -> Any:
-        ops, (rows, *positions, channels) = keras.ops, source.shape
-        planes = ops.reshape(ops.moveaxis(source, -1, 0), (channels * rows, *positions, 1))
-        taps = ops.concatenate(self.window.read(planes))
-        return ops.matmul(ops.reshape(taps, (self.window.taps * channels, -1)), _matrix(gradient))
+        ops, channels = keras.ops, source.shape[-1]
+        taps = ops.concatenate(self.window.read(as_planes(source)))
+        return ops.matmul(ops.reshape(taps, (self.window.taps * channels, -1)), as_matrix(gradient))
 
     def _with_gradient_turned(self, source: Any, gradient: Any) -> Any:
         ops, taps = keras.ops, self.window.read(source)
         if source.shape[-1] < MANY_CHANNELS:
             taps = [ops.concatenate(taps, -1)]
-        turned = self.xla.apart(ops.transpose, _matrix(gradient))
-        return ops.concatenate([ops.matmul(turned, _matrix(tap)) for tap in taps], -1)
+        turned = self.xla.apart(ops.transpose, as_matrix(gradient))
+        return ops.concatenate([ops.matmul(turned, as_matrix(tap)) for tap in taps], -1)
+
+
+def is_unrolled(window: Window, channels: int) -> bool:
+    """Tell whether a convolution is best taken as a sum of shifted products."""
+    return channels <= _FEW_CHANNELS and window.taps * channels <= _MOST_TO_UNROLL
 
 
 def reversed_kernel(kernel: Any) -> Any:
@@ -103,18 +105,17 @@ def reversed_kernel(kernel: Any) -> Any:
 def _spread_products(window: Window, xla: Primitives, result: Any, kernel: Any) -> Any:
     """Multiply by all the taps' weights at once, and add each part where its tap reads."""
     ops, channels = keras.ops, kernel.shape[-2]
-    weights = ops.transpose(_matrix(kernel))
+    weights = ops.transpose(as_matrix(kernel))
 
     def spread(piece: Any) -> Any:
-        parts = ops.reshape(ops.matmul(_matrix(piece), weights), (*piece.shape[:-1], -1))
+        parts = ops.reshape(ops.matmul(as_matrix(piece), weights), (*piece.shape[:-1], -1))
         starts = range(0, parts.shape[-1], channels)
         return window.spread([parts[..., start : start + channels] for start in starts])
 
-    count = _pieces(window, result.shape[0], channels)
-    return xla.apart(spread, result) if count == 1 else xla.map(spread, _split(result, count))
+    return mapped(xla, spread, result, pieces(window, result.shape[0], channels))
 
 
-def _pieces(window: Window, rows: int, channels: int) -> int:
+def pieces(window: Window, rows: int, channels: int) -> int:
     """Return the number of equal pieces in which to take a batch."""
     positions = max(_ELEMENTS_OF_A_PIECE // (window.taps * channels), _LEAST_POSITIONS)
     wanted = rows * math.prod(window.result) / positions
@@ -122,9 +123,28 @@ def _pieces(window: Window, rows: int, channels: int) -> int:
     return min(divisors, key=lambda n: max(n / wanted, wanted / n))
 
 
+def mapped(xla: Primitives, function: Callable[[Any], Any], batch: Any, count: int) -> Any:
+    """Return a function's results for so many pieces of a batch."""
+    return xla.apart(function, batch) if count == 1 else xla.map(function, _split(batch, count))
+
+
+def summed(
+    xla: Primitives, function: Callable[..., Any], batches: Sequence[Any], count: int, shape: Shape
+) -> Any:
+    """Return the sum of a function's results for so many pieces of some batches."""
+    if count == 1:
+        return xla.apart(function, *batches)
+    return xla.sum(function, [_split(batch, count) for batch in batches], shape)
+
+
 def _split(array: Any, count: int) -> Any:
     return keras.ops.reshape(array, (count, -1, *array.shape[1:]))
 
 
-def _matrix(array: Any) -> Any:
+def as_matrix(array: Any) -> Any:
     return keras.ops.reshape(array, (-1, array.shape[-1]))
+
+
+def as_planes(array: Any) -> Any:
+    """Make each channel of each row a row of its own, with the channels outermost."""
+    return keras.ops.reshape(keras.ops.moveaxis(array, -1, 0), (-1, *array.shape[1:-1], 1))

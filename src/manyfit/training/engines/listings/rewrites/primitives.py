@@ -49,6 +49,11 @@ class Rewritten(abc.ABC):
     def takes(cls, window: Window) -> bool:
         return window.taps <= cls.most_taps and window.reads_the_source
 
+    @classmethod
+    def suits(cls, window: Window, channels: int, filters: int) -> bool:
+        """Tell whether a special form of a convolution is faster than the general one."""
+        return False
+
     def __call__(self, operands: list[Any], shapes: Sequence[Shape]) -> list[Any]:
         return [keras.ops.reshape(self.compute(*operands), shapes[0])]
 

@@ -67,14 +67,14 @@ class Window(NamedTuple):
         lengths = [(n - 1) * s + 1 for n, s in zip(self.result, self.strides, strict=True)]
         return [
             _sliced(padded, offset, map(operator.add, offset, lengths), self.strides)
-            for offset in self._offsets()
+            for offset in self.offsets()
         ]
 
     def spread(self, parts: Sequence[Any]) -> Any:
         """Undo `read`: add each tap's part to the positions that the tap has read."""
         # Positions that are a stride apart get the same taps, so each such phase is a plain sum.
         phases: dict[Shape, list[Any]] = {phase: [] for phase in grid(self.strides)}
-        for offset, part in zip(self._offsets(), parts, strict=True):
+        for offset, part in zip(self.offsets(), parts, strict=True):
             shifts, phase = zip(*map(divmod, offset, self.strides), strict=True)
             phases[phase].append(self.shifted(part, shifts))
         zeros = keras.ops.zeros_like(next(iter(phases.values()))[0])
@@ -94,7 +94,8 @@ class Window(NamedTuple):
         axes = zip(self.before, self.source, padded.shape[1:-1], strict=True)
         return _with_edges(padded, [(-low, size + low - had) for low, size, had in axes])
 
-    def _offsets(self) -> Iterator[Shape]:
+    def offsets(self) -> Iterator[Shape]:
+        """Yield each tap's distance from the first."""
         return (tuple(map(operator.mul, tap, self.dilations)) for tap in grid(self.sizes))
 
 
