@@ -1,4 +1,4 @@
-"""Recognizes JAX's convolutions and poolings, which a CPU runs faster in another form.
+"""Recognizes JAX's convolutions, poolings and products, which a CPU runs faster in another form.
 
 The derivatives are taken by now, and a convolution's gradients are convolutions in other layouts.
 Each is read for what it computes, so it makes no difference where it has come from.
@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 
 from manyfit.training.engines.jax.passes.primitives import Lax
+from manyfit.training.engines.jax.passes.products import Product
 from manyfit.training.engines.listings.axes import Shape
 from manyfit.training.engines.listings.listing import Action, Value
 from manyfit.training.engines.listings.rewrites.convolutions import (
@@ -153,8 +154,15 @@ def _max_pool_gradient(params: Any, gradient: Shape, source: Shape, _: Shape) ->
     return _pooling(MaxPoolGradient, params, source, gradient, 3) if is_maximum else None
 
 
+def _product(params: Any, left: Shape, right: Shape, _: Shape) -> Action | None:
+    summed, batched = (tuple(map(tuple, pair)) for pair in params["dimension_numbers"])
+    is_taken = params["precision"] is None and max(len(left), len(right)) > 2
+    return Product(summed, batched) if is_taken else None
+
+
 _RULES: dict[str, Callable[..., Action | None]] = {
     "conv_general_dilated": _convolution,
+    "dot_general": _product,
     "reduce_window_max": functools.partial(_pooling, MaxPool),
     "reduce_window_sum": functools.partial(_pooling, SumPool),
     "select_and_scatter_add": _max_pool_gradient,
