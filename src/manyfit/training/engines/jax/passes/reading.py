@@ -14,6 +14,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jax.extend.random import threefry2x32_p
 
 from manyfit.training.engines.jax.passes.rewriting import rewritten
+from manyfit.training.engines.jax.passes.scans import has_products, hoisted
 from manyfit.training.engines.listings import axes
 from manyfit.training.engines.listings.axes import HIGHEST, LOWEST, Axes, Shape
 from manyfit.training.engines.listings.listing import Draw, Listing, Value
@@ -141,6 +142,8 @@ class _Reader:
         params = {key: value for key, value in params.items() if key != _SHAPED_BY.get(name)}
         faster = rewritten(name, params, inputs, outputs) if self._rewrites else None
         action = faster or Bind(equation.primitive, equation.ctx, _form_of_param(params), params)
+        if self._rewrites and isinstance(action, Bind) and has_products(action):
+            action = hoisted(action, listing_of(params["jaxpr"], 0)) or action
         results = add(action, inputs, outputs, described)
         if all(are_known):
             self._known.update(results)
