@@ -143,9 +143,12 @@ def test_scans(cell, reverse):
 
 def test_a_scan_that_saves_memory_is_left_alone():
     def run(inputs, kernel):
-        return lax.scan(lambda most, x: (jnp.maximum(most, (x @ kernel).max()), None), 0.0, inputs)
+        return lax.scan(
+            lambda state, x: (state * x, ((state * x) @ kernel).max()), inputs[0], inputs
+        )
 
     assert "Hoisted" not in rewritten_kinds(run, numbers(4, 3, 2), numbers(2, 50), derives=False)
+    assert "Hoisted" in rewritten_kinds(run, numbers(4, 3, 2), numbers(2, 5), derives=False)
 
 
 def classifier(body):

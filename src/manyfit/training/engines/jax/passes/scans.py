@@ -1,7 +1,8 @@
-"""Takes out of a scan, such as a recurrent layer's, what need not wait for the step before.
+"""Takes out of a scan, such as a recurrent layer's, the products that no later step waits for.
 
-Products with the inputs are made before the loop, for all steps at once. Those for the gradients of
-inputs and weights are made after it, where a sum over the steps is one more axis to contract.
+They give the gradients of inputs and weights. After the loop they are made for all steps at once,
+and a sum over the steps is one more axis to contract. Products with the inputs stay in the loop,
+since XLA may not vectorize a cell that slices their results.
 """
 
 from __future__ import annotations
@@ -83,9 +84,7 @@ class _Plan:
         operations = _needed(body.operations, [*nexts, *terms, *self.stacked])
         # An operation of which nothing is known may have no form for all steps at once.
         fixed = self.varying & {*_outputs(each for each in operations if not each.axes)}
-        waiting = _following(operations, [*self.carry, *fixed])
-        early = {*_outputs(filter(_is_product, operations))} - waiting
-        self.before = _needed(operations, early | {*_outputs(operations)} - self.varying)
+        self.before = _needed(operations, {*_outputs(operations)} - self.varying)
         self.inside = _needed(_without(operations, self.before), [*nexts, *fixed])
         late = _without(operations, [*self.before, *self.inside])
         #: The late operations whose sum over the steps needs none of their single results.
@@ -93,21 +92,19 @@ class _Plan:
             each.outputs[0]: each for each in late if _is_product(each) or _name(each) in _LINEAR
         }
         wanted = [*self._summands(terms), *self.stacked]
-        self.after, self._moves = (
-            _needed(late, wanted),
-            any(map(_is_product, [*self.before, *late])),
-        )
+        self.after, self._moves = _needed(late, wanted), any(map(_is_product, late))
 
         made = {*self.carry, *_outputs(self.inside)}
         #: What the loop reads for each step, and what it keeps of each.
-        self.read = _among([*_inputs(self.inside), *nexts], self.varying - made)
+        self.read = _among([*_inputs(self.inside), *nexts], {*self._sliced})
         self.kept = _among([*_inputs(self.after), *wanted], made)
         self.inside = [*map(self._with_weights_turned, self.inside)]
 
     @property
     def pays(self) -> bool:
-        moved = _among(_outputs([*self.before, *self.after]), self.varying)
-        held = max([_size([*self.read, *self.kept]), *(_size([value]) for value in moved)])
+        held = max(
+            [_size([*self.read, *self.kept]), *(_size([value]) for value in _outputs(self.after))]
+        )
         is_lean = held <= _MOST_GROWTH * _size([*self._sliced, *self.stacked])
         return self._moves and bool(self.carry) and is_lean
 
