@@ -1,4 +1,4 @@
-"""Recognizes JAX's convolutions and poolings, which a CPU runs faster in another form.
+"""Recognizes JAX's convolutions, poolings and products, which a CPU runs faster in another form.
 
 The derivatives are taken by now, and a convolution's gradients are convolutions in other layouts.
 Each is read for what it computes, so it makes no difference where it has come from.
@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 
 from manyfit.training.engines.jax.passes.primitives import Lax
+from manyfit.training.engines.jax.passes.products import Product
 from manyfit.training.engines.listings.axes import Shape
 from manyfit.training.engines.listings.listing import Action, Value
 from manyfit.training.engines.listings.rewrites.convolutions import (
@@ -26,10 +27,18 @@ from manyfit.training.engines.listings.rewrites.convolutions import (
     SourceGradient,
     reversed_kernel,
 )
+from manyfit.training.engines.listings.rewrites.cropped import (
+    CroppedConvolution,
+    CroppedKernelGradient,
+)
 from manyfit.training.engines.listings.rewrites.depthwise import (
     Depthwise,
     DepthwiseKernelGradient,
     DepthwiseSourceGradient,
+)
+from manyfit.training.engines.listings.rewrites.narrow import (
+    NarrowConvolution,
+    NarrowKernelGradient,
 )
 from manyfit.training.engines.listings.rewrites.pooling import MaxPool, MaxPoolGradient, SumPool
 from manyfit.training.engines.listings.rewrites.primitives import Rewritten
@@ -87,6 +96,10 @@ _WITH_GAPS: dict[type[Rewritten], type[Rewritten]] = {
     Depthwise: _TransposedDepthwise,
     KernelGradient: _TransposedKernelGradient,
 }
+_SPECIAL: dict[type[Rewritten] | None, tuple[type[Rewritten], ...]] = {
+    Convolution: (NarrowConvolution, CroppedConvolution),
+    KernelGradient: (NarrowKernelGradient, CroppedKernelGradient),
+}
 
 
 def _convolution(params: Any, left: Shape, right: Shape, output: Shape) -> Action | None:
@@ -107,13 +120,14 @@ def _convolution(params: Any, left: Shape, right: Shape, output: Shape) -> Actio
         orders = (rows, *places, channels), (*taps, depth, filters), (first, *results, second)
         kinds = {(left[channels], 1): Depthwise, (1, 1): Convolution}
     kind = kinds.get(groups) if places and max(groups) in (1, right[filters]) else None
-    has_gaps, width = {*gaps} != {1}, min(left[orders[0][-1]], right[filters])
-    is_wide = groups == (1, 1) and not has_gaps and width >= MANY_CHANNELS
+    has_gaps, widths = {*gaps} != {1}, (left[orders[0][-1]], right[filters])
+    is_wide = groups == (1, 1) and not has_gaps and min(widths) >= MANY_CHANNELS
     if is_wide and (len(places) == 1 or jax.__version_info__ < _WIDE_ONES_PAY_FROM):
         return None
     if kind and has_gaps:
         kind = _WITH_GAPS.get(kind) if {*window.strides} == {1} else None
         window = window.mirrored()._replace(strides=gaps)
+    kind = next((each for each in _SPECIAL.get(kind, ()) if each.suits(window, *widths)), kind)
     return Arranged(kind(window, Lax()), orders) if kind and kind.takes(window) else None
 
 
@@ -140,8 +154,15 @@ def _max_pool_gradient(params: Any, gradient: Shape, source: Shape, _: Shape) ->
     return _pooling(MaxPoolGradient, params, source, gradient, 3) if is_maximum else None
 
 
+def _product(params: Any, left: Shape, right: Shape, _: Shape) -> Action | None:
+    summed, batched = (tuple(map(tuple, pair)) for pair in params["dimension_numbers"])
+    is_taken = params["precision"] is None and max(len(left), len(right)) > 2
+    return Product(summed, batched) if is_taken else None
+
+
 _RULES: dict[str, Callable[..., Action | None]] = {
     "conv_general_dilated": _convolution,
+    "dot_general": _product,
     "reduce_window_max": functools.partial(_pooling, MaxPool),
     "reduce_window_sum": functools.partial(_pooling, SumPool),
     "select_and_scatter_add": _max_pool_gradient,
