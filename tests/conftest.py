@@ -19,6 +19,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 if importlib.metadata.version("keras").startswith("2."):
     collect_ignore_glob = ["corpus/*", "*/test_recorded_python.py", "*/test_widths.py"]
     collect_ignore_glob += ["*/test_rewrites.py", "*/test_tensorflow_as_on_a_gpu.py"]
+    collect_ignore_glob += ["*/test_jax_rewrites.py", "*/test_tensorflow_sequences.py"]
 
 _ENGINE_ERROR = re.compile(rb'"engine_reason": *"[^"]*((?:tracing|it) raised \w+)')
 
