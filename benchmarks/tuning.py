@@ -24,16 +24,21 @@ _STEPS = (64, 8, 512, 1)
 def seconds_by_options(workload: Workload) -> dict[tuple[int, bool | str], float]:
     """Return the seconds for each `steps_per_execution` and `jit_compile` that was tried."""
     data, point = workload.load(), workload.points[len(workload.points) // 2]
+    is_tensorflow = os.environ["KERAS_BACKEND"] == "tensorflow"
+    # JAX's cache spares most of the compiling, where a worker's points differ only in their rate.
+    is_cached = not is_tensorflow and point.keys() == {"lr"}
+    sharing = len(workload.points) / (os.cpu_count() or 1) if is_cached else 1
 
     @functools.cache
     def seconds(steps: int, xla: bool | str) -> float:
         options = {"steps_per_execution": steps, "jit_compile": xla}
         trained = train(workload, point | options, data, 0, time.process_time)
-        return trained.ended - trained.began + trained.cut_off
+        compiling = trained.ended - trained.began + trained.cut_off - trained.epochs
+        return trained.epochs + compiling / sharing
 
     train(workload.toy(), point, workload.toy().load())  # It warms up.
     lengths = (1,) if isinstance(workload, Hooked) else _STEPS  # A hook would miss batches.
-    kinds = (False, True) if os.environ["KERAS_BACKEND"] == "tensorflow" else ("auto",)
+    kinds = (False, True) if is_tensorflow else ("auto",)
     best = min(kinds, key=lambda xla: seconds(lengths[0], xla))
     tried = [*((lengths[0], xla) for xla in kinds), *((steps, best) for steps in lengths)]
     return {options: seconds(*options) for options in tried}

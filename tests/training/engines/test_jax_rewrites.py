@@ -119,6 +119,10 @@ def with_a_state_added_to(state, x, kernel, recurrent):
     return state + x @ kernel @ recurrent, state
 
 
+def with_a_fixed_product(state, x, kernel, recurrent):
+    return plain(state + recurrent[:3] @ recurrent, x, kernel, recurrent)
+
+
 def with_a_scan_inside(state, x, kernel, recurrent):
     step = functools.partial(plain, kernel=recurrent, recurrent=recurrent.T)
     return lax.scan(step, state, jnp.stack([x @ kernel] * 2))
@@ -130,6 +134,7 @@ def with_a_scan_inside(state, x, kernel, recurrent):
     [
         plain,
         with_a_state_replaced,
+        soak(with_a_fixed_product),
         *map(soak, [with_weights_scaled, with_a_branch, with_a_state_added_to, with_a_scan_inside]),
     ],
 )
@@ -139,6 +144,11 @@ def test_scans(cell, reverse):
 
     arrays = numbers(3, 4), numbers(5, 3, 2), numbers(2, 4), numbers(4, 4)
     assert "Hoisted" in rewritten_kinds(run, *arrays)
+
+
+def test_a_kernel_as_wide_as_a_texts_embeddings_is_not_copied_for_each_tap():
+    arrays = numbers(2, 9, 64, 1), numbers(3, 64, 1, 8)
+    assert "NarrowConvolution" not in rewritten_kinds(ops.conv, *arrays, derives=False)
 
 
 def test_a_scan_that_saves_memory_is_left_alone():

@@ -46,9 +46,9 @@ def programs(monkeypatch):
     return seen
 
 
-def reader(body, *, masks=False, **compile_options):
+def reader(body, *, masks=False, dtype="int32", **compile_options):
     def build():
-        tokens = keras.Input(X.shape[1:], dtype="int32")
+        tokens = keras.Input(X.shape[1:], dtype=dtype)
         features = body(layers.Embedding(7, 3, mask_zero=masks)(tokens))
         model = keras.Model(tokens, layers.Dense(3, "softmax")(features))
         model.compile(keras.optimizers.Adam(0.01, epsilon=1e-3), kit.LOSS, **compile_options)
@@ -109,11 +109,18 @@ def test_a_group_with_a_last_batch_and_a_validation(name, xla):
     kit.assert_matches(trial, kit.stock(trial, build, X, Y, **options))
 
 
-@pytest.mark.parametrize("token", [7, soak(-8)])
+@pytest.mark.parametrize("token", [np.nan, soak(7), soak(-8)])
 def test_a_token_out_of_range_raises_as_in_keras(programs, token):
     with pytest.raises(Exception, match=r"is not in \[0, 7\)"):
-        here(reader(mean), np.where(X == 4, token, X), Y, **OPTIONS)
+        here(reader(mean, dtype="float32"), np.where(X == 4, token, X).astype("float32"), Y, **OPTIONS)
     assert "FormulaTrace" in programs
+
+
+@pytest.mark.soak
+def test_a_padded_head_does_not_have_a_long_graph_compiled_for_a_short_epoch(programs):
+    build = reader(lambda x: layers.Dense(10)(layers.LSTM(3, unroll=True)(ops.tile(x, (1, 6, 1)))))
+    kit.here(build, X, Y, batch_size=1)
+    assert programs == {"GraphTrace"}
 
 
 class Halving(layers.Layer):

@@ -75,7 +75,7 @@ def read(request: TraceRequest, traced: TracedStep) -> Reading | None:
         return None
     step = Step.of(listing, request)
     is_long = worth is not None or xla.worth_of(step.formula) * request.epoch_length >= least
-    if not (has_xla or is_long or step.pads_widths):
+    if not (has_xla or is_long or (step.pads_widths and xla.compiles_quickly(step.formula))):
         return None
     positions = [known[handle] for handle in handles]
     settings = has_xla, step.pads_widths, traced.log_layout.loss
@@ -185,7 +185,7 @@ class FormulaTrace:
             except _XLA_REFUSALS:  # It has taken no step.
                 program.is_refused = True
             else:
-                if self._has_xla or is_valid:  # Else the graph raises for a label.
+                if self._has_xla or is_valid:  # Else the graph raises for an index.
                     return count if self.log_layout.loss is None else int(taken)
         graph = self._as_graph()
         taken = graph.run(programs.get(graph, len(chunk[0])), chunk, count)

@@ -97,9 +97,10 @@ class Tracing:
         def read(request: TraceRequest) -> tuple[str, LogLayout]:
             return own().fingerprint, self.step().log_layout
 
-        # `recall` has to see the trace, to know whether that has had effects.
-        ask = functools.partial(recall, read=read, setting=self.signature)
-        fingerprint, log_layout = (read if self._step else ask)(self.request)
+        if self._step:  # `recall` has to see the trace, to know whether that has had effects.
+            fingerprint, log_layout = read(self.request)
+        else:
+            fingerprint, log_layout = recall(self.request, read, setting=self.signature)
         graph = _in_use.get(fingerprint) or own()
         if graph.is_self_contained and graph.retains <= _MOST_BYTES_TO_SHARE:
             _in_use.setdefault(graph.fingerprint, graph)

@@ -66,7 +66,8 @@ def _modes() -> tuple[object, ...]:
         for device in ("cpu", "cuda")
     ]
     observers = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
-    return torch.is_grad_enabled(), torch.get_default_dtype(), casts, observers
+    autograd = torch.is_grad_enabled(), torch.is_anomaly_enabled()
+    return autograd, torch.get_default_dtype(), casts, observers
 
 
 def _may_keep(step: RecordedStep) -> bool:

@@ -160,6 +160,9 @@ class _AllSteps(_Values):
             return self.stack(value).sum(0, value.dtype)
         if not _is_product(maker):
             return _apply(maker, *map(self.sum, maker.inputs))[0]
+        if not self._plan.varying.issuperset(maker.inputs):  # One factor is the same in all steps.
+            factors = (self[v].sum(0) if v in self._plan.varying else self[v] for v in maker.inputs)
+            return _apply(maker, *factors)[0]
         summed, batched = (
             tuple(tuple(axis + 1 for axis in side) for side in pair) for pair in _numbers(maker)
         )

@@ -24,6 +24,9 @@ from manyfit.training.engines.listings.rewrites.convolutions import (
 from manyfit.training.engines.listings.rewrites.primitives import Rewritten
 from manyfit.training.engines.listings.rewrites.window import Window
 
+#: A text's kernel is as wide as its embeddings. So many copies would take minutes to compile.
+_MOST_COPIES = 16
+
 
 class _Narrow(Rewritten):
     most_taps = sys.maxsize
@@ -32,7 +35,8 @@ class _Narrow(Rewritten):
     def suits(cls, window: Window, channels: int, filters: int) -> bool:
         if max(channels, filters) >= MANY_CHANNELS or is_unrolled(window, channels):
             return False
-        return window.strides[0] == 1 and 1 < window.sizes[0] < window.taps
+        halves = window.sizes[0], window.taps // window.sizes[0]
+        return window.strides[0] == 1 and 1 < min(halves) <= max(halves) <= _MOST_COPIES
 
 
 class NarrowConvolution(_Narrow):

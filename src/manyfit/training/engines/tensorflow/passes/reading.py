@@ -149,7 +149,20 @@ class _Reader:
             return [*map(Value.of, arrays)]
         if rewritten := self._without_sizes(operation, inputs, outputs[0]):
             return [rewritten]
-        return self._add(Op.of(operation), inputs, outputs, _axes_of(operation, inputs, outputs))
+        labels = _axes_of(operation, inputs, outputs)
+        results = self._add(Op.of(operation), inputs, outputs, labels)
+        if kind == "Cast" and self._as_without_xla and inputs[0].dtype.kind == "f":
+            return [self._with_nans_cast(*inputs, *results)]
+        return results
+
+    def _with_nans_cast(self, source: Value, cast: Value) -> Value:
+        """XLA makes a NaN the index 0, where the plain graph makes one that it then refuses."""
+        if cast.dtype.kind != "i":
+            return cast
+        is_number = self._elementwise(Call("equal"), [source, source], Value(source.shape, _BOOL))
+        of_a_nan = Value.of(tf.cast(math.nan, cast.dtype).numpy())
+        choice = [is_number, cast, of_a_nan]
+        return self._elementwise(Call("where"), choice, Value(cast.shape, cast.dtype))
 
     def _add(
         self, action: Action, inputs: Sequence[Value], outputs: Sequence[Value], labels: Axes | None

@@ -121,7 +121,7 @@ class StackedState:
         chunk = [*map(tf.constant, chunk)]
         is_valid, *self._state = program(scalar(count), self._constants, self._state, chunk)
         if not is_valid:
-            raise ValueError("A label is out of range.")
+            raise ValueError("A label or a token is out of range.")
 
     def wait(self) -> None:
         pass  # `run` has read a result.
