@@ -103,7 +103,7 @@ class _Recording:
         return message
 
     def answer(self, command: object) -> list[Any]:
-        opened = 1 + [type(report) for report in self._reports].index(events.Opened)
+        opened = 1 + [isinstance(report, events.Opened) for report in self._reports].index(True)
         if isinstance(command, messages.OpenTrial):
             trial, due = command.trial, self._reports[:opened]
             self._attempts[trial] = command.attempt
@@ -111,7 +111,13 @@ class _Recording:
             (trial,), due = command.trials, self._reports[opened:]
         else:
             return []
-        return [dataclasses.replace(r, trial=trial, attempt=self._attempts[trial]) for r in due]
+        return [_as_from(trial, self._attempts[trial], report) for report in due]
+
+
+def _as_from(trial: int, attempt: int, report: Any) -> Any:
+    if isinstance(report, messages.Identified):  # Else the trials would be trained as one.
+        report = dataclasses.replace(report, identity=str(trial))
+    return dataclasses.replace(report, trial=trial, attempt=attempt)
 
 
 def _serve(placement: Placement, connection: messages.Connection) -> None:

@@ -97,7 +97,11 @@ def test_an_object_that_passes_on_its_attributes_travels_both_ways(pool):
 
 def test_an_instance_of_a_cells_class_with_slots_comes_back(pool):
     cell = in_a_cell("""
-        import dataclasses
+        import collections, dataclasses, typing
+        class Row(typing.NamedTuple):
+            x: int
+        class Pair(collections.namedtuple("Pair", "x y")):
+            __slots__ = ()
         @dataclasses.dataclass(slots=True)
         class Point:
             x: int = 0
@@ -108,6 +112,7 @@ def test_an_instance_of_a_cells_class_with_slots_comes_back(pool):
         """)
     assert pool.apply(cell["Point"], (3,)) == cell["Point"](3)
     assert pool.apply(cell["Secret"]).kept() == 5
+    assert pool.apply(cell["Row"], (3,)).x == pool.apply(cell["Pair"], (2, 3)).y == 3
 
 
 def test_a_class_that_comes_back_still_sees_its_globals(pool):

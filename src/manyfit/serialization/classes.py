@@ -40,7 +40,8 @@ def reduce_class(pickler: PicklingContext, cls: type) -> Any:
         token = f"{os.getpid()}:{id(cls)}"
         _expected[token] = cls
     make, arguments, state, _, _, fill = cloudpickle._dynamic_class_reduce(cls)
-    if "__slots__" in vars(cls) and make is cloudpickle._make_skeleton_class:
+    is_named_tuple = issubclass(cls, tuple) and "_fields" in vars(cls)  # Its maker forbids them.
+    if "__slots__" in vars(cls) and make is cloudpickle._make_skeleton_class and not is_named_tuple:
         # Set only afterwards, they would leave each instance a `__dict__` that cannot travel back.
         arguments[3]["__slots__"] = vars(cls)["__slots__"]
     return make, arguments, (fill, state, cls.__qualname__, token), None, None, _fill_class
