@@ -62,25 +62,25 @@ _KERNELS = _grid(k1=[3, 5, 7, 9, 11], k2=[3, 5])
 _OPTIMIZERS = _grid(optimizer=["Adam", "RMSprop", "Adamax", "Nadam"])
 
 SUITE: dict[str, Workload] = {
-    "quick": Workload("4 differing MLPs", models.mlp, _SHAPES, 10_000, _best(64, 64)),
+    "quick": Workload("4 differing MLPs", models.mlp, _SHAPES, 10_000, _best(512, 64)),
     "mlp128": Workload("128 MLPs", models.mlp, _rates(128), 50_000, _best(64, 512)),
     "grid": Workload("A grid of 18 MLPs", models.mlp, _GRID, 50_000, _best(64, 512), epochs=4),
     "cnn": Workload("8 CNNs", models.cnn, _rates(8), 30_000, _best(1, 64)),
     "lstm": Workload("6 LSTMs", models.lstm, _rates(6), 30_000, _best(64, 64, xla=True)),
-    "transformer": Workload("6 transformers", models.transformer, _rates(6), 30_000, _best(64, 64)),
+    "transformer": Workload("6 transformers", models.transformer, _rates(6), 30_000, _best(8, 64)),
     "kernels": Upsampling(
-        "10 upsamplers", models.upsampler, _KERNELS, 4_000, _best(1, 512), batch_size=1
+        "10 upsamplers", models.upsampler, _KERNELS, 4_000, _best(64, 512), batch_size=1
     ),
     "alexnet": Workload("4 AlexNets", models.alexnet, _OPTIMIZERS, 1_000, batch_size=100),
     "tf.data": OnTfData("32 MLPs on tf.data", models.mlp, _rates(32), 30_000, _best(64, 512)),
     "pydataset": OnPyDataset(
-        "48 MLPs on a PyDataset", models.mlp, _rates(48), 30_000, _best(64, 64)
+        "48 MLPs on a PyDataset", models.mlp, _rates(48), 30_000, _best(8, 64)
     ),
     "stock": OnTfData(
         "12 MLPs in Keras's loop", models.mlp, _rates(12), 30_000, _best(64, 512), engine="keras"
     ),
     "layers": Workload(
-        "24 MLPs with their own layers", models.gated, _rates(24), 50_000, _best(64, 512)
+        "24 MLPs with their own layers", models.gated, _rates(24), 50_000, _best(512, 512)
     ),
     "hook": Hooked("24 MLPs with a batch hook", models.mlp, _rates(24), 30_000, _best(1, 1)),
     "table": Table(
@@ -88,7 +88,7 @@ SUITE: dict[str, Workload] = {
         models.tabular,
         _random_points(16),
         4_012,
-        _best(64, 64),
+        _best(512, 64),
         epochs=40,
     ),
     "frozen": frozen.Pictures(
