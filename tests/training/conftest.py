@@ -19,9 +19,13 @@ def pool():
     return _warm[0]
 
 
-def pytest_runtest_teardown(nextitem):
-    """The tests of other folders would take its workers for a leak of their own."""
-    if _warm and (nextitem is None or Path(__file__).parent not in nextitem.path.parents):
+def pytest_runtest_teardown(item, nextitem):
+    """A test that looks for leaks would take a worker that is being replaced for one of its own."""
+    is_here = nextitem and Path(__file__).parent in nextitem.path.parents
+    looks = (
+        is_here and nextitem.path != item.path and "nothing_left_behind" in vars(nextitem.module)
+    )
+    if _warm and (looks or not is_here):
         _warm.pop().terminate()
 
 

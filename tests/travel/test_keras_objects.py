@@ -107,7 +107,9 @@ def subclassed():
     return model
 
 
-@pytest.mark.parametrize("make", [trained_functional, fresh_sequential, subclassed])
+@pytest.mark.parametrize(
+    "make", [trained_functional, pytest.param(fresh_sequential, marks=pytest.mark.soak), subclassed]
+)
 def test_a_copy_trains_exactly_like_its_original_and_comes_back(pool, make):
     original = make()
     history = pool.apply(train, (original,))

@@ -155,7 +155,11 @@ def test_a_frameworks_settings_and_the_initializers_hold_for_every_task(run_scri
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs", "widest"), [("jax", "tensorflow", "int64"), ("tensorflow", "jax", "int32")]
+    ("ours", "theirs", "widest"),
+    [
+        ("jax", "tensorflow", "int64"),
+        pytest.param("tensorflow", "jax", "int32", marks=pytest.mark.soak),
+    ],
 )
 def test_a_task_on_another_backend_keeps_that_backends_defaults(run_script, ours, theirs, widest):
     run_script(

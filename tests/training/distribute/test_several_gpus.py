@@ -257,7 +257,7 @@ def bytes_by_device(model):
 
 
 @pytest.mark.old_stack
-@pytest.mark.parametrize("split", ["data", "model"])
+@pytest.mark.parametrize("split", ["data", pytest.param("model", marks=pytest.mark.soak)])
 def test_a_sequential_model_needs_no_input(fit_on_three, split):
     def build():
         import keras

@@ -140,7 +140,6 @@ def test_the_users_code_gets_the_globals_that_its_builder_left(role):
     assert [(trial.status, trial.engine) for trial in trials] == [("completed", "compiled")] * 2
 
 
-@pytest.mark.every_backend
 @pytest.mark.parametrize(
     ("more", "groups"),
     [

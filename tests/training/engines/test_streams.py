@@ -43,7 +43,10 @@ def pooling(lr=0.01):
 @pytest.mark.filterwarnings("ignore:Your input ran out of data")
 @pytest.mark.parametrize(
     "options",
-    [{"class_weight": {0: 1.0, 1: 3.0}}, {"steps_per_epoch": 4, "validation_steps": 2}],
+    [
+        {"class_weight": {0: 1.0, 1: 3.0}},
+        pytest.param({"steps_per_epoch": 4, "validation_steps": 2}, marks=pytest.mark.soak),
+    ],
     ids=["class weights", "steps"],
 )
 def test_a_stack_reads_a_data_set_once_for_training_and_for_validation(options):

@@ -112,7 +112,12 @@ def test_a_group_with_a_last_batch_and_a_validation(name, xla):
 @pytest.mark.parametrize("token", [np.nan, soak(7), soak(-8)])
 def test_a_token_out_of_range_raises_as_in_keras(programs, token):
     with pytest.raises(Exception, match=r"is not in \[0, 7\)"):
-        here(reader(mean, dtype="float32"), np.where(X == 4, token, X).astype("float32"), Y, **OPTIONS)
+        here(
+            reader(mean, dtype="float32"),
+            np.where(X == 4, token, X).astype("float32"),
+            Y,
+            **OPTIONS,
+        )
     assert "FormulaTrace" in programs
 
 

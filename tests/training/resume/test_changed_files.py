@@ -97,7 +97,10 @@ READERS = {
 
 
 @pytest.mark.filterwarnings("ignore:The run in")
-@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize(
+    "reader",
+    [pytest.param(name, marks=[pytest.mark.soak] * ("tf." in name)) for name in READERS],
+)
 def test_other_contents_are_refused_and_the_same_ones_written_anew_are_not(fit, reader):
     def call(*points):
         build, options, _ = READERS[reader]()

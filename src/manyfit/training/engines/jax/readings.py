@@ -14,7 +14,8 @@ from jax.extend import source_info_util
 from manyfit.training.compat.keras_api import is_on_a_gpu
 from manyfit.training.engines.jax import eager
 from manyfit.training.engines.jax.loops import specs
-from manyfit.training.engines.jax.passes.reading import Bind, digest_of, listing_of
+from manyfit.training.engines.jax.passes.bind import Bind
+from manyfit.training.engines.jax.passes.reading import digest_of, listing_of
 from manyfit.training.engines.jax.state import variables_in_groups
 from manyfit.training.engines.listings.formula import Formula, Step
 from manyfit.training.engines.tracing import LogLayout, TraceRequest, Unsupported

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jax.extend.random import threefry2x32_p
 
+from manyfit.training.engines.jax.passes.bind import SHAPED_BY, Bind
 from manyfit.training.engines.jax.passes.rewriting import rewritten
 from manyfit.training.engines.jax.passes.scans import has_products, hoisted
 from manyfit.training.engines.listings import axes
@@ -40,8 +41,6 @@ _REDUCTIONS = {
     **dict.fromkeys(("reduce_max", "argmax"), LOWEST),
     **dict.fromkeys(("reduce_min", "argmin"), HIGHEST),
 }
-#: The parameter by which a primitive is told the shape of its result.
-_SHAPED_BY = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}
 
 
 def listing_of(closed: Any, state_size: int, *, rewrites: bool = False) -> Listing:
@@ -50,32 +49,6 @@ def listing_of(closed: Any, state_size: int, *, rewrites: bool = False) -> Listi
     listing = Listing(inputs[:state_size], inputs[state_size:])
     listing.end(_Reader(listing, rewrites).call(closed, inputs))
     return listing
-
-
-@dataclass(frozen=True)
-class Bind:
-    """One of JAX's primitives, with all its parameters but the shape."""
-
-    primitive: Any
-    context: Any
-    settings: Hashable
-    params: dict[str, Any] = field(compare=False, repr=False)
-
-    def __call__(self, operands: list[Any], shapes: Sequence[Shape]) -> Sequence[Any]:
-        name = _SHAPED_BY.get(self.primitive.name)
-        with self.context.manager:
-            results = self.primitive.bind(
-                *operands, **self.params, **{name: shapes[0]} if name else {}
-            )
-        return results if self.primitive.multiple_results else [results]
-
-    def runs(self, primitive: Any) -> bool:
-        """Tell whether this is a primitive, or has it in a body."""
-
-        def holds(form: Any) -> bool:
-            return any(map(holds, form)) if type(form) is tuple else form is primitive
-
-        return holds((self.primitive, self.settings))
 
 
 def _divide(operands: list[Any], shapes: Sequence[Shape]) -> list[Any]:
@@ -139,7 +112,7 @@ class _Reader:
         described = _axes_of(name, params, inputs, outputs)
         if name == "div" and are_known == [False, True] and outputs[0].dtype == np.float32:
             return add(_divide, inputs, outputs, described)
-        params = {key: value for key, value in params.items() if key != _SHAPED_BY.get(name)}
+        params = {key: value for key, value in params.items() if key != SHAPED_BY.get(name)}
         faster = rewritten(name, params, inputs, outputs) if self._rewrites else None
         action = faster or Bind(equation.primitive, equation.ctx, _form_of_param(params), params)
         if self._rewrites and isinstance(action, Bind) and has_products(action):

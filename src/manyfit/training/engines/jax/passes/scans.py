@@ -12,17 +12,15 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 from jax import lax
 
+from manyfit.training.engines.jax.passes.bind import Bind
 from manyfit.training.engines.jax.passes.products import Product
 from manyfit.training.engines.listings.axes import Shape
 from manyfit.training.engines.listings.listing import Listing, Operation, Value
-
-if TYPE_CHECKING:
-    from manyfit.training.engines.jax.passes.reading import Bind
 
 #: The sum of such an operation's results is its result for the sums of its operands.
 _LINEAR = frozenset({"add_any", "reduce_sum", "reshape", "squeeze", "transpose"})
