@@ -17,6 +17,8 @@ SHAPE = (96, 96, 3)
 class Pictures(Workload):
     """Fashion-MNIST as colour images of the backbone's size."""
 
+    least_points = 1  # Each takes a peer minutes, which are nearly all in its epochs.
+
     def load(self) -> tuple[Any, Any, tuple[Any, Any]]:
         def enlarged(flat: Any) -> Any:
             images = flat.reshape(-1, 28, 28, 1).repeat(3, 1).repeat(3, 2).repeat(3, 3)

@@ -1,6 +1,6 @@
 """The sweeps that are timed against peers, and their targets.
 
-All but `quick` are so long that the start is under a tenth of the fastest peer's time.
+All but `quick` are meant to be so long that the start is under a tenth of the fastest peer's time.
 """
 
 from __future__ import annotations
@@ -62,27 +62,29 @@ _KERNELS = _grid(k1=[3, 5, 7, 9, 11], k2=[3, 5])
 _OPTIMIZERS = _grid(optimizer=["Adam", "RMSprop", "Adamax", "Nadam"])
 
 SUITE: dict[str, Workload] = {
-    "quick": Workload("4 differing MLPs", models.mlp, _SHAPES, 10_000, _best(512, 64)),
+    "quick": Workload("4 differing MLPs", models.mlp, _SHAPES, 10_000, _best(1, 64)),
     "mlp128": Workload("128 MLPs", models.mlp, _rates(128), 50_000, _best(64, 512)),
-    "grid": Workload("A grid of 18 MLPs", models.mlp, _GRID, 50_000, _best(64, 512), epochs=4),
-    "cnn": Workload("8 CNNs", models.cnn, _rates(8), 30_000, _best(1, 64)),
-    "lstm": Workload("6 LSTMs", models.lstm, _rates(6), 30_000, _best(64, 64, xla=True)),
-    "transformer": Workload("6 transformers", models.transformer, _rates(6), 30_000, _best(8, 64)),
-    "kernels": Upsampling(
-        "10 upsamplers", models.upsampler, _KERNELS, 4_000, _best(64, 512), batch_size=1
+    "grid": Workload("A grid of 18 MLPs", models.mlp, _GRID, 50_000, _best(64, 512), epochs=8),
+    "cnn": Workload("12 CNNs", models.cnn, _rates(12), 40_000, _best(1, 64)),
+    "lstm": Workload("16 LSTMs", models.lstm, _rates(16), 40_000, _best(64, 64, xla=True)),
+    "transformer": Workload(
+        "16 transformers", models.transformer, _rates(16), 40_000, _best(8, 64)
     ),
-    "alexnet": Workload("4 AlexNets", models.alexnet, _OPTIMIZERS, 1_000, batch_size=100),
-    "tf.data": OnTfData("32 MLPs on tf.data", models.mlp, _rates(32), 30_000, _best(64, 512)),
+    "kernels": Upsampling(
+        "10 upsamplers", models.upsampler, _KERNELS, 12_000, _best(64, 512), batch_size=1
+    ),
+    "alexnet": Workload("4 AlexNets", models.alexnet, _OPTIMIZERS, 2_000, batch_size=100),
+    "tf.data": OnTfData("48 MLPs on tf.data", models.mlp, _rates(48), 30_000, _best(64, 512)),
     "pydataset": OnPyDataset(
-        "48 MLPs on a PyDataset", models.mlp, _rates(48), 30_000, _best(8, 64)
+        "80 MLPs on a PyDataset", models.mlp, _rates(80), 30_000, _best(8, 64)
     ),
     "stock": OnTfData(
-        "12 MLPs in Keras's loop", models.mlp, _rates(12), 30_000, _best(64, 512), engine="keras"
+        "28 MLPs in Keras's loop", models.mlp, _rates(28), 30_000, _best(64, 512), engine="keras"
     ),
     "layers": Workload(
-        "24 MLPs with their own layers", models.gated, _rates(24), 50_000, _best(512, 512)
+        "48 MLPs with their own layers", models.gated, _rates(48), 50_000, _best(512, 512)
     ),
-    "hook": Hooked("24 MLPs with a batch hook", models.mlp, _rates(24), 30_000, _best(1, 1)),
+    "hook": Hooked("40 MLPs with a batch hook", models.mlp, _rates(40), 30_000, _best(1, 1)),
     "table": Table(
         "16 random MLPs x 5 folds",
         models.tabular,

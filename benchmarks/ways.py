@@ -61,14 +61,15 @@ def with_joblib(workload: Workload, deadline: float) -> tuple[float, float]:
     """Return the seconds that are reckoned for what the deadline cuts off, and the accuracy."""
     import joblib
 
-    def in_time(point: dict[str, Any], data: Any, is_first: bool) -> Any:
-        return (is_first or time.time() < deadline) and train(workload, point, data, deadline)
+    def in_time(point: dict[str, Any], data: Any, is_due: bool) -> Any:
+        return (is_due or time.time() < deadline) and train(workload, point, data, deadline)
 
     one_thread_each()
     data, points, task = workload.load(), workload.points, joblib.delayed(in_time)
     if deadline < math.inf:  # Those that run have to stand for all.
         points = random.Random(0).sample(points, len(points))
-    tasks = (task(point, data, n < _cores()) for n, point in enumerate(points))
+    due = workload.least_points * _cores()
+    tasks = (task(point, data, n < due) for n, point in enumerate(points))
     trained = [*filter(None, joblib.Parallel(n_jobs=-1, batch_size=1)(tasks))]
     return seconds_left(trained, len(points)), max(each.accuracy for each in trained)
 

@@ -29,6 +29,8 @@ class Workload:
     batch_size: int = 32
     engine: str = "auto"
     stops_early: ClassVar[bool] = False
+    #: The points that each of a peer's workers trains, however soon it is cut short.
+    least_points: ClassVar[int] = 2
 
     @property
     def validation_rows(self) -> int:
