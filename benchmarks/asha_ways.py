@@ -17,7 +17,7 @@ from typing import Any
 
 from benchmarks import offline
 from benchmarks.models import mlp
-from benchmarks.races import ALLOCATOR, one_thread_each
+from benchmarks.races import ALLOCATOR, hide_tensorflow, one_thread_each
 from benchmarks.workloads import Workload
 
 #: The rungs are at epochs 1, 3, 9 and so on.
@@ -158,8 +158,8 @@ def _set_up_workers(job: Job, is_tuned: bool) -> None:
 
 
 def _train(job: Job, point: dict[str, Any], data: Any, report: Any, is_tuned: bool) -> float:
-    if is_tuned and os.environ["KERAS_BACKEND"] != "tensorflow":
-        sys.modules["tensorflow"] = None  # As if it were not installed: Keras would import it.
+    if is_tuned:
+        hide_tensorflow()
     import keras
 
     def on_epoch_end(epoch: int, logs: dict[str, Any]) -> None:

@@ -22,10 +22,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
-from benchmarks.races import verdict
+from benchmarks.races import BACKENDS, verdict
 
 TARGET = 1.25
-_BACKENDS = ("jax", "tensorflow", "torch")
 _LAYERS, _ROWS, _EPOCHS, _TOY_MEGABYTES = 4, 64, 2, 4
 
 
@@ -34,7 +33,7 @@ class Usage(NamedTuple):
     cpu_seconds: float
 
 
-def main(backends: Sequence[str] = _BACKENDS, megabytes: int = 150, *, toy: bool = False) -> None:
+def main(backends: Sequence[str] = BACKENDS, megabytes: int = 150, *, toy: bool = False) -> None:
     megabytes = _TOY_MEGABYTES if toy else megabytes
     print(f"\nPeak memory for a model of {megabytes} MB with Adam, against stock `fit` and `save`")
     for backend in backends:
@@ -100,7 +99,7 @@ def train(way: str, megabytes: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backends", nargs="+", default=_BACKENDS)
+    parser.add_argument("--backends", nargs="+", default=BACKENDS)
     parser.add_argument("--megabytes", type=int, default=150)
     parser.add_argument("--toy", action="store_true", help="a model of a few megabytes")
     main(**vars(parser.parse_args()))

@@ -28,6 +28,12 @@ def one_thread_each() -> None:
         os.environ[name] = "1"
 
 
+def hide_tensorflow() -> None:
+    """On other backends, act as if it were not installed: Keras would take seconds to import it."""
+    if os.environ["KERAS_BACKEND"] != "tensorflow":
+        sys.modules.setdefault("tensorflow", None)
+
+
 def timed(module: str, arguments: Sequence[str], backend: str, **variables: str) -> Run:
     """Run a module that prints its accuracy last."""
     seconds, output = watched(module, arguments, backend, variables, lambda process: None)

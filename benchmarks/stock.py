@@ -6,11 +6,11 @@ import importlib
 import math
 import os
 import statistics
-import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from benchmarks.races import hide_tensorflow
 from benchmarks.workloads import OnTfData, Workload
 
 #: The first epoch compiles, and the second is like all the others.
@@ -30,9 +30,8 @@ class Trained(NamedTuple):
 
 
 def import_keras(workload: Workload) -> Any:
-    """Import it as if TensorFlow, which takes seconds, were only installed where it is needed."""
-    if os.environ["KERAS_BACKEND"] != "tensorflow" and not isinstance(workload, OnTfData):
-        sys.modules.setdefault("tensorflow", None)
+    if not isinstance(workload, OnTfData):
+        hide_tensorflow()
     return importlib.import_module("keras")
 
 
