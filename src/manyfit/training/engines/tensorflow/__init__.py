@@ -25,17 +25,15 @@ from manyfit.training.engines.base import Circumstances, Logs, Trainable
 from manyfit.training.engines.compiled_trial import CompiledTrial
 from manyfit.training.engines.recall import recall
 from manyfit.training.engines.steps import Steps
-from manyfit.training.engines.tensorflow.formula_trace import (
-    STEPS_TO_SHARE_WIDTHS,
-    FormulaTrace,
-    read,
-)
+from manyfit.training.engines.tensorflow.formula_trace import FormulaTrace, read
 from manyfit.training.engines.tensorflow.graph_trace import GraphTrace, Tracing, signature_for
 from manyfit.training.engines.tracing import Phase, TraceRequest
 from manyfit.training.spec.tuning import Tuning
 
 #: The arithmetic of a model with more bytes of variables dwarfs what XLA saves.
 _MOST_BYTES_FOR_XLA = 16 << 20
+#: No step gains enough from XLA to repay its compiling in a shorter epoch.
+_LEAST_STEPS_FOR_XLA = 16
 
 
 class TensorFlowTrial(CompiledTrial):
@@ -78,5 +76,5 @@ def _may_get_xla(request: TraceRequest) -> bool:
     """Judge by one epoch and not by their number, so that a resumed trial rounds the same."""
     model, least = request.model, request.tuning.steps_to_replay_for_xla
     size = sum(v.value.shape.num_elements() * v.value.dtype.size for v in variables_of(model))
-    is_long = request.epoch_length >= min(least, STEPS_TO_SHARE_WIDTHS)
+    is_long = request.epoch_length >= min(least, _LEAST_STEPS_FOR_XLA)
     return is_long and size <= _MOST_BYTES_FOR_XLA and left_xla_open(model) and not is_on_a_gpu()

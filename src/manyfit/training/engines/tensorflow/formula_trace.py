@@ -31,8 +31,6 @@ from manyfit.training.engines.tensorflow.passes.reading import listing_of
 from manyfit.training.engines.tensorflow.passes.scan import Scan
 from manyfit.training.engines.tracing import LogLayout, StackShape, TraceRequest, Unsupported
 
-#: An epoch of so many steps repays XLA's compiling, if other widths can use the program too.
-STEPS_TO_SHARE_WIDTHS = 16
 _XLA_REFUSALS = (
     tf.errors.InvalidArgumentError,
     tf.errors.UnimplementedError,
@@ -66,21 +64,29 @@ def read(request: TraceRequest, traced: TracedStep) -> Reading | None:
         known.keys() >= {*handles} and xla.suits(function, rewrites=rewrites)
     ):
         return None
-    least, worth = request.tuning.steps_to_replay_for_xla, rewriting.worth_of_a_step(function)
-    if not (has_xla or worth is None or worth * request.steps_per_epoch >= least):
+    least, gain = request.tuning.steps_to_replay_for_xla, _gain_in_an_epoch(function, request)
+    if not (has_xla or gain is None or gain >= least):
         return None
     try:
         listing = listing_of(function, as_without_xla=not has_xla, rewrites=rewrites)
     except Unsupported:
         return None
     step = Step.of(listing, request)
-    is_long = worth is not None or xla.worth_of(step.formula) * request.epoch_length >= least
-    if not (has_xla or is_long or (step.pads_widths and xla.compiles_quickly(step.formula))):
+    is_long = gain is not None or xla.worth_of(step.formula) * request.epoch_length >= least
+    if not (has_xla or is_long):
         return None
     positions = [known[handle] for handle in handles]
     settings = has_xla, step.pads_widths, traced.log_layout.loss
     digest = hashlib.sha256(repr((step.formula, positions, settings)).encode()).hexdigest()
     return Reading(step, positions, traced.log_layout, logs, digest)
+
+
+def _gain_in_an_epoch(function: Any, request: TraceRequest) -> float | None:
+    """Return what XLA saves, in the smallest steps. None where only the formula can tell."""
+    if xla.suits(function, rewrites=False):
+        return xla.WORTH_OF_A_DENSE_STEP * request.epoch_length
+    worth = rewriting.worth_of_a_step(function)
+    return None if worth is None else worth * request.steps_per_epoch
 
 
 @dataclass

@@ -23,12 +23,12 @@ from manyfit.training.engines.tensorflow.passes.reading import (
 from manyfit.training.engines.tensorflow.passes.rewriting import rewritten
 from manyfit.training.engines.tensorflow.passes.scan import Scan
 
+#: A dense network gains about the same at any width: the rest of its step is matrix products.
+WORTH_OF_A_DENSE_STEP = 2
 #: Up to here, what XLA saves is the time between two operations.
 _ELEMENTS_OF_A_SMALL_LINE = 768
 #: Larger steps are mostly matrix products, which gain nothing.
 _MOST_WORTH = 16
-#: XLA compiles a step of so many lines in a few seconds.
-_MOST_LINES_OF_A_QUICK_STEP = 1000
 _PHILOX = tf.random.Algorithm.PHILOX.value, tf.random.Algorithm.AUTO_SELECT.value
 #: XLA keeps more digits of the narrower floats than the plain graph does.
 _TYPES = tf.float32, tf.bool, tf.resource, tf.uint8, tf.int8, tf.int16, tf.int32, tf.int64
@@ -62,10 +62,6 @@ def worth_of(formula: Formula) -> float:
     """
     lines, elements = _size_of(formula)
     return min(max(1, elements / max(lines, 1) / _ELEMENTS_OF_A_SMALL_LINE), _MOST_WORTH)
-
-
-def compiles_quickly(formula: Formula) -> bool:
-    return _size_of(formula)[0] <= _MOST_LINES_OF_A_QUICK_STEP
 
 
 def _size_of(formula: Formula) -> tuple[int, int]:
