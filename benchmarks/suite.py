@@ -66,7 +66,7 @@ SUITE: dict[str, Workload] = {
     "mlp128": Workload("128 MLPs", models.mlp, _rates(128), 50_000, _best(64, 512)),
     "grid": Workload("A grid of 18 MLPs", models.mlp, _GRID, 50_000, _best(64, 512), epochs=8),
     "cnn": Workload("12 CNNs", models.cnn, _rates(12), 40_000, _best(1, 64)),
-    "lstm": Workload("16 LSTMs", models.lstm, _rates(16), 40_000, _best(64, 64, xla=True)),
+    "lstm": Workload("22 LSTMs", models.lstm, _rates(22), 40_000, _best(64, 64, xla=True)),
     "transformer": Workload(
         "16 transformers", models.transformer, _rates(16), 40_000, _best(8, 64)
     ),
