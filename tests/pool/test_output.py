@@ -1,8 +1,10 @@
 """What workers print reaches the caller: whole, in time, and without blocking anything."""
 
 import contextlib
+import functools
 import io
 import os
+import re
 import subprocess
 import sys
 import time
@@ -13,6 +15,7 @@ import pytest
 
 import manyfit
 from leaks import eventually
+from manyfit.workers.output import Printer
 
 
 def test_a_tasks_output_comes_before_its_result_on_the_callers_current_streams(lone, capsys):
@@ -106,3 +109,31 @@ def test_a_task_that_closes_its_streams_harms_no_later_task(lone, capsys):
     lone.apply(lambda: sys.stdout.close())
     lone.apply(print, ["still here"])
     assert capsys.readouterr().out == "still here\n"
+
+
+def test_a_line_goes_above_another_workers_bar_and_one_bar_is_drawn_at_a_time(capsys):
+    one, other = Printer(), Printer()
+    one.feed("stdout", b"\r\x1b[1m1/3\x1b[0m long\b\b\r")
+    other.feed("stdout", b"\r1/9\r")
+    other.feed("stdout", b"9/9\n")
+    one.feed("stdout", b"3/3 long\r")
+    other.feed("stdout", b"\r1/5\r")
+    one.finish_lines()
+    other.finish_lines()
+    terminal = []
+    for line in re.sub(r"\x1b\[\dm|\x08", "", capsys.readouterr().out).split("\n"):
+        frames = line.split("\r")
+        terminal.append(functools.reduce(lambda old, new: new + old[len(new) :], frames).rstrip())
+    assert terminal == ["9/9", "3/3 long", "1/5", ""]
+
+
+@pytest.mark.parametrize("has_imported_it", [False, True])
+def test_tensorflows_banner_shows_once_in_all(has_imported_it, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow", sys)
+    if not has_imported_it:
+        monkeypatch.delitem(sys.modules, "tensorflow")
+    for n in range(3):
+        banner = f"I0000 00:00:17.{n}  {n} port.cc:153] oneDNN {has_imported_it}\n"
+        Printer().feed("stderr", f"{banner}I0000 00:00:17.1  1 transport.cc:1] news\n".encode())
+    errors = capsys.readouterr().err
+    assert (errors.count("oneDNN"), errors.count("news")) == (not has_imported_it, 3)

@@ -9,11 +9,10 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-_STARTUP_LOG = re.compile(
-    rb"I\d{4} [\d:.]+ |[\d-]{10} [\d:.]+: I "  # Information, in either format of the C++ log.
-    rb"|WARNING: All log messages before absl::InitializeLog|To enable the following instructions"
-    rb"|.*(Unable to register cu\w+ factory|computation placer already registered|TF-TRT Warning)"
-)
+from manyfit.workers.screen import BANNER
+
+#: Information in either format of the C++ log, and the rest of the banner.
+_STARTUP_LOG = re.compile(rb"I\d{4} [\d:.]+ |[\d-]{10} [\d:.]+: I |" + BANNER.pattern.encode())
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import sys
 from manyfit.display.run_state import format_epoch, known_epochs
 from manyfit.runs import Trial, progress
 from manyfit.runs.text import format_metrics, headline, printable
-from manyfit.workers import output
+from manyfit.workers import screen
 
 
 class LineDisplay:
@@ -54,7 +54,7 @@ def counted(count: int, noun: str) -> str:
 
 def print_line(line: str) -> None:
     """Print a line. A closed pipe, or an encoding that lacks a character, does not end the run."""
-    output.show("stdout", f"{line}\n")
+    screen.show("stdout", f"{line}\n")
 
 
 def encodable(text: str) -> str:

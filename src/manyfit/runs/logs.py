@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from manyfit.runs.text import printable
-from manyfit.workers import output
+from manyfit.workers import output, screen
 
 TRIAL_LOG = "output.log"
 WORKERS_LOG = "manyfit-workers.log"
@@ -27,7 +27,7 @@ def capturing(directory: Path, folder_of: Callable[[int], Path], *, tells: bool)
         yield key
     if tells and logs.first_printed:
         path = printable(str(logs.first_printed))
-        output.show("stdout", f"What a trial printed is in its folder, as in {path}\n")
+        screen.show("stdout", f"What a trial printed is in its folder, as in {path}\n")
 
 
 class _Logs:
@@ -56,7 +56,7 @@ class _Logs:
             text = f"{place}: {gist} (first in trial {self._path(trial).parent.name})"
             if len(self._warned) > _MOST_WARNINGS:
                 text = f"Further warnings are only in each trial's {TRIAL_LOG}."
-        output.show("stderr", "".join(f"{printable(line)}\n" for line in text.splitlines()))
+        screen.show("stderr", "".join(f"{printable(line)}\n" for line in text.splitlines()))
 
     def _path(self, trial: int | None) -> Path:
         if trial is None:

@@ -4,6 +4,7 @@ In the caller:
 
     launch         the `Worker` protocol, and `LocalWorker`
     output         forwards what a worker prints
+    screen         shows it, with one progress bar at a time
     death          explains why a worker died
     mps_clients    takes a worker off NVIDIA's MPS before it is killed
 

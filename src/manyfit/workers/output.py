@@ -8,14 +8,14 @@ from __future__ import annotations
 import json
 import os
 import re
-import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Protocol
 
 from manyfit.system.process.link import readable_pipes
 from manyfit.workers.output_marks import MARK
+from manyfit.workers.screen import Writer
 
 # No pipe holds more, so one read takes all that was written before it.
 _PIPE_CAPACITY = 1 << 20
@@ -48,8 +48,7 @@ class Sink(Protocol):
         """End the unfinished lines, since a task or the worker has ended."""
 
 
-# By process id, since a fork of the caller may inherit a lock that is held.
-_printing: dict[int, threading.Lock] = {}
+# By process id, since a fork of the caller has none of its threads.
 _forwarders: dict[int, set[Forwarder]] = {}
 _logs: dict[str, Logs] = {}
 
@@ -65,20 +64,6 @@ def receiving(logs: Logs) -> Iterator[str]:
         for forwarder in list(_forwarders.get(os.getpid(), ())):
             forwarder.drain()
         del _logs[key]
-
-
-def show(name: str, text: str) -> None:
-    """Write to `sys.stdout` or `sys.stderr`, from any thread."""
-    # Looked up each time, since notebooks and progress displays swap it.
-    stream = getattr(sys, name)
-    # A closed, broken or missing stream loses the text, but must not block the worker.
-    with _printing.setdefault(os.getpid(), threading.Lock()), suppress(Exception):
-        try:
-            stream.write(text)
-        except UnicodeEncodeError:
-            encoding = stream.encoding
-            stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-        stream.flush()
 
 
 class Printer:
@@ -97,7 +82,7 @@ class Printer:
 
 class _Stream:
     def __init__(self, name: str) -> None:
-        self._name = name
+        self._name, self._screen = name, Writer(name)
         self._unfinished = bytearray()
         self._is_diverted = False
         #: What was diverted before the worker knew where to.
@@ -116,7 +101,7 @@ class _Stream:
             self.finish_line()
 
     def finish_line(self) -> None:
-        if self._unfinished:
+        if self._unfinished or self._screen.bar:
             self.feed(b"\n")
 
     def _route(self, lines: bytes) -> None:
@@ -154,7 +139,7 @@ class _Stream:
         elif self._is_diverted:
             self._held = (self._held + data)[-_MOST_HELD:]
         else:
-            show(self._name, data.decode(errors="backslashreplace").replace(os.linesep, "\n"))
+            self._screen.write(data.decode(errors="backslashreplace"))
 
 
 class Forwarder:
