@@ -27,9 +27,11 @@ nav:
   - Guide:
       - index.md
       - guide/cross-validation.md
+      - guide/tabular.md
       - guide/transfer-learning.md
       - guide/images.md
       - guide/gpus.md
+      - guide/tuners.md
       - guide/multiprocessing.md
   - Training:
       - fit.md

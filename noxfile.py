@@ -23,8 +23,8 @@ FRAMEWORKS = ["keras", "jax", TENSORFLOW, "numpy<2.6"]  # As in the extra `tenso
 PYTEST = ["hypothesis", "multiprocess", "pandas", "pytest", "pytest-timeout", "pytest-xdist"]
 NOTEBOOK = ["ipykernel", "jupyter-client", "nbclient"]
 USERS_LIBRARIES = [
-    *("hdf5plugin", "joblib", "matplotlib", "optuna", "pillow", "scikit-learn", "scipy"),
-    *("tensorboard", "tqdm"),
+    *("hdf5plugin", "joblib", "keras-tuner", "matplotlib", "optuna", "pillow"),
+    *("scikit-learn", "scipy", "tensorboard", "tqdm"),
 ]
 MLFLOW = ["alembic", "mlflow-skinny", "sqlalchemy"]
 FOR_THE_TESTS = [*PYTEST, *NOTEBOOK, *USERS_LIBRARIES, *MLFLOW]
@@ -35,7 +35,17 @@ PEERS = ["joblib", "keras-tuner", "loky", "optuna", "ray[tune]"]
 #: The markers of the tests that have targets of their own.
 FURTHER = ["benchmark", "browser", "cluster", "example", "oracle", "soak"]
 #: The targets that only a release has to pass.
-SLOW = ["browser", "clusters", "old_stack", "windows", "soak", "toys", "oldest", "newest"]
+SLOW = [
+    "packages",
+    "browser",
+    "clusters",
+    "old_stack",
+    "windows",
+    "soak",
+    "toys",
+    "oldest",
+    "newest",
+]
 # A file's tests share warm workers, so they stay together.
 IN_PARALLEL = ["--numprocesses=2", "--dist=loadfile"]
 
@@ -67,7 +77,9 @@ def install_packages(session: nox.Session, *packages: str) -> None:
 
 def install_benchmarks(session: nox.Session) -> None:
     session.install(TORCH)
-    install_manyfit(session, *FRAMEWORKS, *CLUSTERS, *PEERS, *PYTEST, "pillow", "pyte")
+    install_manyfit(
+        session, *FRAMEWORKS, *CLUSTERS, *PEERS, *PYTEST, "pillow", "pyte", "scikit-learn"
+    )
     if not Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")).exists():
         install_packages(session, "dataset-fashion-mnist")
 
@@ -102,7 +114,8 @@ def run_marked(session: nox.Session, marker: str, backend: str = "jax") -> None:
 
 
 def run_on(session: nox.Session, backend: str, *files: str) -> None:
-    marked = f"not ({' or '.join(FURTHER)})" + " and every_backend" * (backend != "jax")
+    marked = f"not ({' or '.join(FURTHER)})"
+    marked += " and every_backend and not every_backend_in_soak" * (backend != "jax")
     session.run("pytest", *IN_PARALLEL, "-m", marked, *files, env=environment_for(backend))
 
 
@@ -140,7 +153,7 @@ def tests(session: nox.Session) -> None:
 @nox.session(python="3.11")
 def oldest(session: nox.Session) -> None:
     """The tests and the clusters, with the oldest versions that the extras declare."""
-    versions = lowest("tensorflow", "jax", "torch", "ray", "mpi", "optuna", "demo")
+    versions = lowest("tensorflow", "jax", "torch", "ray", "mpi", "optuna", "keras-tuner", "demo")
     versions = [each.replace("tensorflow", TENSORFLOW) for each in versions if "==" in each]
     run_with(session, *versions, "numpy<2")
     if not session.posargs:
@@ -158,8 +171,9 @@ def newest(session: nox.Session) -> None:
 @nox.session(python=False)
 def oracle(session: nox.Session) -> None:
     """The further families of models against stock Keras, on each backend."""
-    for backend in ("jax", "tensorflow", "torch"):
-        run_marked(session, "oracle", backend)
+    run_marked(session, "oracle")
+    for backend in ("tensorflow", "torch"):
+        run_marked(session, "oracle and not every_backend_in_soak", backend)
 
 
 @nox.session(python=False)
@@ -186,7 +200,9 @@ def soak(session: nox.Session) -> None:
     """Faults repeated many times, long runs, and variations of other tests."""
     run_marked(session, "soak and not cluster")
     for backend in ("tensorflow", "torch"):
-        run_marked(session, "soak and every_backend and not cluster", backend)
+        run_marked(
+            session, "soak and every_backend and not cluster or every_backend_in_soak", backend
+        )
 
 
 @nox.session

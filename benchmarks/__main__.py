@@ -5,7 +5,7 @@ import importlib
 #: The sweeps come last, since they take longer than all the rest.
 MODULES = (
     *("runs", "asha", "evolution", "clusters", "memory", "large_model", "long_stream", "hdf5"),
-    *("images", "pool", "packing", "gpu_sweep", "sweeps"),
+    *("images", "pool", "packing", "ensembles", "tuners", "gpu_sweep", "sweeps"),
 )
 
 if __name__ == "__main__":

@@ -28,6 +28,9 @@ from benchmarks.stock import import_keras, seconds_left, train
 from benchmarks.suite import SUITE
 from benchmarks.workloads import Table, Workload
 
+#: The variable that names the folder which KerasTuner's processes have in common.
+TUNERS_FOLDER = "SWEEP_FOLDER"
+
 
 def with_manyfit(workload: Workload) -> float:
     import manyfit
@@ -134,17 +137,23 @@ def with_optuna(workload: Workload) -> float:
 
 
 def with_keras_tuner(workload: Workload) -> float:
-    """Its parallel form: this command again, as a chief and as a tuner for each core."""
-    if "KERASTUNER_TUNER_ID" in os.environ:
+    if TUNERS_FOLDER in os.environ:
         return _as_one_keras_tuner(workload)
+    accuracies = as_keras_tuners("benchmarks.ways")
+    assert len(accuracies) == len(workload.points)
+    return max(accuracies)
+
+
+def as_keras_tuners(module: str) -> list[float]:
+    """Run this command again, as a chief and as a tuner for each core. Return what they noted."""
     offline.require()  # The chief's port has no secret.
     one_thread_each()
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(KERASTUNER_ORACLE_IP="127.0.0.1", KERASTUNER_ORACLE_PORT=port)
-        os.environ.update(SWEEP_FOLDER=folder, OMP_NUM_THREADS="1")
-        command = [sys.executable, "-m", "benchmarks.ways", *sys.argv[1:]]
+        os.environ.update({TUNERS_FOLDER: folder, "OMP_NUM_THREADS": "1"})
+        command = [sys.executable, "-m", module, *sys.argv[1:]]
         chief, *tuners = [
             subprocess.Popen(command, env={**os.environ, "KERASTUNER_TUNER_ID": name})
             for name in ("chief", *(f"tuner{n}" for n in range(_cores())))
@@ -154,26 +163,32 @@ def with_keras_tuner(workload: Workload) -> float:
         chief.wait()
         accuracies = [float(file.read_text()) for file in Path(folder).glob("*.accuracy")]
     assert not any(codes)
-    assert len(accuracies) == len(workload.points)
-    return max(accuracies)
+    return accuracies
+
+
+def is_the_chief() -> bool:
+    return os.environ.get("KERASTUNER_TUNER_ID") == "chief"
+
+
+def note_accuracy(name: object, accuracy: float) -> None:
+    Path(os.environ[TUNERS_FOLDER], f"{name}.accuracy").write_text(str(accuracy))
 
 
 def _as_one_keras_tuner(workload: Workload) -> float:
     import keras_tuner
 
-    folder = os.environ["SWEEP_FOLDER"]
-    data = () if os.environ["KERASTUNER_TUNER_ID"] == "chief" else workload.load()
+    data = () if is_the_chief() else workload.load()
 
     class Search(keras_tuner.GridSearch):
         def run_trial(self, trial: Any) -> float:
             number = trial.hyperparameters.get("point")
             accuracy = train(workload, workload.points[number], data).accuracy
-            Path(folder, f"{number}.accuracy").write_text(str(accuracy))
+            note_accuracy(number, accuracy)
             return -accuracy
 
     space = keras_tuner.HyperParameters()
     space.Choice("point", list(range(len(workload.points))))
-    Search(hyperparameters=space, directory=folder).search()
+    Search(hyperparameters=space, directory=os.environ[TUNERS_FOLDER]).search()
     return 0.0
 
 

@@ -24,6 +24,8 @@ TOYS = {
     "images": ("--images 40 --epochs 1 --runs 1 --backends jax", "tuned joblib"),
     "pool": ("--runs 1", "100 tasks"),
     "packing": ("--sweeps small --gpus 1", "small"),
+    "ensembles": ("--data iris --points 2 --epochs 1", "The ensemble wins on"),
+    "tuners": ("--toy --trials 2 --backends jax", "tuned parallel"),
     "sweeps": ("--toy --backends jax", "Geometric mean of 16"),
 }
 toy = [pytest.mark.benchmark, pytest.mark.timeout(900)]

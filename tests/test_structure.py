@@ -33,7 +33,9 @@ def imports_of(module):
 
 def test_no_modules_import_each_other_but_for_results_that_run_models():
     graph = {module: set(imports_of(module)) & FILES.keys() for module in FILES}
-    graph["manyfit.runs.results"].remove("manyfit.training.run.inference")
+    graph["manyfit.runs.results"] -= {
+        f"manyfit.training.run.{n}" for n in ("inference", "ensembles")
+    }
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)
 
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from manyfit.search import grid, log_uniform, register_joblib, sample, uniform
     from manyfit.search.population import ESGD, PBT, Population, evolve
     from manyfit.search.studies import optimize
+    from manyfit.search.tuners import tune
     from manyfit.training.pruning.asha import ASHA
     from manyfit.training.run.fit import fit
     from manyfit.training.spec.errors import SkipTrial
@@ -41,6 +42,7 @@ __all__ = [
     "sample",
     "share",
     "tfrecords",
+    "tune",
     "uniform",
 ]
 
@@ -68,6 +70,7 @@ _HOMES = {
     "sample": "search",
     "share": "data",
     "tfrecords": "decoding",
+    "tune": "search.tuners",
     "uniform": "search",
 }
 

@@ -201,6 +201,17 @@ def test_trials_that_are_pruned_in_a_fused_group_are_no_failure(command):
     assert results[0].engine == ("fused" if fast_engine() == "compiled" else "keras")
 
 
+def test_a_run_is_started_afresh_and_shown_by_another_metric(command):
+    assert command(*INLINE, "-p", "k1=3", "--batch-size", "8")[0] == 0
+    assert command(*INLINE, "-p", "k1=2", "-p", "lr=0.1,1e-6", "--overwrite")[0] == 0
+    worst = max(results := manyfit.open_run("sweep"), key=lambda trial: trial.score)
+    shown = json.loads(command("show", "sweep", "--json", "--monitor", "loss", "--mode", "max")[1])
+    assert (len(results), shown["best"]) == (2, worst.name)
+    code, _, errors = command("show", "sweep", "--monitor", "luck")
+    assert code == 2
+    assert "--monitor is 'luck'" in errors
+
+
 @pytest.mark.parametrize(("limit", "code"), [("time_budget", 0), ("timeout", 1)])
 def test_the_budget_ends_a_run_well_and_a_timeout_does_not(command, limit, code):
     option = "--" + limit.replace("_", "-")

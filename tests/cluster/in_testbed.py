@@ -196,6 +196,20 @@ class TestTraining:
             assert (trial.directory / "output.log").read_text().count(f"said on {host}") == 2
         _assert_equal(results, manyfit.fit(kit.mlp, kit.X, kit.Y, pool=local, **call))
 
+    def test_a_trial_takes_its_files_to_another_host(self, pool, local):
+        meet, first = _on_both_hosts(), manyfit.fit(kit.mlp, kit.X, kit.Y, folds=2, pool=local)
+
+        def build(start):
+            (model := meet(0.0)).set_weights(start.load_model().get_weights())
+            return model
+
+        second = manyfit.fit(build, kit.X, kit.Y, params=manyfit.grid(start=first), pool=pool)
+        assert _hosts_of(second) == {"node1", "node2"}
+        for trial, start in zip(second, first, strict=True):
+            kit.assert_same_weights(trial.load_model(), start.load_model())
+        afar_too, here = (first.predict_out_of_fold(kit.X, pool=each) for each in (pool, local))
+        np.testing.assert_allclose(afar_too, here, rtol=1e-5)
+
     def test_asha_stops_trials_and_changes_none(self, pool, local):
         rates = [0.05, 0.04, *(1e-5 * n for n in range(1, 5))]
         call = {"params": manyfit.grid(lr=rates), "epochs": 4, "validation_data": (kit.X, kit.Y)}

@@ -16,7 +16,9 @@ DOCS = Path(__file__).parents[2] / "docs"
 #: Each page of the guide, with what must hold at the end of its program.
 GUIDE = {
     "index": "results.best.metrics['val_accuracy'] > 0.8",
-    "guide/cross-validation": "len(results) == 6 and accuracy > 0.9",
+    "guide/cross-validation": "len(results) == 6 and final.best.params == best.params",
+    "guide/tabular": "np.mean((submission[:, 0] - targets[400:]) ** 2) < targets.var() * 0.7",
+    "guide/tuners": "model.evaluate(x, y)[1] > 0.8 and study.best_value > 0.8",
     "guide/transfer-learning": "tuned.best.score < heads.best.score and backbone.trainable",
     "guide/images": "len(results) == 2 and results.best.metrics['val_accuracy'] > 0.9",
     "guide/gpus": "final.best.device == ','.join(devices)",

@@ -155,3 +155,22 @@ def test_folders_are_safe_on_every_file_system():
         assert not set(folder) & set('/\\<>:"|?*')
         assert folder == folder.strip(". ")
         assert folder.split(".")[0].lower() not in ("con", "nul")
+
+
+def test_a_run_opens_ranked_by_another_metric_and_stays_as_it_is(tmp_path):
+    with RunDirectory.claim(tmp_path, "val_loss") as run:
+        run.add(["a", "b", "c"])
+        run.set_mode("min")
+        for n, accuracy in enumerate([0.5, 0.9, None]):
+            metrics = {"val_loss": float(n), "mine": -n, "val_accuracy": accuracy}
+            run.commit(trial("abc"[n], float(n), run.folder(n), metrics=metrics))
+
+    results = manyfit.open_run(tmp_path, "val_accuracy")
+    assert [(each.name, each.score) for each in results.top(5)] == [("b", 0.9), ("a", 0.5)]
+    assert manyfit.open_run(tmp_path, "mine", "min").best.name == "c"
+    assert manyfit.open_run(tmp_path, mode="max").best.name == "c"
+    assert manyfit.open_run(tmp_path).best.name == "a"
+    with pytest.raises(ValueError, match="unknown whether a higher or a lower 'mine'"):
+        manyfit.open_run(tmp_path, "mine")
+    with pytest.raises(ValueError, match="Choose one of: mine, val_accuracy, val_loss"):
+        manyfit.open_run(tmp_path, "val_acc")

@@ -85,6 +85,7 @@ def run(
     directory: str | None = _option(
         _STORAGE, "DIR", "Where the run is kept, and resumed from.", "--directory", "-d"
     ),
+    overwrite: bool | None = _option(_STORAGE, None, "Start DIR afresh.", "--overwrite"),
     keep_best: int | None = _option(_STORAGE, "N", "Keep the model files of only so many trials."),
     timeout: float | None = _option(_STORAGE, "SECONDS", "For each trial."),
     time_budget: float | None = _option(_STORAGE, "SECONDS", "For the whole run."),

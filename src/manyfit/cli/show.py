@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -30,13 +31,15 @@ def show(
     as_csv: bool = typer.Option(False, "--csv", help="Print a row for each trial that has ended."),
     everything: bool = typer.Option(False, "--all", help="Show every row of a long table."),
     by_trial: bool = typer.Option(False, "--trials", help="Show each repeat and fold, not means."),
+    monitor: str | None = typer.Option(None, metavar="METRIC", help="Rank by another metric."),
+    mode: str = typer.Option("auto", metavar="min|max", help="Where it does not say which wins."),
 ) -> None:
     """Print a run's ranking, and what it is training now."""
     from manyfit.cli import formats
 
     if as_json and as_csv:
         fail(ExitCode.BAD_USAGE, "Pass --json or --csv, not both.")
-    overview = _open(directory)
+    overview = _open(directory, monitor=monitor, mode=mode)
     if as_json:
         print_escaped(formats.as_json(overview))
     elif as_csv:
@@ -78,8 +81,9 @@ def report(
     print_escaped(str(path))
 
 
-def _open(directory: Path) -> Overview:
+def _open(directory: Path, **ranking: str | None) -> Overview:
     from manyfit.runs.directory import MANIFEST
+    from manyfit.runs.files import Damaged
     from manyfit.runs.overview import Overview
 
     directory = directory.expanduser()
@@ -89,6 +93,9 @@ def _open(directory: Path) -> Overview:
                 fail(ExitCode.BAD_USAGE, f"{directory} is no run directory: it has no {MANIFEST}.")
             directory = max(inside, key=os.path.getmtime).parent
             print_escaped(f"The latest run there is {directory}", sys.stderr)
-        return Overview.of(directory)
+        return Overview.of(directory, **ranking)
     except (OSError, ValueError) as error:
+        text, named = re.subn(r"`(monitor|mode)`", r"--\1", str(error))
+        if named and not isinstance(error, Damaged):
+            fail(ExitCode.BAD_USAGE, text)
         fail(ExitCode.CANNOT_RUN, str(error))

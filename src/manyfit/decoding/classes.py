@@ -87,6 +87,12 @@ def require_same_classes(y: Any, validation_data: Any) -> None:
         )
 
 
+def class_names_in(x: Any, y: Any) -> list[str]:
+    """Return the classes of the training data, if its labels come from `images`."""
+    is_a_pair = y is None and isinstance(x, tuple) and hasattr(x, "class_names")
+    return _classes_in(x[1] if is_a_pair else y)
+
+
 def _classes_in(labels: Any) -> list[str]:
     """Return the classes of unchanged labels from `images`, or of a view of them; else none."""
     for reference, copy, names in list(_labels.values()) if isinstance(labels, np.ndarray) else []:

@@ -1,8 +1,11 @@
 """What a run leaves behind: trials, their ranking, and the directory that keeps them.
 
-trial      `Trial`; `framework` imports Keras to load its model, with `deferred_imports`
-results    `Results`, with `ranking`, `summary`, `table` and `plot`
+trial      `Trial` and its `details`; `carrying` takes it to another host
+framework  imports Keras to load a model, with `deferred_imports`; `averaging` joins models
+results    `Results`, with `ranking`, `direction`, `summary`, `table` and `plot`
 directory  the run directory, which holds `records`, `checkpoint`, `attachments`, `lineage`, `logs`
+clearing   empties that directory
+source     a builder as text
 files      atomic writes; `encoding` has the JSON, and `spool` holds a large file's bytes
 progress   the events of a run; `journal` stores them, and `overview` joins that with the results
 names      the names of trials and folders; `text` has other words for people

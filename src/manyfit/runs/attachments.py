@@ -12,17 +12,21 @@ import numpy as np
 
 from manyfit.runs import files
 
-_FOLDER = "manyfit-shared"
+FOLDER = "manyfit-shared"
+#: The pattern of the files' names.
+NAME = r"[0-9a-f]{24}\.(npy|json|txt)"
 
 
 def attach(run: Path, value: Any) -> str:
-    """Store row positions as an npy file or a dict as JSON, and return the file's name."""
+    """Store row positions as npy, a text as it is or a dict as JSON. Return the file's name."""
     if isinstance(value, np.ndarray):
         np.save(stream := io.BytesIO(), value.astype(np.min_scalar_type(value.max())))
         content, suffix = stream.getvalue(), ".npy"
+    elif isinstance(value, str):
+        content, suffix = value.encode(errors="backslashreplace"), ".txt"
     else:
         content, suffix = files.to_json(value), ".json"
-    path = run / _FOLDER / (hashlib.sha256(content).hexdigest()[:24] + suffix)
+    path = run / FOLDER / (hashlib.sha256(content).hexdigest()[:24] + suffix)
     if not path.exists() or path.stat().st_size != len(content):
         with files.explaining(path.parent):
             path.parent.mkdir(exist_ok=True)
@@ -31,8 +35,8 @@ def attach(run: Path, value: Any) -> str:
 
 
 def read(run: Path, name: str) -> Any:
-    """Return what was attached under this name. Raises `FileNotFoundError`, and `Damaged`."""
-    path = run / _FOLDER / os.path.basename(name)
+    """Return the rows or the dict of this name. Raises `FileNotFoundError`, and `Damaged`."""
+    path = run / FOLDER / os.path.basename(name)
     if path.suffix != ".npy":
         return files.read_json(path)
     try:

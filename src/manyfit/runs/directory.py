@@ -8,12 +8,15 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from manyfit.runs import files, records
+from manyfit.runs import clearing, files, records
+from manyfit.runs.direction import mode_by_name
+from manyfit.runs.ranking import rescored
 from manyfit.runs.records import RECORD
 from manyfit.runs.results import Results
 from manyfit.runs.spool import Spool
+from manyfit.runs.summary import numbers_in
 from manyfit.runs.trial import Trial
 from manyfit.system import locks
 
@@ -36,7 +39,9 @@ class RunDirectory:
 
     @classmethod
     @contextlib.contextmanager
-    def claim(cls, path: str | os.PathLike[str] | None, monitor: str) -> Iterator[RunDirectory]:
+    def claim(
+        cls, path: str | os.PathLike[str] | None, monitor: str, *, overwrite: bool = False
+    ) -> Iterator[RunDirectory]:
         """Start or resume a run in `path`, or with None in a new folder under `manyfit-runs/`."""
         lock = contextlib.ExitStack()
         with files.explaining(Path(path or "manyfit-runs")):
@@ -50,6 +55,10 @@ class RunDirectory:
                 ) from None
         with lock:
             run._take_over()
+            if overwrite:
+                clearing.clear(run.path, run.earlier)
+                run.earlier = []
+                run._write_manifest()
             yield run
 
     def add(self, folders: Sequence[str]) -> None:
@@ -100,11 +109,21 @@ class RunDirectory:
         files.write((self.path / MANIFEST, files.to_json(manifest)))
 
 
-def open_run(directory: str | os.PathLike[str]) -> Results:
+def open_run(
+    directory: str | os.PathLike[str],
+    monitor: str | None = None,
+    mode: Literal["auto", "min", "max"] = "auto",
+) -> Results:
     """Return the trials that have ended in a run directory.
 
-    This function imports no framework, and runs no code from the directory.
+    This function imports no framework, runs no code from the directory, and changes nothing there.
+
+    Args:
+        monitor: Another metric of the saved weights to rank by.
+        mode: Whether its lowest or its highest value wins, where its name does not say.
     """
+    if mode not in ("auto", "min", "max"):
+        raise ValueError(f"`mode` must be one of 'auto', 'min', 'max', not {mode!r}.")
     path = Path(directory).expanduser().absolute()
     if not (path / MANIFEST).is_file():
         raise FileNotFoundError(
@@ -120,7 +139,28 @@ def open_run(directory: str | os.PathLike[str]) -> Results:
         except files.Damaged as error:
             text = f"{error} That trial is left out, until `fit` resumes the run."
             warnings.warn(text, RuntimeWarning, stacklevel=2)
-    return Results(trials, path, manifest["monitor"], manifest["mode"])
+    results = Results(trials, path, manifest["monitor"], manifest["mode"])
+    if monitor in (None, results._monitor) and mode == "auto":
+        return results
+    return _ranked_anew(results, results._monitor if monitor is None else monitor, mode)
+
+
+def _ranked_anew(results: Results, monitor: str, mode: str | None) -> Results:
+    names = sorted({name for trial in results for name in numbers_in(trial.metrics)})
+    if not isinstance(monitor, str) or (names and monitor not in names):
+        raise ValueError(
+            f"`monitor` is {monitor!r}, which is no number among this run's metrics. "
+            f"Choose one of: {', '.join(names)}."
+        )
+    if mode == "auto":
+        is_the_same = monitor.removeprefix("val_") == results._monitor.removeprefix("val_")
+        mode = (results._mode if is_the_same else None) or mode_by_name(monitor)
+    if mode is None:
+        raise ValueError(
+            f"It is unknown whether a higher or a lower {monitor!r} is better. "
+            'Pass "max" or "min" as `mode`.'
+        )
+    return Results(rescored(results, monitor, mode), results.directory, monitor, mode)
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from manyfit.runs import journal as journals
 from manyfit.runs.directory import open_run
@@ -22,9 +23,10 @@ class Overview:
     unfinished: dict[str, Unfinished]
 
     @classmethod
-    def of(cls, directory: Path) -> Overview:
+    def of(cls, directory: Path, **ranking: Any) -> Overview:
+        """Read a run. `ranking` has the options of `open_run`."""
         # The journal is read first, so that a trial which ends meanwhile is in both, not neither.
-        journal, results = journals.read(directory), open_run(directory)
+        journal, results = journals.read(directory), open_run(directory, **ranking)
         ended = {trial.name for trial in results}
         # A trial that a later call trains further has the result of the earlier call.
         since = journal.calls[-1].start if journal.state == "running" else float("inf")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 from manyfit.runs.trial import Trial
@@ -16,6 +18,16 @@ def ranked(trials: Iterable[Trial], mode: str | None) -> list[Trial]:
         filter(can_rank, trials),
         key=lambda trial: (trial.status != "completed", sign * (trial.score or 0.0)),
     )
+
+
+def rescored(trials: Sequence[Trial], monitor: str, mode: str) -> list[Trial]:
+    """Return the trials with another of their metrics as the score."""
+    values = (trial.metrics.get(monitor) for trial in trials)
+    scores = (float(value) if isinstance(value, Real) else None for value in values)
+    return [
+        replace(trial, score=score, _monitor=monitor, _mode=mode)
+        for trial, score in zip(trials, scores, strict=True)
+    ]
 
 
 def can_rank(trial: Trial) -> bool:

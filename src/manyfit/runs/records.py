@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from manyfit.runs import files
+from manyfit.runs.details import Details
 from manyfit.runs.encoding import abridged
 from manyfit.runs.spool import Spool
 from manyfit.runs.trial import Trial
@@ -27,7 +28,7 @@ def write(trial: Trial, notes: Mapping[str, Any], model: bytes | Spool | None = 
     record["params"] = abridged(trial.params)
     record["schedule"] = trial.schedule and [(n, abridged(then)) for n, then in trial.schedule]
     record |= {"model": trial.model_path and trial.model_path.name, "notes": dict(notes)}
-    record["attached"] = dict(trial._attached)
+    record |= {"attached": dict(trial._attached), "details": vars(trial._details)}
     with files.explaining(trial.directory):
         trial.directory.mkdir(parents=True, exist_ok=True)
     before = [(trial.model_path, model)] if trial.model_path and model is not None else []
@@ -44,7 +45,17 @@ def read(folder: Path) -> tuple[Trial, dict[str, Any]]:
     try:
         model = record["model"] and folder / os.path.basename(record["model"])
         fields = {name: record[name] for name in _FIELDS if name in record}
+        notes = dict(record["notes"])
         fields["_attached"] = dict(record.get("attached", {}))
-        return Trial(**fields, directory=folder, model_path=model), dict(record["notes"])
-    except (KeyError, TypeError, ValueError) as error:
+        fields["_details"] = Details(**record.get("details") or _details_in(notes, record))
+        fields["_monitor"], fields["_mode"] = notes.get("monitor"), notes.get("mode")
+        return Trial(**fields, directory=folder, model_path=model), notes
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise files.Damaged(path, f"it is no trial's record ({error})") from None
+
+
+def _details_in(notes: Mapping[str, Any], record: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a record without `details`, which format 1 allows, tells of them."""
+    epochs = max(map(len, record.get("history", {}).values()), default=0)
+    call = "build(**trial.params)" if notes.get("needs_code") else None
+    return {"first_epoch": notes.get("epoch", epochs) - epochs, "call": call}

@@ -55,6 +55,17 @@ class Results(Sequence[Trial]):
             f"{self}"
         )
 
+    def top(self, n: int) -> Results:
+        """Return the ranked trials of the best `n` points, best first."""
+        if not hasattr(n, "__index__") or n < 1:
+            raise ValueError(
+                f"`n`, the number of points, must be a whole number from 1, not {n!r}."
+            )
+        in_order = self._ranked()
+        points = set(list(dict.fromkeys(trial.point or trial for trial in in_order))[:n])
+        trials = (trial for trial in in_order if (trial.point or trial) in points)
+        return Results(trials, self.directory, self._monitor, self._mode)
+
     def summary(self) -> list[Summary]:
         """Return the mean score and the spread of each point's repeats and folds, best first."""
         return summarise(self, self._mode)
@@ -130,6 +141,31 @@ class Results(Sequence[Trial]):
 
         return inference.predict(arguments.pop("self"), **arguments)
 
+    def predict_out_of_fold(self, x: Any, **options: Any) -> list[Any]:
+        """Predict each row of `fit`'s `x` with the models that validated on it.
+
+        The options are those of `predict`.
+
+        Returns:
+            An array for each point, in the order of `summary()`. A row holds the mean of those
+            models' outputs, or NaN if there is none.
+        """
+        from manyfit.training.run import ensembles
+
+        return ensembles.predict_out_of_fold(self, x, options)
+
+    def ensemble(self, x: Any = None, y: Any = None, **options: Any) -> Any:
+        """Return one Keras model that gives the mean of these trials' outputs.
+
+        With data, its members and their weights are chosen greedily on those rows, by `monitor` or
+        else by the loss. After `folds`, pass the `x` and `y` of `fit`: points are then judged by
+        their out-of-fold predictions, and join with all their models. The options are those of
+        `predict`.
+        """
+        from manyfit.training.run import ensembles
+
+        return ensembles.ensemble(self, x, y, options)
+
     def __repr__(self) -> str:
         return self._table().as_text()
 
@@ -157,19 +193,24 @@ class Results(Sequence[Trial]):
 
 def rows_of(trials: Sequence[Trial], *reserved: str) -> list[dict[str, Any]]:
     """Return a dict for each trial. A column whose name is taken gets a prefix in every row."""
-    own = ("status", "score", "repeat", "fold", "stop_reason")
-    taken = {"name", *own, *reserved}
+    own = ("status", "score", "repeat", "fold", "stop_reason", "best_epoch")
+    taken = {"name", *own, "epochs_run", *reserved}
     metrics = _columns((trial.metrics for trial in trials), "metric_", taken)
     params = _columns((trial.params for trial in trials), "param_", taken | {*metrics.values()})
     return [
         {
             "name": trial.name,
-            **{column: trial.params.get(name) for name, column in params.items()},
+            **{column: _by_name(trial.params.get(name)) for name, column in params.items()},
             **{name: getattr(trial, name) for name in own},
+            "epochs_run": trial._epochs_run,
             **{column: trial.metrics.get(name) for name, column in metrics.items()},
         }
         for trial in trials
     ]
+
+
+def _by_name(value: Any) -> Any:
+    return value.name if isinstance(value, Trial) else value
 
 
 def _columns(each: Iterable[dict[str, Any]], prefix: str, taken: set[str]) -> dict[str, str]:

@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
+import math
+import time
 import zipfile
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from manyfit.runs import attachments
+from manyfit.runs.details import Details
 from manyfit.runs.framework import import_keras, sparing_tensorflow
+from manyfit.runs.spool import PIECE_BYTES
 from manyfit.system.locks import lockable
 
 Status = Literal["completed", "failed", "stopped"]
+#: The parts of a `.keras` file that differ each time that one model is saved.
+_INCIDENTAL = ("metadata.json", "config.json")
+#: When this process has last started each run directory afresh.
+overwritten_at: dict[Path | None, float] = {}
+
+
+class OnePoint(dict[str, Any]):
+    """A trial's parameters where all are lists, so that `fit` can tell them from a grid."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -54,8 +68,32 @@ class Trial:
     model_path: Path | None = None
     #: The loader of a model that needs the code which made it. Only the training process has one.
     _loader: Callable[..., Any] | None = None
-    #: The names of the run's attachments that hold its rows and its columns.
+    #: The names of the run's attachments that it has, such as its rows and its builder's source.
     _attached: Mapping[str, str] = field(default_factory=dict)
+    _details: Details = field(default_factory=Details)
+    #: The metric that gives the `score`, and whether its "min" or its "max" is best.
+    _monitor: str | None = None
+    _mode: str | None = None
+    _known_since: float = field(default_factory=time.perf_counter)
+
+    def __post_init__(self) -> None:
+        if looks_like_a_grid(self.params):
+            object.__setattr__(self, "params", OnePoint(self.params))
+
+    @property
+    def best_epoch(self) -> int | None:
+        """The number of epochs after which `monitor` was best, or None if no epoch has logged it.
+
+        Those before `initial_epoch` count, as they do in `epochs`.
+        """
+        name, sign = self._monitor or "", -1 if self._mode == "max" else 1
+        values = self.history.get(name, [])
+        positions = self._details.logged_at.get(name, range(self._epochs_run))
+        if self._mode is None or len(values) != len(positions):
+            return None
+        pairs = zip(values, positions, strict=True)
+        scores = [(sign * v, n) for v, n in pairs if isinstance(v, Real) and not math.isnan(v)]
+        return self._details.first_epoch + min(scores)[1] + 1 if scores else None
 
     @property
     def validation_rows(self) -> Any:
@@ -67,6 +105,7 @@ class Trial:
 
     def load_model(self, **keras_options: Any) -> Any:
         """Load the trained model. The options are those of `keras.models.load_model`."""
+        self._check_is_still_there()
         if self.model_path is None:
             raise RuntimeError(self._why_no_model())
         if self.model_path.suffix == ".keras" and not zipfile.is_zipfile(self.model_path):
@@ -76,13 +115,61 @@ class Trial:
         if self._loader is not None:
             return sparing_tensorflow(partial(self._loader, self.model_path, **keras_options))
         if self.model_path.name.endswith(".weights.h5"):
-            raise RuntimeError(
-                f"Keras could save only the weights of trial {self.name}, since its model has no "
-                f"usable `get_config`. Build the model, then call "
-                f"`model.load_weights({str(self.model_path)!r})`."
+            cause = "Keras could save only the weights, since it has no usable `get_config`."
+            raise RuntimeError(self._how_to_rebuild(cause))
+        try:
+            with lockable(self.model_path) as path:
+                return sparing_tensorflow(partial(keras.models.load_model, path, **keras_options))
+        except (AttributeError, ImportError, NotImplementedError, TypeError, ValueError) as error:
+            if self._details.call is None:
+                raise
+            cause = (
+                f"Keras says: {_gist_of(error)} It takes your classes and functions as "
+                "`custom_objects`, and runs a saved lambda with `safe_mode=False`."
             )
-        with lockable(self.model_path) as path:
-            return sparing_tensorflow(partial(keras.models.load_model, path, **keras_options))
+            raise ValueError(self._how_to_rebuild(cause)) from None
+
+    @property
+    def __name__(self) -> str:
+        """What it is called as a parameter's value, as a function is."""
+        return self.name
+
+    @property
+    def _epochs_run(self) -> int:
+        return max(map(len, self.history.values()), default=0)
+
+    def _check_is_still_there(self) -> None:
+        """Raise if its folder may now hold the model of another trial with the same name."""
+        run = self.directory.resolve().parents[1] if overwritten_at else None
+        if overwritten_at.get(run, -math.inf) > self._known_since:
+            raise RuntimeError(
+                f"The model of trial {self.name} is gone, since a later call has overwritten "
+                f"{run}. Use the results of that call."
+            )
+
+    def _checksums_of_weights(self) -> list[int] | None:
+        """Return numbers that are the same wherever and whenever equal weights were saved."""
+        if self.model_path is None or not self.model_path.exists():
+            return None
+        if self.model_path.suffix != ".keras":
+            with self.model_path.open("rb") as file:
+                return [*map(zlib.crc32, iter(partial(file.read, PIECE_BYTES), b""))]
+        with zipfile.ZipFile(self.model_path) as archive:
+            return [part.CRC for part in archive.infolist() if part.filename not in _INCIDENTAL]
+
+    def _how_to_rebuild(self, cause: str) -> str:
+        steps = [f"model = {self._details.call or 'build(**trial.params)'}"]
+        if config := self._details.build_config:
+            steps.append(f"model.build_from_config({config!r})")
+        steps.append(f"model.load_weights({str(self.model_path)!r})")
+        text = (
+            f"The model of trial {self.name} cannot be loaded without the code that made it. "
+            f"{cause} With its builder, this line gives the model:\n    {'; '.join(steps)}"
+        )
+        if name := self._attached.get("source"):
+            folder = self.directory.parents[1] / attachments.FOLDER
+            text += f"\nThe builder's source is in {folder / name}"
+        return text
 
     def _attachment(self, what: str) -> Any:
         name = self._attached.get(what)
@@ -104,6 +191,17 @@ class Trial:
 
     def __repr__(self) -> str:
         return f"Trial({self.name!r}, status={self.status!r}, score={self.score!r})"
+
+
+def looks_like_a_grid(params: Mapping[str, Any]) -> bool:
+    return bool(params) and all(isinstance(value, list | range) for value in params.values())
+
+
+def _gist_of(error: BaseException) -> str:
+    """Return the first sentence of the innermost error. The rest may be a whole model's config."""
+    while error.__context__ is not None and not error.__suppress_context__:
+        error = error.__context__
+    return str(error).partition("\n")[0].partition(". ")[0][:200].rstrip(".") + "."
 
 
 def history_of(epochs: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:

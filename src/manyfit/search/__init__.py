@@ -1,7 +1,9 @@
 """The points that a sweep tries, and who else may choose them.
 
 spaces          grids, and random samples
-studies         an Optuna study chooses
+asking          keeps workers busy with the points of a search that learns
+  studies         an Optuna study chooses
+  tuners          a KerasTuner oracle chooses
 joblib_backend  scikit-learn's searches, or any other loop of joblib's, on a `Pool`
 population      models that evolve
 """

@@ -11,11 +11,12 @@ from numbers import Real
 from typing import Any
 
 from manyfit.runs import Results, Trial
+from manyfit.runs.direction import mode_by_name
 from manyfit.runs.ranking import can_rank, has_diverged
+from manyfit.search.asking import keep_busy
 from manyfit.training.pruning.pruner import NoPruning
 from manyfit.training.run.fit import arguments_of, warn_of_failures
 from manyfit.training.run.run import Run
-from manyfit.training.spec.direction import mode_by_name
 from manyfit.training.spec.errors import SkipTrial
 from manyfit.training.spec.limits import check_points
 from manyfit.training.spec.messages import EpochLogged
@@ -56,41 +57,12 @@ def optimize(
             raise ValueError(f"`params` skipped all {n_trials} points, so none is left to train.")
         with Run(given, [first], expected=n_trials, pruner=pruner) as run:
             search.link(run, range(len(run.trial_table)))
-            _keep_busy(run, search)
+            keep_busy(run, search)
     finally:
         search.fail_running()
     results = run.results()
     warn_of_failures(results)
     return results
-
-
-def _keep_busy(run: Run, search: _Search) -> None:
-    """Keep one trial more than there are workers, so that none waits while the study thinks.
-
-    A trial that waits for its equal needs no worker. Only as many again may do so, since the study
-    chooses blindly meanwhile.
-    """
-    while True:
-        search.tell(run.trial_table.results_among(search.numbers))
-        unfinished = [n for n in search.numbers if not run.trial_table[n].has_ended]
-        due, workers = sum(map(run.scheduler.is_due, unfinished)), len(run.executor.placements)
-        has_room = due <= workers and len(unfinished) <= 2 * workers
-        if has_room and not run.scheduler.is_out_of_time and (point := search.ask()) is not None:
-            search.link(run, run.add([point]))
-        elif run.scheduler.is_done:
-            return
-        else:
-            _wait_for_one(run, unfinished)
-
-
-def _wait_for_one(run: Run, trials: Sequence[int]) -> None:
-    """Wait until one of the trials has ended, or has begun or ceased to wait for its equal."""
-
-    def states() -> list[tuple[bool, bool]]:
-        return [(run.trial_table[n].has_ended, run.scheduler.is_due(n)) for n in trials]
-
-    before = states()
-    run.wait(lambda: states() != before)
 
 
 @dataclass(eq=False)
@@ -152,8 +124,9 @@ class _Search(NoPruning):
         asked.numbers, asked.point = numbers, plan[0].point
         asked.trial.set_user_attr("manyfit_names", [planned.spec.name for planned in plan])
 
-    def tell(self, ended: Mapping[int, Trial]) -> None:
+    def learn(self, run: Run) -> None:
         """Tell the study of each point whose trials have all ended."""
+        ended = run.trial_table.results_among(self.numbers)
         for asked in [a for a in self._running if all(n in ended for n in a.numbers)]:
             trials = [ended[number] for number in asked.numbers]
             reasons = {(trial.stop_reason or "").partition(":")[0] for trial in trials}

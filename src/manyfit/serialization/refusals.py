@@ -35,7 +35,8 @@ _REMEDIES = {
     "between tasks, use `multiprocessing.Manager().Lock()`.",
     "_io.": "Pass the file's path, and open it in the task.",
     "h5py.": "Pass the file's path and open it in the task, or pass `manyfit.share(dataset)`.",
-    "tensorflow.python.data.": "Pass the arrays or file names, and build the dataset in the task.",
+    "tensorflow.python.data.": "Pass the arrays or file names, and build the dataset in the task. "
+    "To `adapt` a layer to it, do that once, outside the builder or the task: the layer travels.",
     "builtins.generator": "Turn it into a list, or pass the function that makes it.",
 }
 _OUTBOUND_REMEDY = "Create it in the task, or in the pool's `initializer`."

@@ -21,7 +21,7 @@ def shuffled(rows=64):
     return dataset.shuffle(rows).batch(16)
 
 
-@pytest.mark.every_backend
+@pytest.mark.every_backend_in_soak
 def test_equal_trials_train_equal_models_on_a_data_set_that_shuffles_at_random(fit):
     first, *others = fit(model, shuffled(), params=THREE, epochs=3, shuffle=False)
     for other in others:

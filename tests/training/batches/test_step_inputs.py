@@ -108,6 +108,7 @@ NESTS = st.builds(lambda form, a, b: form(a, b), st.sampled_from(CONTAINERS), AR
 @example(x=VALUES, y=None, weights=None)
 @example(x=[VALUES, VALUES], y=None, weights=VALUES[:, 1])
 @example(x={"z": VALUES, "a": VALUES}, y=None, weights=None)
+@pytest.mark.every_backend_in_soak
 def test_arrays_reach_a_step_as_in_keras(fit, x, y, weights):
     data = {"x": x, "y": y, "sample_weight": weights, "validation_data": (x, y)}
     assert_steps_get_the_same(fit, lambda: {**data, "batch_size": 4})

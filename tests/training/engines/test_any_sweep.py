@@ -27,7 +27,7 @@ ROWS = np.arange(len(X))
 FOLDS = [(ROWS[:49], ROWS[49:]), (ROWS[20:], ROWS[:20])]
 
 
-@pytest.mark.every_backend
+@pytest.mark.every_backend_in_soak
 @pytest.mark.parametrize(
     "seed",
     [pytest.param(n, marks=pytest.mark.soak if n else pytest.mark.oracle) for n in range(6)],

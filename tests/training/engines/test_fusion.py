@@ -96,7 +96,7 @@ def test_a_stack_that_fails_half_way_is_dropped_and_its_members_take_turns(monke
     kit.assert_matches(last, kit.stock(last, mlp, *WHOLE, **options))
 
 
-@pytest.mark.every_backend
+@pytest.mark.every_backend_in_soak
 @pytest.mark.usefixtures("compiles")
 def test_a_stack_validates_too_and_a_wrong_label_raises_keras_own_error():
     options = {"epochs": 2, "validation_data": WHOLE}

@@ -49,6 +49,7 @@ def pooling(lr=0.01):
     ],
     ids=["class weights", "steps"],
 )
+@pytest.mark.every_backend_in_soak
 def test_a_stack_reads_a_data_set_once_for_training_and_for_validation(options):
     def arguments():
         return {"validation_data": Listed(in_batches(16)), "epochs": 4, **options}
@@ -108,6 +109,7 @@ def test_a_step_that_cannot_be_traced_is_keras_own_on_a_data_set_of_the_trials()
     kit.assert_matches(trial, kit.stock(trial, build, Listed(in_batches()), None, epochs=2))
 
 
+@pytest.mark.every_backend_in_soak
 def test_members_whose_programs_part_go_on_where_they_were_in_an_endless_generator():
     class Recompile(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs=None):

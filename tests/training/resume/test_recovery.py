@@ -52,7 +52,7 @@ def assert_went_on_elsewhere(trial, **options):
     kit.assert_matches(trial, kit.stock(trial, stateful, X, Y, **options))
 
 
-@pytest.mark.every_backend
+@pytest.mark.every_backend_in_soak
 def test_out_of_memory_goes_on_from_the_checkpoint_in_a_new_process(fit, capsys):
     options = {"epochs": 4, "validation_data": (X[:32], Y[:32])}
     (trial,) = fit(

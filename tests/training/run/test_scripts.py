@@ -38,7 +38,7 @@ def test_the_quickstart_learns_the_digits():
     assert float(lines[-1].split()[-1]) > 0.93
 
 
-@pytest.mark.every_backend
+@pytest.mark.every_backend_in_soak
 def test_ordinary_data_gives_no_warning():
     script = """
 import warnings

@@ -26,7 +26,7 @@ def loss_of(model):
     return model.evaluate(*VALIDATION, verbose=0)[0]
 
 
-@pytest.mark.every_backend
+@pytest.mark.every_backend_in_soak
 def test_a_copy_with_another_rate_trains_as_stock_keras_and_is_not_rebuilt(tmp_path):
     from manyfit.training.engines.programs import programs
 

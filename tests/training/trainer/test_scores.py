@@ -9,7 +9,7 @@ from levels import ONES, ZEROS, levels, line
 
 import manyfit
 from kit import VALIDATION, X, Y, classifier, mlp
-from manyfit.training.spec.direction import mode_by_name
+from manyfit.runs.direction import mode_by_name
 
 #: The validation labels are random, so its loss is at its lowest long before the last epoch.
 OVERFIT = {"epochs": 8, "validation_data": VALIDATION, "params": [{"lr": 0.05}]}
@@ -113,7 +113,7 @@ def test_a_callback_or_after_may_bring_the_monitored_metric(fit):
     assert (results.best, results.best.score) == (results[0], 0.1)
 
 
-@pytest.mark.every_backend
+@pytest.mark.every_backend_in_soak
 @pytest.mark.parametrize("engine", ["auto", "keras"])
 def test_an_unknown_monitor_is_refused_before_any_epoch(fit, engine):
     with pytest.raises(ValueError, match=r"'val_acuracy' is no metric.*val_accuracy, val_loss"):

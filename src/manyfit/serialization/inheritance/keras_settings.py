@@ -106,7 +106,11 @@ def _keras(name: str) -> Library:
 
 def _registry(name: str) -> Library:
     def read(keras: Any) -> dict[str, Pickled]:
-        return {name: Pickled.of(obj) for name, obj in list(_custom_objects(keras).items())}
+        # KerasTuner's one layer would cost every worker a second, for importing scikit-learn.
+        objects = list(_custom_objects(keras).items())
+        return {
+            name: Pickled.of(obj) for name, obj in objects if not name.startswith("keras_tuner>")
+        }
 
     return Library(name, Setting("custom objects", read, _write_custom_objects))
 

@@ -17,8 +17,8 @@ from typing import Any, Literal
 import numpy as np
 
 from manyfit.runs import Trial
+from manyfit.runs.direction import mode_by_name
 from manyfit.runs.ranking import has_diverged
-from manyfit.training.spec.direction import mode_by_name
 from manyfit.training.spec.messages import EpochLogged
 from manyfit.training.spec.options import one_of, validates_after, whole_number
 from manyfit.training.spec.plan import PlannedTrial

@@ -44,8 +44,7 @@ def update_from(
         _fill(model, _sample_of(arrays), structure, trial.model_path)
         history = model.history = import_keras().callbacks.History()
         history.history = trial.history
-        epochs = max(map(len, trial.history.values()), default=0)
-        history.epoch = list(range(first_epoch, first_epoch + epochs))
+        history.epoch = list(range(first_epoch, first_epoch + trial._epochs_run))
         history.set_model(model)
 
     return update

@@ -131,13 +131,12 @@ class RunStore:
         if had_model and (model is None or trial.status == "failed"):
             return False
         options = planned.spec.options
-        epochs_done = max(map(len, trial.history.values()), default=0)
         with self._interrupts.deferred():
             notes = {
                 "key": entry.key,
                 "origin": self.origins.of(planned),
                 "inputs": self._dependencies.of_trial(index),
-                "epoch": options["initial_epoch"] + epochs_done,
+                "epoch": options["initial_epoch"] + trial._epochs_run,
                 "epochs": options["epochs"],
                 "timeout": self._timeout,
                 "model_file": model and model.file_name,

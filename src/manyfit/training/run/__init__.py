@@ -11,4 +11,5 @@ executor_setup  chooses the workers of a call, and makes their scheduler
 executors       the workers: those of a pool, or the caller itself
 gangs           workers on several hosts that train one model; `gang_placement` chooses them
 inference       `Results.evaluate` and `Results.predict`
+ensembles       out-of-fold predictions and ensembles, whose members `greedy` chooses
 """

@@ -145,6 +145,8 @@ class Coordinator:
                 self.tell(report)
             case messages.Observed():
                 self._table.observe(report)
+            case messages.Declared():
+                record.on_declared(report)
             case TrialFiles():
                 report.apply()
             case messages.Skipped():

@@ -22,7 +22,7 @@ def fit(
     x: Any = None,
     y: Any = None,
     *,
-    params: Iterable[Mapping[str, Any]] | None = None,
+    params: Iterable[Mapping[str, Any]] | Mapping[str, Any] | None = None,
     batch_size: int | None = None,
     epochs: int = 1,
     verbose: int | Literal["auto"] = "auto",
@@ -48,6 +48,7 @@ def fit(
     rows: Any = None,
     after: Callable[..., Mapping[str, Any] | None] | None = None,
     directory: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
     keep_best: int | None = None,
     timeout: float | None = None,
     time_budget: float | None = None,
@@ -74,7 +75,8 @@ def fit(
         x: Arrays or what is like them, such as an open h5py data set or a DataFrame. Or a
             `PyDataset`, a `tf.data.Dataset`, a torch `Dataset` or `DataLoader`, or a generator,
             which runs once for all the models that train at a time.
-        params: A dict for each point, such as `manyfit.grid(units=[64, 128])` makes.
+        params: A dict for each point, such as `manyfit.grid(units=[64, 128])` makes; or one
+            dict, for one point. A value may be a `Trial`, whose model a builder can load.
         monitor: The metric that ranks trials. By default `val_loss`, else `loss`.
         mode: Whether the lowest or the highest value wins, where the metric does not say.
         restore_best_weights: Keep each trial's best epoch, not its last.
@@ -89,6 +91,7 @@ def fit(
         after: Called in the worker with the trained model. Its dict joins `Trial.metrics`.
         directory: Where the run is kept. By default a new folder under `manyfit-runs/`. A run
             that is there already is resumed.
+        overwrite: Start `directory` afresh. Only manyfit's own files are removed.
         keep_best: Keep the model files of only so many trials.
         timeout: The seconds after which a trial is stopped.
         time_budget: The seconds after which all are.
@@ -137,6 +140,7 @@ def fit(
             rows=rows,
             after=after,
             directory=directory,
+            overwrite=overwrite,
             keep_best=keep_best,
             timeout=timeout,
             time_budget=time_budget,

@@ -12,11 +12,12 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 from manyfit import cluster
 from manyfit.data.board import Board
-from manyfit.decoding.classes import require_same_classes
+from manyfit.decoding.classes import class_names_in, require_same_classes
 from manyfit.display import watching
 from manyfit.runs import Results, RunDirectory, journal, logs, progress
 from manyfit.scheduler import events
@@ -37,7 +38,7 @@ from manyfit.training.spec.member_commands import MemberCommand
 from manyfit.training.spec.messages import Job
 from manyfit.training.spec.options import options_at
 from manyfit.training.spec.order import architecture_of, longest_first
-from manyfit.training.spec.plan import PlannedTrial, Planner, named_models
+from manyfit.training.spec.plan import PlannedTrial, Planner, named_models, trials_in
 from manyfit.training.trainer.shared_state import shared_places_of
 
 
@@ -47,6 +48,7 @@ class Run:
     Args:
         points: The points that the run begins with.
         expected: The points that there will be in all, if more are to come.
+        is_a_guess: Whether `expected` is only good for choosing the number of workers.
         holds: Up to so many trials stay in each worker, and train only when told to `advance`.
         pruner: One to use in place of what `arguments` ask for.
     """
@@ -57,6 +59,7 @@ class Run:
         points: Sequence[dict[str, Any]],
         *,
         expected: int | None = None,
+        is_a_guess: bool = False,
         holds: int = 0,
         pruner: Pruner | None = None,
     ) -> None:
@@ -84,6 +87,7 @@ class Run:
         self._folds = arguments.folds and arguments.folds.count
         trials_at_a_point = len(self._models) * arguments.repeats * (self._folds or 1)
         self._count = (expected or len(points)) * trials_at_a_point
+        self._count_to_show = 1 if is_a_guess else self._count
         # Points to come cost nothing yet, and a `time_budget` may end the run long before them.
         planned = len(points) * trials_at_a_point
         limits.check_count(planned, "With all its models, points, repeats and folds, the call")
@@ -155,6 +159,7 @@ class Run:
                 arguments={**served, "callbacks": given.callbacks, "after": given.after},
                 options=given.options,
                 names_model=len(self._models) > 1 or isinstance(given.models, Mapping),
+                has_hosts=any(where.host is not None for where in executor.placements),
                 serialize=executor.serialize,
             )
             plan = self.planner.plan(self._first_points)
@@ -172,10 +177,14 @@ class Run:
                 tuning=dataclasses.replace(given.tuning, board=board),
                 shared_places=shared_places_of(given.callbacks, arrays | piped),
             )
-        self.directory = stack.enter_context(RunDirectory.claim(given.directory, monitor))
+        _check_trials_among_params(plan, given.directory if given.overwrite else None)
+        claim = RunDirectory.claim(given.directory, monitor, overwrite=given.overwrite)
+        self.directory = stack.enter_context(claim)
         store = stack.enter_context(self._store_type.of(self.directory, given, self._data))
         self._store = store
-        self.trial_table = TrialTable(self.directory, store, arrays, given.keep_best)
+        self.trial_table = TrialTable(
+            self.directory, store, arrays, given.keep_best, class_names_in(given.x, given.y)
+        )
         job = dataclasses.replace(job, logs=self._watch_from_now(stack), received=store.received)
         self.scheduler = scheduler_for(executor, given, self._capacity_for(self._holds))
         self._coordinator = self._coordinator_type(
@@ -190,7 +199,7 @@ class Run:
         key = stack.enter_context(logs.capturing(run.path, run.folder, tells=verbose != 0))
         display = watching(
             verbose,
-            self._count,
+            self._count_to_show,
             run.path,
             may_redraw=self._arguments.processes != 0,
             ranking=run,
@@ -235,6 +244,18 @@ def _check_batch_sizes(plan: Sequence[PlannedTrial], x: Any) -> None:
             "`x` makes its own batches, so the parameter `batch_size` would not change them. Pass "
             "a function instead, as in `x=lambda batch_size: dataset_of(batch_size)`."
         )
+
+
+def _check_trials_among_params(plan: Sequence[PlannedTrial], to_overwrite: Any) -> None:
+    run = to_overwrite and Path(to_overwrite).expanduser().resolve()
+    values = {id(value): value for planned in plan for value in planned.params.values()}
+    for trial in (trial for value in values.values() for trial in trials_in(value)):
+        trial._check_is_still_there()
+        if trial.directory.resolve().parents[1] == run:
+            raise ValueError(
+                f"`overwrite` would remove the model of trial {trial.name}, which is among the "
+                "`params`. Pass another `directory`."
+            )
 
 
 def _monitor_of(given: Arguments, fractions: Sequence[float]) -> str:

@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from manyfit.runs import Results, RunDirectory, Trial, attachments, files
+from manyfit.runs.details import Details
+from manyfit.runs.source import call_of, source_of
 from manyfit.runs.trial import history_of
 from manyfit.training.resume import model_loading
 from manyfit.training.resume.run_store import Logs, ResumePoint, RunStore
-from manyfit.training.spec.messages import Failed, Finished, Observed, SavedModel, Skipped
+from manyfit.training.spec.messages import Declared, Failed, Finished, Observed, SavedModel, Skipped
 from manyfit.training.spec.plan import PlannedTrial
 from manyfit.training.spec.serialized_snapshot import SerializedSnapshot
 
@@ -35,6 +37,8 @@ class TrialRecord:
     stop_reason: str | None = None
     #: The model of an attempt that trained, and then failed while it was scored.
     unscored_model: SavedModel | None = None
+    #: The search space, once a builder that declares its parameters has told it.
+    space: Any = None
     #: For `Trial.schedule`.
     schedule: list[tuple[int, dict[str, Any]]] | None = None
     #: None until it has ended.
@@ -54,6 +58,10 @@ class TrialRecord:
             self.logs, self.resume_point = [], None
             self.stop_reason = None if self.stop_reason == "pruned" else self.stop_reason
 
+    def on_declared(self, report: Declared) -> None:
+        self.planned = dataclasses.replace(self.planned, params=report.params)
+        self.space = report.space
+
     def note_stop(self, reason: str) -> None:
         """Note that the trial has been told to stop. The first reason counts."""
         self.stop_reason = self.stop_reason or reason
@@ -63,8 +71,16 @@ class TrialTable:
     """The records of a run's trials, by number, in the order in which they were added."""
 
     def __init__(
-        self, run: RunDirectory, store: RunStore, arrays: Mapping[str, Any], keep_best: int | None
+        self,
+        run: RunDirectory,
+        store: RunStore,
+        arrays: Mapping[str, Any],
+        keep_best: int | None,
+        class_names: Sequence[str],
     ) -> None:
+        self._class_names = list(class_names)
+        #: By the id of a builder, the attachments that all its trials have.
+        self._attached: dict[int, dict[str, str]] = {}
         self._run, self._store, self._arrays, self._keep_best = run, store, arrays, keep_best
         self._records: list[TrialRecord] = []
         #: The trials at each point; and the points whose trials have all ended, and have models.
@@ -188,7 +204,8 @@ class TrialTable:
             engine=report.engine,
             engine_reason=report.engine_reason,
             jit_compile=report.jit_compile,
-            _attached=attached,
+            _attached=attached | self._attachments_of(record.planned),
+            _details=report.details,
         )
 
     def failed(self, report: Failed, device: str) -> Trial:
@@ -229,6 +246,9 @@ class TrialTable:
             outcome["_loader"] = saved.skeleton and model_loading.loader_from(
                 saved.skeleton, saved.structure
             )
+        if saved is not None and saved.needs_code:
+            details = outcome.get("_details", Details())
+            outcome["_details"] = dataclasses.replace(details, call=_call_of(planned))
         trial = Trial(
             name=planned.spec.name,
             params=planned.params,
@@ -238,6 +258,8 @@ class TrialTable:
             point=planned.point,
             schedule=record.schedule,
             directory=folder,
+            _monitor=self._run.monitor,
+            _mode=self._run.mode,
             **outcome,
         )
         if not self._store.commit(index, trial, saved):  # The file is the earlier call's.
@@ -245,6 +267,20 @@ class TrialTable:
         record.result = trial
         self._keep_only_the_best([index])
         return record.result
+
+    def _attachments_of(self, planned: PlannedTrial) -> dict[str, str]:
+        """Store what a reader of the run needs beside the models, once for each builder."""
+        if (key := id(planned.model)) not in self._attached:
+            values = {
+                "source": None if planned.spec.is_in_place else source_of(planned.model),
+                "classes": self._class_names and {"class_names": self._class_names},
+            }
+            self._attached[key] = {
+                name: attachments.attach(self._run.path, value)
+                for name, value in values.items()
+                if value
+            }
+        return self._attached[key]
 
     def _adopt(self, index: int) -> None:
         """Take over the result that an earlier call has stored."""
@@ -306,3 +342,10 @@ class TrialTable:
         files.remove(trial.model_path)
         if trial.status == "completed":  # Others may yet go on.
             self._store.remove_checkpoint(index)
+
+
+def _call_of(planned: PlannedTrial) -> str:
+    if planned.spec.is_in_place:
+        return "your_model"
+    known = {"fold": planned.spec.fold, **planned.params}
+    return call_of(planned.model, {n: known[n] for n in planned.spec.takes["model"] if n in known})

@@ -9,7 +9,7 @@ inputs                the data arguments, from `fit` to a trial's two parts
 plan                  turns models and parameters into trials, within `limits`
 trial                 `TrialSpec`, which is one of those trials
 order                 guesses each trial's architecture and length
-direction             tells from a metric's name whether higher is better
+script                a builder that also trains its model, or says how
 messages              all that the coordinator and a worker say to each other
 pieces                sends a large model or snapshot without holding it in memory
 member_commands       what a population asks of its members

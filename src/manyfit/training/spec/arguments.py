@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import inspect
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -14,6 +15,7 @@ from manyfit.devices import Devices
 from manyfit.pool import Pool
 from manyfit.training.spec.folds import Folds
 from manyfit.training.spec.options import checked_options, one_of, whole_number
+from manyfit.training.spec.plan import is_model, named_models
 from manyfit.training.spec.tuning import Tuning
 
 #: The arguments that a parameter may set for its trial.
@@ -22,6 +24,11 @@ _OPTIONS = (
     "steps_per_epoch", "validation_steps", "validation_batch_size", "validation_freq", "seed",
 )  # fmt: skip
 _KERAS_2_ARGUMENTS = ("workers", "use_multiprocessing", "max_queue_size")
+#: The arguments that scikit-learn and other tuners have under other names.
+_IN_OTHER_LIBRARIES = {
+    "cv": "folds", "executions_per_trial": "repeats", "metric": "monitor", "n_jobs": "processes",
+    "objective": "monitor", "param_grid": "params", "random_state": "seed", "scoring": "monitor",
+}  # fmt: skip
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -61,6 +68,7 @@ class Arguments:
     rows: Any
     after: Callable[..., Any] | None
     directory: str | os.PathLike[str] | None
+    overwrite: bool
     keep_best: int | None
     timeout: float | None
     time_budget: float | None
@@ -80,7 +88,8 @@ class Arguments:
     options: dict[str, Any] = field(init=False)
 
     def __post_init__(self) -> None:
-        _ignore_keras_2(self.keras_2_arguments)
+        _ignore_keras_2(self.keras_2_arguments, self.models)
+        one_of("overwrite", self.overwrite, (False, True))
         one_of("verbose", self.verbose, ("auto", 0, 1, 2))
         one_of("mode", self.mode, ("auto", "min", "max"))
         one_of("engine", self.engine, ("auto", "fused", "keras"))
@@ -126,14 +135,10 @@ def check_pool(pool: object) -> None:
         raise TypeError(f"`pool` must be a `manyfit.Pool`, not a {type(pool).__module__} one.")
 
 
-def _ignore_keras_2(arguments: Mapping[str, Any]) -> None:
+def _ignore_keras_2(arguments: Mapping[str, Any], models: Any) -> None:
     for name in arguments:
         if name not in _KERAS_2_ARGUMENTS:
-            known = [each.name for each in fields(Arguments)]
-            if guess := difflib.get_close_matches(name, known, n=1, cutoff=0.8):
-                advice = f"Did you mean {guess[0]!r}?"
-            else:
-                advice = f"If it is for the builder, pass `params=manyfit.grid({name}=[...])`."
+            advice = _advice_on(name, models)
             raise TypeError(f"fit() got an unexpected keyword argument {name!r}. {advice}")
     if arguments:
         warnings.warn(
@@ -141,3 +146,14 @@ def _ignore_keras_2(arguments: Mapping[str, Any]) -> None:
             "To set the number of models that train at once, pass `processes`.",
             stacklevel=5,
         )
+
+
+def _advice_on(keyword: str, models: Any) -> str:
+    builders = (model for _, model in named_models(models) if not is_model(model))
+    if any(keyword in inspect.signature(builder).parameters for builder in builders):
+        return f"The builder takes it, so pass `params=manyfit.grid({keyword}=[...])`."
+    known = [each.name for each in fields(Arguments)]
+    close = difflib.get_close_matches(keyword, known, n=1, cutoff=0.8)
+    if guess := _IN_OTHER_LIBRARIES.get(keyword) or next(iter(close), None):
+        return f"Did you mean {guess!r}?"
+    return "No builder names it either. `help(manyfit.fit)` lists the arguments."

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from manyfit.runs.details import Details
 from manyfit.runs.spool import Spool
 from manyfit.scheduler import events
 from manyfit.serialization import Failure, Payload
@@ -171,6 +172,15 @@ class Observed(events.Report):
 
 
 @dataclass(frozen=True)
+class Declared(events.Report):
+    """The parameters of a trial whose builder declares them as it runs."""
+
+    params: dict[str, Any]
+    #: All that they could have been, in the form of whoever chooses the points.
+    space: Any
+
+
+@dataclass(frozen=True)
 class PruneRequest(events.Report):
     """Asks for a `PruneReply`, once the trial's whole group has logged the epoch."""
 
@@ -205,7 +215,9 @@ class Checkpoint(events.Report):
 class SavedModel:
     file_name: str
     content: Spool
-    #: The model without its weights, if Keras could not load the file without the user's code.
+    #: Whether Keras could load the file only with the user's code.
+    needs_code: bool
+    #: Such a model without its weights, if it can travel.
     skeleton: Payload | None
     #: What a fresh model needs to take these weights: see `compat/structure.py`.
     structure: dict[str, Any] | None
@@ -232,6 +244,7 @@ class Finished(events.Ended):
     has_stopped_itself: bool = False
     #: The same as a `Checkpoint` has at a milestone.
     metric_values: Sequence[Any] = ()
+    details: Details = field(default_factory=Details)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import reprlib
 from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Any
@@ -70,8 +71,9 @@ def validates_after(epochs_done: int, options: Mapping[str, Any]) -> bool:
 
 
 def whole_number(name: str, value: Any, lowest: int) -> int:
-    if not hasattr(value, "__index__") or value < lowest:
-        raise ValueError(f"`{name}` must be a whole number from {lowest} up, not {value!r}.")
+    if not hasattr(value, "__index__") or getattr(value, "ndim", 0) or value < lowest:
+        shown = " ".join(reprlib.repr(value).split())
+        raise ValueError(f"`{name}` must be a whole number from {lowest} up, not {shown}.")
     return operator.index(value)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import functools
 import inspect
 import itertools
 import sys
@@ -14,12 +15,23 @@ from typing import Any
 import numpy as np
 
 from manyfit.runs import names
-from manyfit.training.spec import limits
+from manyfit.runs.carrying import Carried
+from manyfit.runs.trial import OnePoint, Trial, looks_like_a_grid
+from manyfit.training.spec import limits, nest
+from manyfit.training.spec.kinds import is_a
 from manyfit.training.spec.options import options_at
 from manyfit.training.spec.trial import Recipe, Serialized, TrialSpec
 
 _KEYWORDS = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _ALREADY_BUILT = "The model is built already: pass its function, as `build` and not `build()`. "
+#: By the name under which a builder takes another tuner's trial.
+_FOR_OTHER_TUNERS = {
+    "hp": "For a search of KerasTuner's, make the tuner as usual, and call "
+    "`manyfit.tune(tuner, x, y)` in place of `tuner.search(x, y)`.",
+    "trial": "If that is Optuna's, move its `suggest_` calls into the `params` of "
+    "`manyfit.optimize`, and have the builder take their values.",
+}
+_FOR_OTHER_TUNERS["hps"] = _FOR_OTHER_TUNERS["hyperparameters"] = _FOR_OTHER_TUNERS["hp"]
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,8 @@ def named_models(models: Any) -> list[tuple[str, Any]]:
     if not given:
         raise ValueError("There is nothing to train. Pass at least one builder or compiled model.")
     for name, model in given:
+        if is_a(model, "keras_tuner", "HyperModel", "BaseTuner"):
+            raise TypeError(f"`fit` takes no {type(model).__name__}. {_FOR_OTHER_TUNERS['hp']}")
         if not callable(model):
             raise TypeError(
                 "`fit` takes a function that returns a compiled model, a compiled model, or a "
@@ -76,16 +90,21 @@ def is_compiled(model: Any) -> bool:
     return bool(getattr(model, "compiled", False) or getattr(model, "_is_compiled", False))
 
 
-def points_of(params: Iterable[Mapping[str, Any]] | None) -> list[dict[str, Any]]:
+def points_of(params: Any) -> list[dict[str, Any]]:
     """Check the `params` of `fit`, and return a dict for each point."""
     if params is None:
         return [{}]
-    points = [params] if isinstance(params, str) or not isinstance(params, Iterable) else params
-    points = list(itertools.islice(points, limits.MOST_TRIALS + 1))
-    if isinstance(params, Mapping) or not all(isinstance(point, Mapping) for point in points):
+    if isinstance(params, Mapping) and looks_like_a_grid(params) and type(params) is not OnePoint:
         raise TypeError(
-            "`params` must be a list of dicts, one for each trial. For every combination of "
-            "several values, pass `params=manyfit.grid(units=[64, 128], lr=[0.01, 0.1])`."
+            "`params` is a dict of lists. For every combination of their values, pass "
+            "`manyfit.grid(**params)`. For one point whose values are lists, pass `[params]`."
+        )
+    is_one = isinstance(params, str | Mapping) or not isinstance(params, Iterable)
+    points = list(itertools.islice([params] if is_one else params, limits.MOST_TRIALS + 1))
+    if not all(isinstance(point, Mapping) for point in points):
+        raise TypeError(
+            "`params` must be a dict or a list of dicts, one for each point. For every combination "
+            "of several values, pass `params=manyfit.grid(units=[64, 128], lr=[0.01, 0.1])`."
         )
     if not points:
         raise ValueError("`params` is empty, so there is nothing to train. Give it a dict or more.")
@@ -101,6 +120,7 @@ class Planner:
         arguments: The arguments of `fit` that go into each `Recipe`.
         options: The arguments of `fit` that a parameter may set, with their values.
         names_model: Whether a trial's name begins with that of its model.
+        has_hosts: Whether a worker may be on another host.
     """
 
     def __init__(
@@ -113,9 +133,11 @@ class Planner:
         options: Mapping[str, Any],
         names_model: bool,
         serialize: Callable[[Any], Serialized],
+        has_hosts: bool = False,
     ) -> None:
         self._models, self._repeats, self._folds = models, repeats, folds
         self._options, self._names_model, self._pack = options, names_model, serialize
+        self._has_hosts = has_hosts
         hooks = {
             role: _Signature(f"`{role}`", value, options, leading=int(role == "after"))
             for role, value in arguments.items()
@@ -136,8 +158,9 @@ class Planner:
         has_builder = any("model" in by_role for by_role in self._signatures)
         for name in dict.fromkeys(name for point in points for name in point):
             _check_is_taken(name, signatures, self._options, has_builder)
-        packed = [self._pack(point) for point in points]
         values = {id(value): value for point in points for value in point.values()}
+        carried = _with_their_files(values) if self._has_hosts else values
+        packed = [self._pack({k: carried[id(v)] for k, v in point.items()}) for point in points]
         texts = {key: names.brief(value) for key, value in values.items()}
         return [
             trial
@@ -205,11 +228,11 @@ class _Signature:
     def takes(self, point: Mapping[str, Any], has_fold: bool) -> tuple[str, ...]:
         offered = [*point, *["fold"] * (has_fold and "fold" in self.names and "fold" not in point)]
         if missing := [name for name in self._required if name not in offered]:
-            raise TypeError(
-                f"{self._label} needs `{missing[0]}`, which {dict(point) or '`params`'} does not "
-                f"give. Add it, as in `params=manyfit.grid({missing[0]}=[...])`, or give it a "
-                "default."
+            advice = _FOR_OTHER_TUNERS.get(name := missing[0]) or (
+                f"Add it, as in `params=manyfit.grid({name}=[...])`, or give it a default."
             )
+            given = names.brief(dict(point)) if point else "`params`"
+            raise TypeError(f"{self._label} needs `{name}`, which {given} does not give. {advice}")
         return tuple(filter(self.accepts, offered))
 
 
@@ -219,6 +242,22 @@ def arguments_for(
     """Return the keyword arguments that a trial with these parameters gives to a function."""
     names = _Signature(label, function, reserved=()).takes(params, has_fold=fold is not None)
     return {name: {"fold": fold, **params}[name] for name in names}
+
+
+def trials_in(value: Any) -> list[Trial]:
+    """Return the trials that a parameter is or holds."""
+    leaves = [] if names.is_large(value) else nest.leaves(value)
+    return [leaf for leaf in leaves if isinstance(leaf, Trial)]
+
+
+def _with_their_files(values: Mapping[int, Any]) -> dict[int, Any]:
+    """Return parameters' values in which each `Trial` takes its model along."""
+    carry = functools.cache(Carried)
+
+    def of_leaf(leaf: Any) -> Any:
+        return carry(leaf) if isinstance(leaf, Trial) else leaf
+
+    return {n: nest.map_leaves(of_leaf, v) if trials_in(v) else v for n, v in values.items()}
 
 
 def _check_is_taken(
@@ -232,6 +271,7 @@ def _check_is_taken(
         f"Nobody takes the parameter {name!r}. "
         + (f"Did you mean {guess[0]!r}? " if guess else "")
         + ("" if has_builder else _ALREADY_BUILT)
+        + "".join(f"{_FOR_OTHER_TUNERS[each]} " for each in known if each in _FOR_OTHER_TUNERS)
         + f"Your functions name: {', '.join(known) or 'nothing'}. "
         f"A parameter can also set these arguments of `fit`: {', '.join(options)}."
     )

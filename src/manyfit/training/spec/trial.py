@@ -62,6 +62,8 @@ class TrialSpec:
     fold: int | None = None
     #: The optimizer that a population has put in place of the builder's.
     optimizer: OptimizerSpec | None = None
+    #: Whether a `Script` has chosen its options and its data, which the caller does not know.
+    is_scripted: bool = False
 
     def arguments_of(self, role: str, params: Mapping[str, Any]) -> dict[str, Any]:
         """Return the keyword arguments for one of the user's functions."""

@@ -9,6 +9,7 @@ control           stops, prunes, checkpoints and ends the trials that an engine 
 trial_setup       builds a `LiveTrial` from the coordinator's order
   building, model_checks, callback_setup   its model, and its callbacks
   own_globals, shared_state, observer      its globals; the data it must not change; what it reads
+  scripts                                  a builder that decides how its model is trained
   turn_taking                              whether its callbacks allow for a group
 live_trial        one trial in a worker
   scorer            its metrics and its score

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from manyfit.runs.details import Details, positions_of_rare_metrics
 from manyfit.training.compat import keras_api
 from manyfit.training.compat.model_state import WeightsUpdate
 from manyfit.training.engines.base import Logs
@@ -70,6 +71,12 @@ def finish(trial: LiveTrial, engines: Engines) -> Finished:
         attachments={name: value for name, value in attachments.items() if value is not None},
         has_stopped_itself=has_stopped_itself and not trial.was_stopped,
         metric_values=last_values,
+        details=Details(
+            first_epoch=trial.options["initial_epoch"],
+            logged_at=positions_of_rare_metrics(scorer.logs),
+            rows_of_x=trial.rows_of_x,
+            build_config=None if trial.came_built else saving.build_config_of(model),
+        ),
     )
 
 

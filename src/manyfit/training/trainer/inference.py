@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import tempfile
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Literal
+
+import numpy as np
 
 from manyfit.runs import Trial
 from manyfit.runs.framework import import_keras
-from manyfit.training.spec import inputs
-from manyfit.training.spec.columns import Columns, columns_in, reordered
+from manyfit.training.spec import inputs, nest
+from manyfit.training.spec.columns import columns_in, reordered
+from manyfit.training.spec.conversion import as_array
 from manyfit.workers import output_marks
+
+#: "out_of_fold" predicts the trial's validation rows. "with_targets" predicts a data set, and gives
+#: the outputs and the targets of the same pass.
+Method = Literal["evaluate", "predict", "out_of_fold", "with_targets"]
 
 
 @dataclass(frozen=True)
 class InferenceRequest:
     """The part of the work that is the same for all models."""
 
-    method: Literal["evaluate", "predict"]
+    method: Method
     data: inputs.Data
     batch_size: int | None
     steps: int | None
@@ -32,23 +38,14 @@ class InferenceTask:
     """The part of the work that belongs to one model."""
 
     trial: Trial
-    #: The columns that the model was trained on.
-    columns: Columns
     #: The keyword arguments for each data argument that is a function.
     arguments: Mapping[str, Mapping[str, Any]]
-    #: The content of the model's file, for a host that may not see the run's directory.
-    model_file: bytes | None = None
 
 
 def apply_in_worker(request: InferenceRequest, task: InferenceTask) -> Any:
     with output_marks.diverting():  # To nowhere: this is the frameworks' start-up noise.
         import_keras()
-    if task.model_file is None or task.trial.model_path is None:
-        return apply(request, task)
-    with tempfile.TemporaryDirectory(prefix="manyfit-") as folder:
-        path = Path(folder, task.trial.model_path.name)
-        path.write_bytes(task.model_file)
-        return apply(request, replace(task, trial=replace(task.trial, model_path=path)))
+    return apply(request, task)
 
 
 def apply(request: InferenceRequest, task: InferenceTask) -> Any:
@@ -57,13 +54,25 @@ def apply(request: InferenceRequest, task: InferenceTask) -> Any:
     from manyfit.training.compat.keras_api import plain
 
     batches = batches_of(_part_for(request, task), request.batch_size or 32, request.steps)
-    predicts = request.method == "predict"
+    predicts = request.method != "evaluate"
     # To predict, a loss or metric of the user's own need not be found.
     model = task.trial.load_model(**{"compile": False} if predicts else {}, **request.load_options)
     with batches.for_inference(model) as arguments, _compiling_once():
+        if request.method == "with_targets":
+            return _outputs_and_targets(model, batches)
         if predicts:
             return model.predict(**arguments, steps=request.steps, verbose=0)
         return plain(model.evaluate(**arguments, steps=request.steps, verbose=0, return_dict=True))
+
+
+def _outputs_and_targets(model: Any, stream: Any) -> tuple[Any, Any]:
+    pairs = []
+    for batch in itertools.islice(stream.batches(), stream.steps):
+        x, y, _ = import_keras().utils.unpack_x_y_sample_weight(batch)
+        pairs.append((model.predict_on_batch(x), nest.map_leaves(as_array, y)))
+    columns = zip(*map(nest.leaves, pairs), strict=True)
+    outputs, targets = nest.with_leaves(pairs[0], map(np.concatenate, columns))
+    return outputs, targets
 
 
 def _compiling_once() -> contextlib.AbstractContextManager[Any]:
@@ -80,5 +89,17 @@ def _part_for(request: InferenceRequest, task: InferenceTask) -> inputs.Part:
         value = data[name](**arguments)
         data[name], columns[name] = inputs.normalize(name, value), columns_in(name, value)
     part, _ = inputs.split(data, inputs.UNDIVIDED)
-    (x, y), _ = reordered((part.x, part.y), inputs.trained_on(columns), task.columns)
-    return replace(part, x=x, y=None if request.method == "predict" else y)
+    wanted = task.trial._attachment("columns") or {}
+    (x, y), _ = reordered((part.x, part.y), inputs.trained_on(columns), wanted)
+    rows = _validation_rows(task.trial, part) if request.method == "out_of_fold" else part.rows
+    return replace(part, x=x, y=y if request.method == "evaluate" else None, rows=rows)
+
+
+def _validation_rows(trial: Trial, part: inputs.Part) -> Any:
+    if part.rows is None or trial._details.rows_of_x not in (None, len(part.rows)):
+        given = "is no arrays" if part.rows is None else f"has {len(part.rows)} rows"
+        raise ValueError(
+            f"`x` {given}, but the folds divide the {trial._details.rows_of_x} rows that `fit` "
+            "got. Pass the same `x`. For other rows, use `predict`."
+        )
+    return np.unique(trial.validation_rows)

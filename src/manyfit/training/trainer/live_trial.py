@@ -45,6 +45,10 @@ class LiveTrial:
     after: Callable[..., Any] | None
     #: The columns that the training data has from DataFrames.
     columns: Columns
+    #: The length of `x`, if it is arrays.
+    rows_of_x: int | None
+    #: Whether the builder has made the model's variables.
+    came_built: bool
     global_state: GlobalState
     distribution: Distribution
     observer: DependencyObserver

@@ -9,7 +9,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from manyfit.runs import checkpoint
+from manyfit.runs import checkpoint, files
 from manyfit.runs.framework import without_tensorflow
 from manyfit.runs.spool import Spool
 from manyfit.serialization import CannotTravel, serialize_model_without_weights
@@ -38,7 +38,13 @@ def save(model: Any, scratch: Path) -> SavedModel:
         skeleton = serialize_model_without_weights(model) if needs_code else None
     except CannotTravel:  # Then `load_model` is Keras's own, which says what it needs.
         skeleton = None
-    return SavedModel(name, content, skeleton, structure_of(model))
+    return SavedModel(name, content, needs_code, skeleton, structure_of(model))
+
+
+def build_config_of(model: Any) -> Any:
+    """Return what builds a fresh model as this one is, without a framework's types."""
+    config = None if IS_KERAS_2 else model.get_build_config()
+    return files.from_json(files.to_json({"config": config}), "")["config"]
 
 
 def _save_in(model: Any, scratch: Path | None) -> tuple[str, Spool, bool]:

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from manyfit.runs.direction import is_negated, mode_by_name
 from manyfit.runs.trial import history_of
 from manyfit.training.compat.frozen_weights import FrozenWeights
 from manyfit.training.compat.model_state import assign, digest_of, saved_weights_of
 from manyfit.training.compat.reading import each_value_of
-from manyfit.training.spec.direction import is_negated, mode_by_name
 from manyfit.training.spec.errors import SetupError
 from manyfit.training.spec.messages import Job
 

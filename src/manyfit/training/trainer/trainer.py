@@ -116,7 +116,12 @@ class Trainer:
             meter = Meter(order.trial, order.attempt, send) if self._has_gpus else None
             with spending("building"):
                 setup = TrialSetup(order, self._job, is_inline=self._is_inline)
-                trial = control.trials[order.trial] = setup.build(self._data, meter)
+                trial = setup.build(self._data, meter, send)
+            if isinstance(trial, messages.Finished):
+                control.send_warnings()
+                send(trial)
+                return
+            control.trials[order.trial] = trial
             with trial.global_state.entered(), spending("compiling"):
                 circumstances = circumstances_of(trial, is_inline=self._is_inline)
                 # Callbacks begin before the first trace, but a data set's code runs in between.
@@ -144,7 +149,8 @@ class Trainer:
 
     def _identify(self, trial: LiveTrial) -> str | None:
         """Return the identity of a trial that may share its epochs with others."""
-        if trial.is_held or trial.is_resumed or not self._job.has_many_trials:
+        is_apart = trial.is_held or trial.is_resumed or trial.spec.is_scripted
+        if is_apart or not self._job.has_many_trials:
             return None
         computation = self._engines.computation(trial)
         return computation and identity_of(trial, computation, self._data)

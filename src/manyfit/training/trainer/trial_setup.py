@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from manyfit.serialization import Payload
@@ -17,12 +17,13 @@ from manyfit.training.compat.global_state import GlobalState, set_seed
 from manyfit.training.compat.keras_api import BACKEND
 from manyfit.training.engines.base import Circumstances
 from manyfit.training.inspection.fingerprints.steering import partition_callbacks
-from manyfit.training.spec import inputs
+from manyfit.training.spec import inputs, nest
 from manyfit.training.spec.columns import Columns, columns_in
 from manyfit.training.spec.inputs import Part
-from manyfit.training.spec.messages import Job, OpenTrial
+from manyfit.training.spec.messages import Finished, Job, OpenTrial
+from manyfit.training.spec.script import Script, Trained
 from manyfit.training.spec.trial import Recipe
-from manyfit.training.trainer import callback_setup
+from manyfit.training.trainer import callback_setup, scripts
 from manyfit.training.trainer.building import build_model
 from manyfit.training.trainer.live_trial import LiveTrial
 from manyfit.training.trainer.meter import Meter
@@ -54,13 +55,18 @@ class TrialSetup:
         }
         self._state = GlobalState(dataclasses.replace(current(), params=self._params, **facts))
 
-    def build(self, data: inputs.Data, meter: Meter | None) -> LiveTrial:
+    def build(
+        self, data: inputs.Data, meter: Meter | None, send: Callable[[object], None]
+    ) -> LiveTrial | Finished:
+        """Return the trial or, if a `Script` has trained it already, its report."""
         if self._snapshot is not None:
             refuse_loss([*self._snapshot.lost, *self._snapshot.traced], "is rebuilt")
         with self._state.entered(), _building_quickly():
-            return self._build(data, meter)
+            return self._build(data, meter, send)
 
-    def _build(self, data: inputs.Data, meter: Meter | None) -> LiveTrial:
+    def _build(
+        self, data: inputs.Data, meter: Meter | None, send: Callable[[object], None]
+    ) -> LiveTrial | Finished:
         spec, job, snapshot = self._spec, self._job, self._snapshot
         distribution = distribute.distribution_for(job.split)
         self._state.include(distribution.entered)
@@ -69,6 +75,19 @@ class TrialSetup:
             self._params.update(spec.params.open())
             recipe: Recipe = spec.recipe.open()
         own_globals, observer = self._keep_globals_apart(recipe), self._observe()
+
+        if isinstance(script := recipe.model, Script):
+            set_seed(spec.seed)
+            reporter = scripts.ToTheCoordinator(self._order, send)
+            with distribution.building():
+                params = spec.arguments_of("model", self._params)
+                outcome = script.run(reporter, recipe.arguments, **params)
+            if isinstance(outcome, Trained):
+                if observed := observer.take_observed():
+                    send(observed)
+                return scripts.as_finished(outcome, self._order, job)
+            spec, recipe, data = scripts.as_a_trial(outcome, spec, recipe, data)
+            self._spec = spec
 
         if any(role not in ("model", "after") for role in spec.takes):
             set_seed(spec.seed)
@@ -88,6 +107,7 @@ class TrialSetup:
         with distribution.building():
             model = build_model(spec, recipe, self._params)
         check_model(model)
+        came_built = model.built and not isinstance(script, Script)  # That may have built it later.
         if own_globals:
             own_globals.on_built()
         distribution.adopt(model)
@@ -97,13 +117,15 @@ class TrialSetup:
 
         after = recipe.arguments["after"]
         return LiveTrial(
-            order=self._order,
+            order=dataclasses.replace(self._order, spec=spec),
             model=model,
             train=train,
             validation=validation,
             scorer=Scorer.for_job(job, has_after=after is not None, has_callbacks=bool(callbacks)),
             after=after,
             columns=columns,
+            rows_of_x=None if parts[0].rows is None else len(nest.leaves(parts[0].x)[0]),
+            came_built=came_built,
             global_state=self._state,
             distribution=distribution,
             observer=observer,
@@ -177,6 +199,7 @@ def circumstances_of(trial: LiveTrial, *, is_inline: bool) -> Circumstances:
     spec = trial.spec
     # A function may give each trial other data, or give all of them the same callback.
     has_own_inputs = bool(spec.takes.keys() - {"model", "after", "rows"})
+    has_own_data = spec.is_scripted or not spec.takes.keys().isdisjoint(inputs.DATA_ARGUMENTS)
     runs_users_code = trial.after is not None or trial.callbacks.has_users_code
     can_join_a_group = not has_own_inputs
     if can_join_a_group and runs_users_code:
@@ -185,7 +208,7 @@ def circumstances_of(trial: LiveTrial, *, is_inline: bool) -> Circumstances:
     return Circumstances(
         needs_stock_loop=trial.distribution.reason,
         can_join_a_group=can_join_a_group,
-        may_steer_its_data=is_inline or not spec.takes.keys().isdisjoint(inputs.DATA_ARGUMENTS),
+        may_steer_its_data=is_inline or has_own_data,
         has_own_length="epochs" in (current().params or ()),
         similar_waiting=trial.order.similar_waiting,
         is_retry=trial.attempt > 1,

@@ -34,6 +34,8 @@ def is_outside(value: object) -> bool:
 def stand_in_for(value: Any) -> Any:
     """Return what to digest in place of a value: its contents, `UNSEEN`, or the value itself."""
     package = package_of(type(value))
+    if is_a(value, "manyfit", "Trial"):
+        return value._checksums_of_weights() or value.name
     if is_a(value, "keras", "Callback"):
         return {name: item for name, item in vars(value).items() if name not in _ATTACHMENTS}
     if is_a(value, "torch", "Tensor") or (package in ("jax", "jaxlib") and hasattr(value, "shape")):
