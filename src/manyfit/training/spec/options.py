@@ -71,7 +71,8 @@ def validates_after(epochs_done: int, options: Mapping[str, Any]) -> bool:
 
 
 def whole_number(name: str, value: Any, lowest: int) -> int:
-    if not hasattr(value, "__index__") or getattr(value, "ndim", 0) or value < lowest:
+    is_whole = hasattr(value, "__index__") and getattr(value, "ndim", 0) == 0
+    if not is_whole or value < lowest:
         shown = " ".join(reprlib.repr(value).split())
         raise ValueError(f"`{name}` must be a whole number from {lowest} up, not {shown}.")
     return operator.index(value)
