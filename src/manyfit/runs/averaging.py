@@ -67,11 +67,11 @@ def _inputs_for(model: Any, x: Any) -> Any:
     """Return new inputs like the model's own. A subclassed model has none, and knows no types."""
     keras, tree = import_keras(), _tree()
 
-    def like(tensor: Any, name: str | None = None) -> Any:
-        return keras.Input(tensor.shape[1:], dtype=tensor.dtype, name=name)
+    def like(tensor: Any) -> Any:
+        return keras.Input(tensor.shape[1:], dtype=tensor.dtype, name=tensor.name)
 
     if getattr(graph := getattr(model, "_functional", None) or model, "inputs", None):
-        return tree.map_structure(lambda tensor: like(tensor, tensor.name), graph.input)
+        return tree.map_structure(like, graph.input)
     if x is not None:
         return tree.map_structure(
             lambda array: keras.Input(array.shape[1:], dtype=_type_of(array)), x

@@ -24,7 +24,7 @@ class Carried:
 
     def __init__(self, trial: Trial) -> None:
         shared = [Path(attachments.FOLDER, os.path.basename(n)) for n in trial._attached.values()]
-        paths = {name: trial.directory.parents[1] / name for name in shared}
+        paths = {name: trial._run / name for name in shared}
         if trial.model_path is not None:
             paths[_FOLDER / trial.model_path.name] = trial.model_path
         self._trial, self._contents = trial, dict[str, Any]()

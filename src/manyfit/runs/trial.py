@@ -23,7 +23,7 @@ Status = Literal["completed", "failed", "stopped"]
 #: The parts of a `.keras` file that differ each time that one model is saved.
 _INCIDENTAL = ("metadata.json", "config.json")
 #: When this process has last started each run directory afresh.
-overwritten_at: dict[Path | None, float] = {}
+overwritten_at: dict[Path, float] = {}
 
 
 class OnePoint(dict[str, Any]):
@@ -135,16 +135,19 @@ class Trial:
         return self.name
 
     @property
+    def _run(self) -> Path:
+        return self.directory.parent.parent
+
+    @property
     def _epochs_run(self) -> int:
         return max(map(len, self.history.values()), default=0)
 
     def _check_is_still_there(self) -> None:
         """Raise if its folder may now hold the model of another trial with the same name."""
-        run = self.directory.resolve().parents[1] if overwritten_at else None
-        if overwritten_at.get(run, -math.inf) > self._known_since:
+        if overwritten_at and overwritten_at.get(self._run.resolve(), 0) > self._known_since:
             raise RuntimeError(
                 f"The model of trial {self.name} is gone, since a later call has overwritten "
-                f"{run}. Use the results of that call."
+                f"{self._run}. Use the results of that call."
             )
 
     def _checksums_of_weights(self) -> list[int] | None:
@@ -167,13 +170,12 @@ class Trial:
             f"{cause} With its builder, this line gives the model:\n    {'; '.join(steps)}"
         )
         if name := self._attached.get("source"):
-            folder = self.directory.parents[1] / attachments.FOLDER
-            text += f"\nThe builder's source is in {folder / name}"
+            text += f"\nThe builder's source is in {self._run / attachments.FOLDER / name}"
         return text
 
     def _attachment(self, what: str) -> Any:
         name = self._attached.get(what)
-        return name and attachments.read(self.directory.parents[1], name)
+        return name and attachments.read(self._run, name)
 
     def _why_no_model(self) -> str:
         if self.metrics:

@@ -14,6 +14,7 @@ from keras_tuner.src.engine.tuner import maybe_compute_model_size
 from manyfit.runs import Trial
 from manyfit.runs.framework import import_keras
 from manyfit.runs.names import describe
+from manyfit.runs.text import rounded
 from manyfit.search.tuners.own_fit import OwnFit, boards_among, objective_loggers
 from manyfit.training.spec import nest
 from manyfit.training.spec.script import FitCall, Reporter, Script, Trained
@@ -34,9 +35,7 @@ class Choice:
     def __name__(self) -> str:
         """What stands for it in a trial's name."""
         values = self.config["values"].items()
-        own = (
-            f"{name}={describe(_short(v))}" for name, v in values if not name.startswith("tuner/")
-        )
+        own = (f"{name}={_text_of(v)}" for name, v in values if not name.startswith("tuner/"))
         return ",".join([self.trial_id, *own])
 
 
@@ -117,5 +116,5 @@ def fill(model: Any, trial: Trial) -> None:
         model.load_weights(str(trial.model_path))
 
 
-def _short(value: Any) -> Any:
-    return float(f"{value:.4g}") if isinstance(value, float) else value
+def _text_of(value: Any) -> str:
+    return rounded(value) if isinstance(value, float) else describe(value)

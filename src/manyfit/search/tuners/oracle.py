@@ -37,7 +37,7 @@ class OracleSearch:
     """The `Search` of a `keras_tuner.Tuner`. It is asked inside `running`.
 
     Args:
-        has_own_fit: Whether its hypermodel has, which then gets Hyperband's epochs by itself.
+        has_own_fit: Whether the hypermodel's own `fit` runs, which gets Hyperband's epochs itself.
     """
 
     def __init__(self, tuner: Any, seed: int, *, has_own_fit: bool) -> None:
@@ -128,15 +128,15 @@ class OracleSearch:
 
     def _point_of(self, trial: Any) -> dict[str, Any]:
         values = trial.hyperparameters.values
-        point = {"trial": Choice(trial.trial_id, trial.hyperparameters.get_config())}
-        more: dict[str, Any] = {}
+        choice = Choice(trial.trial_id, trial.hyperparameters.get_config())
+        point: dict[str, Any] = {"trial": choice}
         if self._is_hyperband and "tuner/trial_id" in values:
-            more["start"] = project.checkpoint_of(self._tuner, values["tuner/trial_id"])
+            point["start"] = project.checkpoint_of(self._tuner, values["tuner/trial_id"])
         if self._is_hyperband and not self._has_own_fit:
-            more |= {name: values[f"tuner/{name}"] for name in ("epochs", "initial_epoch")}
+            point |= {name: values[f"tuner/{name}"] for name in ("epochs", "initial_epoch")}
         if retries := self._oracle._run_times.get(trial.trial_id):
-            more["seed"] = self._seed + retries  # The same seed would fail in the same way.
-        return point | more
+            point["seed"] = self._seed + retries  # The same seed would fail in the same way.
+        return point
 
     def _learn_space(self, asked: _Asked, records: Sequence[TrialRecord]) -> None:
         own = asked.trial.hyperparameters
@@ -179,9 +179,8 @@ class OracleSearch:
         oracle = self._oracle
         for trial in oracle.ongoing_trials.values():
             if trial.status == "FAILED" and trial.trial_id in oracle.end_order:
-                oracle.end_order.remove(
-                    trial.trial_id
-                )  # The oracle gave up there, and would again.
+                # The oracle gave up there, and would again.
+                oracle.end_order.remove(trial.trial_id)
         ids = [*oracle._retry_queue, *(t.trial_id for t in oracle.ongoing_trials.values())]
         # The oracle saves a trial's end before it takes it off those that are running.
         oracle._retry_queue = sorted(set(ids) - set(oracle.end_order), reverse=True)

@@ -251,7 +251,7 @@ def _check_trials_among_params(plan: Sequence[PlannedTrial], to_overwrite: Any) 
     values = {id(value): value for planned in plan for value in planned.params.values()}
     for trial in (trial for value in values.values() for trial in trials_in(value)):
         trial._check_is_still_there()
-        if trial.directory.resolve().parents[1] == run:
+        if trial._run.resolve() == run:
             raise ValueError(
                 f"`overwrite` would remove the model of trial {trial.name}, which is among the "
                 "`params`. Pass another `directory`."
