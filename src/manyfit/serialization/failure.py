@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import contextlib
 import opcode
-import os
 import sys
 import traceback
 from dataclasses import dataclass
@@ -16,8 +15,6 @@ from manyfit.serialization.exceptions import message_of
 from manyfit.serialization.pickler import Pickler, loads
 from manyfit.serialization.reducing import Transfer
 from manyfit.serialization.registered import explain_missing
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @dataclass(frozen=True)
@@ -96,9 +93,14 @@ def _try_dumps(obj: object) -> bytes | None:
 def _from_users_code(error: BaseException) -> TracebackType | None:
     """Return the traceback without manyfit's leading frames, unless there are no others."""
     entry = error.__traceback__
-    while entry is not None and entry.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+    while entry is not None and _package_at(entry) == "manyfit":
         entry = entry.tb_next
     return entry or error.__traceback__
+
+
+def _package_at(entry: TracebackType) -> str:
+    # Not by the code's file, since the `__init__` of a dataclass has none.
+    return str(entry.tb_frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def without_our_frames(error: Exception) -> Exception:
@@ -108,11 +110,11 @@ def without_our_frames(error: Exception) -> Exception:
     """
     entry = error.__traceback__
     while entry is not None and entry.tb_next is not None:
-        if not entry.tb_frame.f_code.co_filename.startswith((_PACKAGE, contextlib.__file__)):
+        if _package_at(entry) not in ("manyfit", "contextlib"):
             return error
         entry = entry.tb_next
-    if entry is None or not (code := entry.tb_frame.f_code).co_filename.startswith(_PACKAGE):
+    if entry is None or _package_at(entry) != "manyfit":
         return error
-    was_raised = code.co_code[entry.tb_lasti] == opcode.opmap["RAISE_VARARGS"]
+    was_raised = entry.tb_frame.f_code.co_code[entry.tb_lasti] == opcode.opmap["RAISE_VARARGS"]
     is_on_purpose = was_raised and not isinstance(error, AssertionError)
     return error.with_traceback(None) if is_on_purpose else error

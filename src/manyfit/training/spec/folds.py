@@ -91,8 +91,13 @@ class Folds:
             labels = labels_of(y, np.arange(len(y))) if np.ndim(y) == 2 else None
             y = y if labels is None else labels  # scikit-learn takes no column and no one-hot rows.
         given = [each if rows is None else _take(each, rows) for each in (x, y, self.groups)]
-        with _seeded(self.seed):
-            splits = _checked(copy.deepcopy(self.splitter).split(*given))
+        try:
+            with _seeded(self.seed):
+                splits = _checked(copy.deepcopy(self.splitter).split(*given))
+        except ValueError as error:
+            if self.reads_x:  # The user's own code needs its traceback.
+                raise
+            raise ValueError(f"`folds={self.splitter!r}` cannot split the rows: {error}") from None
         if rows is not None:
             splits = _checked((rows[train], rows[held_out]) for train, held_out in splits)
         return replace(self, count=len(splits), splitter=None, splits=splits)
