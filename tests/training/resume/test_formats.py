@@ -107,6 +107,12 @@ def weights_only(directory, epochs=2):
     return call(without_config, directory, params=points, epochs=epochs, processes=0)
 
 
+def with_details(directory, epochs=2):
+    """Its records have `details`, and the builder's source."""
+    options = {"validation_split": 0.25, "validation_freq": 2, "initial_epoch": 1, "processes": 0}
+    return call(without_config, directory, params={"lr": 0.1}, epochs=epochs + 2, **options)
+
+
 def evolved(method, directory, generations=2):
     options = {"method": method, "generations": generations, "repeats": 2, "processes": 0}
     points = manyfit.sample(2, lr=manyfit.log_uniform(0.01, 0.1))
@@ -168,6 +174,22 @@ def test_a_run_with_only_weights_and_a_large_parameter_opens_and_goes_on(version
     assert epochs_trained() == [f"{finished.name}:2"]
     assert resumed.history["loss"][:2] == finished.history["loss"]
     kit.assert_same_weights(model, weights_only("anew")[0].load_model())
+
+
+@pytest.mark.filterwarnings("ignore:Skipping variable loading for optimizer")
+def test_a_run_with_details_keeps_them(version):
+    (finished,) = results = copy_of(version, "detailed")
+    (anew,) = with_details("anew")
+    assert finished.best_epoch == anew.best_epoch == 4
+    assert finished.validation_rows.tolist() == [12, 13, 14, 15]
+    with pytest.raises(RuntimeError, match=r"without_config\(lr=0.1\)"):
+        finished.load_model()
+    (source,) = results.directory.glob("manyfit-shared/*.txt")
+    assert source.read_text().startswith("def without_config")
+
+    (resumed,) = with_details("run", epochs=4)
+    assert epochs_trained()[3:] == ["lr=0.1:4", "lr=0.1:5"]
+    kit.assert_same_history(resumed.history, with_details("straight", epochs=4)[0].history)
 
 
 def test_the_same_call_has_the_same_origin(version):
@@ -237,6 +259,8 @@ def save(name, run):
             run("run")
         for record in Path("run").rglob(records.RECORD):
             record.write_text(re.sub(r'(?<=File \\")[^"]*/', "", record.read_text()))
+        for shared in Path("run").glob("manyfit-shared/*.json"):
+            shared.write_text(shared.read_text().replace(scratch, "/project"))
         shutil.copytree("run", target, ignore=shutil.ignore_patterns(".*", "*.log"))
 
 
@@ -247,6 +271,7 @@ if __name__ == "__main__":
     else:
         save("plain", plain)
         save("weights", weights_only)
+        save("detailed", with_details)
         save("varied", lambda directory: varied(directory, processes=1))
         save("pbt", lambda directory: evolved("pbt", directory))
         save("esgd", lambda directory: evolved("esgd", directory))
