@@ -31,7 +31,8 @@ FOR_THE_TESTS = [*PYTEST, *NOTEBOOK, *USERS_LIBRARIES, *MLFLOW]
 CLUSTERS = ["mpi4py", "mpich", "ray"]
 #: Debian's packages with programs of Slurm. Installing them would start its daemons.
 SLURM = ["munge", "slurm-client", "slurmctld", "slurmd"]
-PEERS = ["joblib", "keras-tuner", "loky", "optuna", "ray[tune]"]
+#: KerasTuner's own search imports TensorBoard on TensorFlow.
+PEERS = ["joblib", "keras-tuner", "loky", "optuna", "ray[tune]", "tensorboard"]
 #: The markers of the tests that have targets of their own.
 FURTHER = ["benchmark", "browser", "cluster", "example", "oracle", "soak"]
 #: The targets that only a release has to pass.
