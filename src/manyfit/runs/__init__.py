@@ -1,7 +1,8 @@
 """What a run leaves behind: trials, their ranking, and the directory that keeps them.
 
 trial      `Trial` and its `details`; `carrying` takes it to another host
-framework  imports Keras to load a model, with `deferred_imports`; `averaging` joins models
+framework  imports Keras to load a model, with `deferred_imports`
+averaging  joins models into one; `judging` scores a mean of their outputs
 results    `Results`, with `ranking`, `direction`, `summary`, `table` and `plot`
 directory  the run directory, which holds `records`, `checkpoint`, `attachments`, `lineage`, `logs`
 clearing   empties that directory

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from manyfit.runs.framework import import_keras
+from manyfit.runs.framework import import_keras, keras_tree
 
 
 def average_of(members: Sequence[Any], weights: Sequence[float], compiled: Any, x: Any) -> Any:
@@ -16,7 +16,7 @@ def average_of(members: Sequence[Any], weights: Sequence[float], compiled: Any, 
         compiled: The model whose loss, metrics and names of outputs it gets.
         x: Arrays such as the members take, or None.
     """
-    keras, tree = import_keras(), _tree()
+    keras, tree = import_keras(), keras_tree()
     inputs = _inputs_for(members[0], x)
     shares = []
     for number, (member, weight) in enumerate(zip(members, weights, strict=True)):
@@ -34,20 +34,14 @@ def average_of(members: Sequence[Any], weights: Sequence[float], compiled: Any, 
         layer = keras.layers.Add(name=next(names), dtype=terms[0].dtype)
         return layer(list(terms)) if terms[1:] else terms[0]
 
-    model = _compiled_like(compiled, inputs, tree.map_structure(add, *shares), "ensemble")
+    model = compiled_like(compiled, inputs, tree.map_structure(add, *shares), "ensemble")
     model.trainable = False  # Else the members' penalties would add up in its loss.
     return model
 
 
-def judge_like(compiled: Any, outputs: Any) -> Any:
-    """Return a model that takes such `outputs` of a model, and has its loss and its metrics."""
-    keras = import_keras()
-    inputs = _tree().map_structure(lambda a: keras.Input(a.shape[1:], dtype=a.dtype.name), outputs)
-    return _compiled_like(compiled, inputs, inputs, "judge")
-
-
-def _compiled_like(compiled: Any, inputs: Any, outputs: Any, name: str) -> Any:
-    keras, tree = import_keras(), _tree()
+def compiled_like(compiled: Any, inputs: Any, outputs: Any, name: str) -> Any:
+    """Return a model with the loss, the metrics and the names of outputs of a `compiled` one."""
+    keras, tree = import_keras(), keras_tree()
     others = map("mean_output_{}".format, itertools.count())
     names = itertools.chain(getattr(compiled, "output_names", None) or (), others)
 
@@ -65,7 +59,7 @@ def _compiled_like(compiled: Any, inputs: Any, outputs: Any, name: str) -> Any:
 
 def _inputs_for(model: Any, x: Any) -> Any:
     """Return new inputs like the model's own. A subclassed model has none, and knows no types."""
-    keras, tree = import_keras(), _tree()
+    keras, tree = import_keras(), keras_tree()
 
     def like(tensor: Any) -> Any:
         return keras.Input(tensor.shape[1:], dtype=tensor.dtype, name=tensor.name)
@@ -87,12 +81,3 @@ def _type_of(array: Any) -> str | None:
     return {"f": None, "O": "string", "S": "string", "U": "string"}.get(
         array.dtype.kind, array.dtype.name
     )
-
-
-def _tree() -> Any:
-    keras = import_keras()
-    if hasattr(keras, "tree"):
-        return keras.tree
-    import tensorflow as tf
-
-    return tf.nest

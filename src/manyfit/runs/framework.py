@@ -57,3 +57,13 @@ def _import_quickly() -> Any:
     finally:
         if collects:
             gc.enable()
+
+
+def keras_tree() -> Any:
+    """Return the module with which this version of Keras walks nested tensors."""
+    keras = import_keras()
+    if hasattr(keras, "tree"):
+        return keras.tree
+    import tensorflow as tf
+
+    return tf.nest

@@ -198,6 +198,38 @@ def test_a_data_set_brings_its_own_targets(pool):
     assert model.predict_on_batch(X) == pytest.approx(1)
 
 
+def tagger(level):
+    """Predicts its `level` for every token, and masks the token 0."""
+    import keras
+
+    start = keras.initializers.Constant(level)
+    layer = keras.layers.Embedding(2, 1, start, mask_zero=True)
+    model = keras.Sequential([keras.Input((4,), dtype="int32"), layer])
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    return model
+
+
+@pytest.mark.every_backend_in_soak
+@pytest.mark.old_stack
+@pytest.mark.parametrize("way", ["arrays", "folds", "a data set"])
+def test_masked_tokens_do_not_choose(way):
+    x = np.tile([[1, 0, 0, 0], [1, 1, 0, 0]], (6, 1))
+    y = np.where(x, 1.0, 4.0)[..., None]
+    results = here(
+        tagger, x, y, params=manyfit.grid(level=[0, 4]), folds=2 if way == "folds" else None
+    )
+    data = [iter([(x[:5], y[:5]), (x[5:], y[5:])])] if way == "a data set" else [x, y]
+    model = results.ensemble(*data, **INLINE)
+    assert model.predict_on_batch(x)[:, 0] == pytest.approx(1)
+    assert model.evaluate(x, y, verbose=0) == pytest.approx(0)
+
+
+def test_a_data_sets_sample_weights_count():
+    y = np.where(np.arange(70) < 10, 1.0, 4.0)
+    model = constants([0, 4], y).ensemble(iter([(X, y, 1.0 * (y == 1))]), **INLINE)
+    assert model.predict_on_batch(X) == pytest.approx(1)
+
+
 def test_what_cannot_be_joined_is_named():
     results = here({"three": classifier, "one": lambda: constant(0)}, X, Y)
     with pytest.raises(ValueError, match=r"shapes \[\(70, .\)\], and another's"):

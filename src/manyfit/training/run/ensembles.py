@@ -7,21 +7,26 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from manyfit.runs import Results, Trial
-from manyfit.runs.averaging import average_of, judge_like
+from manyfit.runs.averaging import average_of
+from manyfit.runs.judging import Judge, Truth
 from manyfit.runs.ranking import can_rank, has_diverged
 from manyfit.training.run import greedy, inference
 from manyfit.training.run.inference import Options
 from manyfit.training.spec import inputs, nest
-from manyfit.training.spec.kinds import Kind, kind_of
 
 #: The trials that join an ensemble together: a point's folds, or one trial.
 Candidate = Sequence[Trial]
+
+_NO_TARGETS = (
+    "Choosing an ensemble needs the targets. Pass `y` as arrays beside `x`, or a data set that "
+    "gives both. For the plain mean, pass neither."
+)
 
 
 def predict_out_of_fold(results: Results, x: Any, given: Mapping[str, Any]) -> list[Any]:
@@ -48,19 +53,28 @@ def ensemble(results: Results, x: Any, y: Any, given: Mapping[str, Any]) -> Any:
         return _model_of(dict.fromkeys(trials, 1 / len(trials)), None, options)
 
     data = inference.checked(trials, x, y)
-    has_folds = any(trial.fold is not None for trial in trials)
-    candidates = _whole_points(results) if has_folds else [[trial] for trial in trials]
-    predict = _predict_validated if has_folds else _predict_all
-    targets, rows = predict(candidates, data, options, outputs := greedy.Outputs())
-    score = _scorer(results, trials[0].load_model(**options.for_loading), targets, rows)
+    if "x" in data.arrays and data.arrays["y"] is None:
+        raise ValueError(_NO_TARGETS)
+    if any(trial.fold is not None for trial in trials):
+        candidates = _whole_points(results)
+        with contextlib.closing(_out_of_fold(candidates, data, options, with_truth=True)) as means:
+            outputs, truth = _collected((m if is_whole else None for m, is_whole in means), data)
+        rows = _validated_by_all(candidates)
+    else:
+        candidates = [[trial] for trial in trials]
+        answers = inference.outcomes(trials, "predict", data, options, with_truth=True)
+        with contextlib.closing(answers):
+            outputs, truth = _collected(answers, data)
+        rows = slice(outputs.rows)  # With `steps`, these are not all.
+    score = _scorer(results, trials[0].load_model(**options.for_loading), truth, rows)
     shares = greedy.choose(outputs, score)
     weights = {t: share / len(candidates[n]) for n, share in shares.items() for t in candidates[n]}
     return _model_of(weights, data.arrays.get("x"), options)
 
 
 def _out_of_fold(
-    points: Sequence[Candidate], data: inputs.Data, options: Options
-) -> Iterator[tuple[Any, bool]]:
+    points: Sequence[Candidate], data: inputs.Data, options: Options, *, with_truth: bool = False
+) -> Generator[tuple[Any, bool], None, None]:
     """Yield each point's out-of-fold outputs or None, and whether all its models took part."""
     if options.steps is not None:
         raise ValueError("Out-of-fold predictions cover all validation rows. Leave out `steps`.")
@@ -71,7 +85,7 @@ def _out_of_fold(
             "`folds` or `validation_split`. Use `predict` for other data, or `ensemble()` for "
             "a mean."
         )
-    answers = inference.outcomes(trials, "out_of_fold", data, options)
+    answers = inference.outcomes(trials, "out_of_fold", data, options, with_truth=with_truth)
     with contextlib.closing(answers):
         for point in points:
             pairs = zip(point, itertools.islice(answers, len(point)), strict=True)
@@ -111,56 +125,31 @@ def _whole_points(results: Results) -> list[Candidate]:
     return list(whole)
 
 
-def _predict_validated(
-    points: Sequence[Candidate], data: inputs.Data, options: Options, outputs: greedy.Outputs
-) -> tuple[Any, Any]:
-    """Fill `outputs`. Return the targets, and the rows that all points have validated on."""
-    targets = _targets_in(data)
-    for number, (mean, is_whole) in enumerate(_out_of_fold(points, data, options)):
-        if is_whole:
-            outputs.add(number, mean)
+def _validated_by_all(points: Sequence[Candidate]) -> Any:
     covered = (np.concatenate([trial.validation_rows for trial in point]) for point in points)
     if not len(rows := functools.reduce(np.intersect1d, map(np.unique, covered))):
         raise ValueError("The points have validated on different rows, so they cannot be compared.")
-    return targets, rows
+    return rows
 
 
-def _predict_all(
-    candidates: Sequence[Candidate], data: inputs.Data, options: Options, outputs: greedy.Outputs
-) -> tuple[Any, Any]:
-    """Fill `outputs`. Return the targets, and the rows that were predicted."""
-    trials = [trial for (trial,) in candidates]
-    is_piped = kind_of(data.others.get("x")) not in (None, Kind.OTHER)
-    targets = None if is_piped else _targets_in(data)
-    answers = inference.outcomes(trials, "with_targets" if is_piped else "predict", data, options)
-    with contextlib.closing(answers):
-        for number, answer in enumerate(answers):
-            if answer is not None and is_piped:
-                answer, own = answer
-                _check_same_targets(own, targets := own if targets is None else targets)
-            if answer is not None:
-                outputs.add(number, answer)
-                rows = slice(len(nest.leaves(answer)[0]))  # With `steps`, these are not all.
-    return targets, rows
-
-
-def _targets_in(data: inputs.Data) -> Any:
-    if (y := data.arrays.get("y")) is None:
-        raise ValueError(
-            "Choosing an ensemble needs the targets. Pass `y` as arrays beside `x`, or a data set "
-            "that gives both. For the plain mean, pass neither."
-        )
-    return y
-
-
-def _check_same_targets(own: Any, first: Any) -> None:
-    if own is None:
-        raise ValueError(
-            "Choosing an ensemble needs targets, and `x` gives none. Have it give both."
-        )
-    pairs = zip(nest.leaves(own), nest.leaves(first), strict=True)
-    if not all(np.array_equal(*pair, equal_nan=True) for pair in pairs):
-        raise ValueError("`x` has given two models different rows. Pass one that does not shuffle.")
+def _collected(answers: Iterable[Any], data: inputs.Data) -> tuple[greedy.Outputs, Truth]:
+    """Return the outputs of the candidates that have any, and the truth of the best of them."""
+    outputs, first = greedy.Outputs(), None
+    for number, answer in enumerate(answers):
+        if answer is not None:
+            predicted, own = answer
+            first = first or own
+            pairs = zip(nest.leaves(own.y), nest.leaves(first.y), strict=True)
+            if not all(np.array_equal(*pair, equal_nan=True) for pair in pairs):
+                raise ValueError(
+                    "`x` has given two models different rows. Pass one that does not shuffle."
+                )
+            outputs.add(number, predicted)
+    if first is None:
+        raise ValueError("No point has predictions from all its models. See the warning for why.")
+    if (y := data.arrays.get("y") if first.y is None else first.y) is None:
+        raise ValueError(_NO_TARGETS)
+    return outputs, first._replace(y=y)
 
 
 def _check_columns(trials: Sequence[Trial]) -> None:
@@ -171,19 +160,18 @@ def _check_columns(trials: Sequence[Trial]) -> None:
         )
 
 
-def _scorer(results: Results, best: Any, targets: Any, rows: Any) -> Callable[[Any], greedy.Score]:
+def _scorer(results: Results, best: Any, truth: Truth, rows: Any) -> Callable[[Any], greedy.Score]:
     """Return a function that scores outputs by the run's `monitor`, and a tie by the loss."""
     if getattr(best, "loss", None) is None:
         raise ValueError("The models were compiled with no loss to choose by. Call `ensemble()`.")
     name, sign = results._monitor.removeprefix("val_"), -1 if results._mode == "max" else 1
-    y, judge = nest.map_leaves(lambda leaf: np.asarray(leaf[rows]), targets), None
+    truth, judge = nest.map_leaves(lambda leaf: np.asarray(leaf[rows]), truth), None
 
     def score(outputs: Any) -> greedy.Score:
         nonlocal judge
         outputs = nest.map_leaves(lambda leaf: leaf[rows], outputs)
-        judge = judge or judge_like(best, outputs)
-        judge.reset_metrics()
-        logs = judge.test_on_batch(outputs, y, return_dict=True)
+        judge = judge or Judge(best, outputs, truth)
+        logs = judge.logs_of(outputs)
         loss = float(logs["loss"])
         value = sign * float(logs[name]) if name in logs else loss
         return (value, loss) if math.isfinite(value + loss) else (math.inf, math.inf)

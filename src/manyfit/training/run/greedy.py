@@ -34,6 +34,10 @@ class Outputs:
     def candidates(self) -> list[int]:
         return list(self._starts)
 
+    @property
+    def rows(self) -> int:
+        return self._shapes[0][0]
+
     def add(self, candidate: int, outputs: Any) -> None:
         shapes = [leaf.shape for leaf in nest.leaves(outputs)]
         if not self._starts:
@@ -60,8 +64,6 @@ class Outputs:
 
 def choose(outputs: Outputs, score: Callable[[Any], Score]) -> dict[int, float]:
     """Return the weight of each candidate in the best ensemble found. A tie goes to the earlier."""
-    if not outputs.candidates:
-        raise ValueError("No point has predictions from all its models. See the warning for why.")
     chosen: list[int] = []
     scores: list[Score] = []
     total, size = 0.0, 0

@@ -102,7 +102,12 @@ def checked(trials: Sequence[Trial], x: Any, y: Any = None, weight: Any = None) 
 
 
 def outcomes(
-    trials: Sequence[Trial], method: Method, data: inputs.Data, options: Options
+    trials: Sequence[Trial],
+    method: Method,
+    data: inputs.Data,
+    options: Options,
+    *,
+    with_truth: bool = False,
 ) -> Generator[Any, None, None]:
     """Yield what each trial's model gives. That is None if it has none, or if its model raises."""
     tasks = [_task_for(trial, data.others) for trial in trials if trial.model_path]
@@ -110,7 +115,10 @@ def outcomes(
     if not tasks:
         raise ValueError(f"None of the {len(trials)} trials has a saved model to {verb} with.")
     errors: dict[Trial, Exception] = {}
-    with _answers(tasks, method, data, options) as answers:
+    request = InferenceRequest(
+        method, data, options.batch_size, options.steps, options.for_loading, with_truth
+    )
+    with _answers(tasks, request, options) as answers:
         for trial in trials:
             try:
                 answer = next(answers) if trial.model_path else None
@@ -133,9 +141,9 @@ def outcomes(
 
 @contextlib.contextmanager
 def _answers(
-    tasks: Sequence[InferenceTask], method: Method, data: inputs.Data, options: Options
+    tasks: Sequence[InferenceTask], request: InferenceRequest, options: Options
 ) -> Iterator[Iterator[Any]]:
-    sizes = {"batch_size": options.batch_size, "steps": options.steps}
+    data, sizes = request.data, {"batch_size": options.batch_size, "steps": options.steps}
     with contextlib.ExitStack() as stack:
         if (pool := options.pool) is None and options.processes != 0:
             where = options.processes, options.devices, options.per_gpu
@@ -144,8 +152,7 @@ def _answers(
         others = stack.enter_context(
             pipelines_for(data.others, None, [sizes], len(tasks), steps={"x": "steps"})
         )
-        shared = dataclasses.replace(data, others=others)
-        request = InferenceRequest(method, shared, **sizes, load_options=options.for_loading)
+        request = dataclasses.replace(request, data=dataclasses.replace(data, others=others))
         if pool is None:
             yield map(functools.partial(apply, request), tasks)
             return

@@ -12,14 +12,14 @@ import numpy as np
 
 from manyfit.runs import Trial
 from manyfit.runs.framework import import_keras
+from manyfit.runs.judging import Truth, with_masks
 from manyfit.training.spec import inputs, nest
 from manyfit.training.spec.columns import columns_in, reordered
 from manyfit.training.spec.conversion import as_array
 from manyfit.workers import output_marks
 
-#: "out_of_fold" predicts the trial's validation rows. "with_targets" predicts a data set, and gives
-#: the outputs and the targets of the same pass.
-Method = Literal["evaluate", "predict", "out_of_fold", "with_targets"]
+#: "out_of_fold" predicts the trial's validation rows.
+Method = Literal["evaluate", "predict", "out_of_fold"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class InferenceRequest:
     batch_size: int | None
     steps: int | None
     load_options: Mapping[str, Any]
+    #: Each prediction is then a pair of the outputs and their `Truth`, as far as `x` holds it.
+    with_truth: bool
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ def apply_in_worker(request: InferenceRequest, task: InferenceTask) -> Any:
 def apply(request: InferenceRequest, task: InferenceTask) -> Any:
     import_keras()
     from manyfit.training.batches.from_data import batches_of
+    from manyfit.training.batches.stream import StreamBatches
     from manyfit.training.compat.keras_api import plain
 
     batches = batches_of(_part_for(request, task), request.batch_size or 32, request.steps)
@@ -58,21 +61,26 @@ def apply(request: InferenceRequest, task: InferenceTask) -> Any:
     # To predict, a loss or metric of the user's own need not be found.
     model = task.trial.load_model(**{"compile": False} if predicts else {}, **request.load_options)
     with batches.for_inference(model) as arguments, _compiling_once():
-        if request.method == "with_targets":
-            return _outputs_and_targets(model, batches)
+        if request.with_truth and isinstance(batches, StreamBatches):
+            return _outputs_and_truth(with_masks(model), batches)
+        if request.with_truth:
+            outputs, masks = with_masks(model).predict(**arguments, steps=request.steps, verbose=0)
+            return outputs, Truth(None, None, masks)
         if predicts:
             return model.predict(**arguments, steps=request.steps, verbose=0)
         return plain(model.evaluate(**arguments, steps=request.steps, verbose=0, return_dict=True))
 
 
-def _outputs_and_targets(model: Any, stream: Any) -> tuple[Any, Any]:
+def _outputs_and_truth(model: Any, stream: Any) -> Any:
+    """Take both from one pass, since a data set may give other rows in the next."""
     pairs = []
     for batch in itertools.islice(stream.batches(), stream.steps):
-        x, y, _ = import_keras().utils.unpack_x_y_sample_weight(batch)
-        pairs.append((model.predict_on_batch(x), nest.map_leaves(as_array, y)))
+        x, *targets = import_keras().utils.unpack_x_y_sample_weight(batch)
+        outputs, masks = model.predict_on_batch(x)
+        y, sample_weight = nest.map_leaves(as_array, targets)
+        pairs.append((outputs, Truth(y, sample_weight, masks)))
     columns = zip(*map(nest.leaves, pairs), strict=True)
-    outputs, targets = nest.with_leaves(pairs[0], map(np.concatenate, columns))
-    return outputs, targets
+    return nest.with_leaves(pairs[0], map(np.concatenate, columns))
 
 
 def _compiling_once() -> contextlib.AbstractContextManager[Any]:
