@@ -32,6 +32,7 @@ def with_masks(model: Any) -> Any:
         def __init__(self) -> None:
             super().__init__(autocast=False)
             self.model, self.mask_of = model, MaskOf(autocast=False)
+            self.built = self.mask_of.built = True  # Else JAX would run the model once eagerly.
 
         def call(self, x: Any) -> tuple[Any, list[list[Any]]]:
             outputs = self.model(x, training=False)
@@ -47,7 +48,9 @@ class Judge:
         keras, tree = import_keras(), keras_tree()
 
         def masked(output: Any, mask: list[Any]) -> Any:
-            attach = keras.layers.Lambda(lambda pair: pair[0], mask=lambda pair, _: pair[1])
+            attach = keras.layers.Lambda(
+                lambda pair: pair[0], mask=lambda pair, _: pair[1], dtype=output.dtype
+            )
             return attach([output, *mask]) if mask else output
 
         given = [keras.Input(a.shape[1:], dtype=a.dtype.name) for a in tree.flatten(outputs)]

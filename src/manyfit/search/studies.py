@@ -14,9 +14,11 @@ from manyfit.runs import Results, Trial
 from manyfit.runs.direction import mode_by_name
 from manyfit.runs.ranking import can_rank, has_diverged
 from manyfit.search.asking import keep_busy
+from manyfit.serialization.failure import without_our_frames
 from manyfit.training.pruning.pruner import NoPruning
 from manyfit.training.run.fit import arguments_of, warn_of_failures
 from manyfit.training.run.run import Run
+from manyfit.training.spec.arguments import Arguments
 from manyfit.training.spec.errors import SkipTrial
 from manyfit.training.spec.limits import check_points
 from manyfit.training.spec.messages import EpochLogged
@@ -46,10 +48,25 @@ def optimize(
         monitor: The metric for each of the study's objectives. The first ranks the `Results`.
         **arguments: Any other of `fit`. With `folds` or `repeats` the study is told the mean.
     """
-    _check(study, build, params)
-    objectives = _objectives(study, monitor, arguments.pop("mode", "auto"))
-    given = arguments_of(build, x, y, monitor=objectives[0], mode=_modes(study)[0], **arguments)
-    search = _Search(study, params, whole_number("n_trials", n_trials, 1), objectives)
+    try:
+        _check(study, build, params)
+        objectives = _objectives(study, monitor, arguments.pop("mode", "auto"))
+        given = arguments_of(build, x, y, monitor=objectives[0], mode=_modes(study)[0], **arguments)
+        results = _run(study, params, whole_number("n_trials", n_trials, 1), objectives, given)
+    except Exception as error:
+        raise without_our_frames(error)  # noqa: B904  It is the same error.
+    warn_of_failures(results)
+    return results
+
+
+def _run(
+    study: Any,
+    params: Callable[[Any], Mapping[str, Any]],
+    n_trials: int,
+    objectives: Sequence[str | None],
+    given: Arguments,
+) -> Results:
+    search = _Search(study, params, n_trials, objectives)
     pruner = search if given.pruner is None and len(objectives) == 1 else None
     try:
         first = search.ask()
@@ -60,9 +77,7 @@ def optimize(
             keep_busy(run, search)
     finally:
         search.fail_running()
-    results = run.results()
-    warn_of_failures(results)
-    return results
+    return run.results()
 
 
 @dataclass(eq=False)

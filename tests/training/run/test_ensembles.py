@@ -204,7 +204,7 @@ def tagger(level):
 
     start = keras.initializers.Constant(level)
     layer = keras.layers.Embedding(2, 1, start, mask_zero=True)
-    model = keras.Sequential([keras.Input((4,), dtype="int32"), layer])
+    model = keras.Sequential([keras.Input((None,), dtype="int32"), layer])
     model.compile(keras.optimizers.SGD(0.0), "mse")
     return model
 
@@ -218,10 +218,23 @@ def test_masked_tokens_do_not_choose(way):
     results = here(
         tagger, x, y, params=manyfit.grid(level=[0, 4]), folds=2 if way == "folds" else None
     )
-    data = [iter([(x[:5], y[:5]), (x[5:], y[5:])])] if way == "a data set" else [x, y]
+    data = [iter([(x[:5, :2], y[:5, :2]), (x[5:], y[5:])])] if way == "a data set" else [x, y]
     model = results.ensemble(*data, **INLINE)
     assert model.predict_on_batch(x)[:, 0] == pytest.approx(1)
     assert model.evaluate(x, y, verbose=0) == pytest.approx(0)
+
+
+def test_the_choice_keeps_its_digits_under_mixed_precision():
+    import keras
+
+    x, y = np.ones((4, 2), "int32"), np.full((4, 2, 1), 1001.0)
+    results = here(tagger, x, y, params=manyfit.grid(level=[1000, 1004]))
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    try:
+        model = results.ensemble(x, y, **INLINE)
+    finally:
+        keras.config.set_dtype_policy("float32")
+    assert model.predict_on_batch(x) == pytest.approx(1001)
 
 
 def test_a_data_sets_sample_weights_count():
@@ -237,7 +250,7 @@ def test_what_cannot_be_joined_is_named():
     with pytest.raises(ValueError, match="cannot be joined"):
         results.ensemble()
     with pytest.raises(ValueError, match="needs the targets"):
-        results.ensemble(X)
+        results.ensemble(X, **INLINE)
     with pytest.raises(ValueError, match="must be a whole number from 1, not 0"):
         results.top(0)
     other = dataclasses.replace(results[1], _attached={"columns": "other.json"})

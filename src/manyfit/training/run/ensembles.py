@@ -23,11 +23,6 @@ from manyfit.training.spec import inputs, nest
 #: The trials that join an ensemble together: a point's folds, or one trial.
 Candidate = Sequence[Trial]
 
-_NO_TARGETS = (
-    "Choosing an ensemble needs the targets. Pass `y` as arrays beside `x`, or a data set that "
-    "gives both. For the plain mean, pass neither."
-)
-
 
 def predict_out_of_fold(results: Results, x: Any, given: Mapping[str, Any]) -> list[Any]:
     points = [
@@ -53,8 +48,6 @@ def ensemble(results: Results, x: Any, y: Any, given: Mapping[str, Any]) -> Any:
         return _model_of(dict.fromkeys(trials, 1 / len(trials)), None, options)
 
     data = inference.checked(trials, x, y)
-    if "x" in data.arrays and data.arrays["y"] is None:
-        raise ValueError(_NO_TARGETS)
     if any(trial.fold is not None for trial in trials):
         candidates = _whole_points(results)
         with contextlib.closing(_out_of_fold(candidates, data, options, with_truth=True)) as means:
@@ -134,22 +127,29 @@ def _validated_by_all(points: Sequence[Candidate]) -> Any:
 
 def _collected(answers: Iterable[Any], data: inputs.Data) -> tuple[greedy.Outputs, Truth]:
     """Return the outputs of the candidates that have any, and the truth of the best of them."""
-    outputs, first = greedy.Outputs(), None
+    outputs, first, y = greedy.Outputs(), None, data.arrays.get("y")
     for number, answer in enumerate(answers):
         if answer is not None:
             predicted, own = answer
             first = first or own
-            pairs = zip(nest.leaves(own.y), nest.leaves(first.y), strict=True)
-            if not all(np.array_equal(*pair, equal_nan=True) for pair in pairs):
-                raise ValueError(
-                    "`x` has given two models different rows. Pass one that does not shuffle."
-                )
+            if y is None:
+                _check_targets(own.y, first.y)
             outputs.add(number, predicted)
     if first is None:
         raise ValueError("No point has predictions from all its models. See the warning for why.")
-    if (y := data.arrays.get("y") if first.y is None else first.y) is None:
-        raise ValueError(_NO_TARGETS)
-    return outputs, first._replace(y=y)
+    return outputs, first if y is None else first._replace(y=y)
+
+
+def _check_targets(own: Any, first: Any) -> None:
+    if own is None:
+        raise ValueError(
+            "Choosing an ensemble needs the targets. Pass `y` as arrays beside `x`, or as `x` a "
+            "`tf.data.Dataset`, `PyDataset`, `DataLoader` or generator that gives both. For the "
+            "plain mean, pass neither."
+        )
+    pairs = zip(nest.leaves(own), nest.leaves(first), strict=True)
+    if not all(np.array_equal(*pair, equal_nan=True) for pair in pairs):
+        raise ValueError("`x` has given two models different rows. Pass one that does not shuffle.")
 
 
 def _check_columns(trials: Sequence[Trial]) -> None:

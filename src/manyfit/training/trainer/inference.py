@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -79,8 +80,30 @@ def _outputs_and_truth(model: Any, stream: Any) -> Any:
         outputs, masks = model.predict_on_batch(x)
         y, sample_weight = nest.map_leaves(as_array, targets)
         pairs.append((outputs, Truth(y, sample_weight, masks)))
-    columns = zip(*map(nest.leaves, pairs), strict=True)
-    return nest.with_leaves(pairs[0], map(np.concatenate, columns))
+    return _joined(pairs)
+
+
+def _joined(pairs: Sequence[tuple[Any, Truth]]) -> Any:
+    """Join batches. Where each was padded to its own length, more masked padding makes them one."""
+    outputs, truths = zip(*pairs, strict=True)
+    y, sample_weight, masks = zip(*truths, strict=True)
+
+    def join(batches: Sequence[Any], padding: Literal["edge", "constant"]) -> Any:
+        def concatenate(*parts: Any) -> Any:
+            shape = np.max([part.shape for part in parts], axis=0)
+            lacks = [[(0, 0), *((0, n) for n in (shape - p.shape)[1:])] for p in parts]
+            if np.any(lacks) and not all(masks[0]):
+                raise ValueError(
+                    "The batches of `x` differ in length, and the model's outputs have no mask. "
+                    "Pad all batches to one length."
+                )
+            return np.concatenate([*map(functools.partial(np.pad, mode=padding), parts, lacks)])
+
+        return nest.with_leaves(batches[0], map(concatenate, *map(nest.leaves, batches)))
+
+    # The last value is a valid one, where zeros could make the loss NaN.
+    truth = Truth(join(y, "edge"), join(sample_weight, "edge"), join(masks, "constant"))
+    return join(outputs, "edge"), truth
 
 
 def _compiling_once() -> contextlib.AbstractContextManager[Any]:
