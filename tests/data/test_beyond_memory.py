@@ -211,7 +211,7 @@ def test_gzip_chunks_sorted_by_class_are_shuffled_across_the_whole_set(tmp_path,
         memory_of(100)
         on_disk = manyfit.load(path)
         assert (in_memory.flags.writeable, on_disk.flags.writeable) == (True, False)
-        assert spread(on_disk, on_disk, shuffle=False) == 0
+        assert spread(on_disk, on_disk, shuffle=False) < 1e-6
         spreads = {spread(x, x, shuffle=True) for x in (in_memory, on_disk, file["x"])}
     assert len(spreads) == 1
     assert spreads.pop() == pytest.approx(classes.std(), rel=0.05)

@@ -117,6 +117,8 @@ def advice(machine, caplog):
 
 @pytest.mark.parametrize("backend", TITLES)
 def test_a_cpu_build_gets_the_workers_of_a_cpu_machine_unless_gpus_are_asked_for(advice, backend):
+    if has_cuda_build(backend):
+        pytest.skip("The installed build has CUDA.")
     for options in ({}, {"per_gpu": 5}, {"processes": 3}, {"at_most": 1}):
         planned = [replace(p, cpu_builds=frozenset()) for p in plan(backend=backend, **options)]
         assert planned == plan(devices="cpu", **options)

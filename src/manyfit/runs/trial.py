@@ -163,7 +163,8 @@ class Trial:
     def _how_to_rebuild(self, cause: str) -> str:
         steps = [f"model = {self._details.call or 'build(**trial.params)'}"]
         if config := self._details.build_config:
-            steps.append(f"model.build_from_config({config!r})")
+            # Older versions of Keras do not mark it as built.
+            steps += [f"model.build_from_config({config!r})", "model.built = True"]
         steps.append(f"model.load_weights({str(self.model_path)!r})")
         text = (
             f"The model of trial {self.name} cannot be loaded without the code that made it. "

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import kit
 import manyfit
 from kit import X, Y, classifier, here, mlp
+from manyfit.training.compat.keras_api import KERAS_VERSION
 
 pytestmark = [pytest.mark.every_backend, pytest.mark.usefixtures("compiles")]
 
@@ -129,9 +130,10 @@ def test_tensorboard_writes_the_steps_that_it_writes_in_keras():
         return {e.step: np.frombuffer(e.tensor_proto.tensor_content, "f")[0] for e in events}
 
     (trial,) = here(mlp, X, Y, shuffle=False, **options("ours"))
-    assert kit.way_of(trial) == "many steps to a call"
     kit.assert_matches(trial, kit.stock(trial, mlp, **options("stock")))
-    assert len(losses_in("stock")) == 4
+    assert len(losses_in("stock")) >= 4
+    if KERAS_VERSION >= (3, 16):
+        assert kit.way_of(trial) == "many steps to a call"
     assert losses_in("ours") == pytest.approx(losses_in("stock"), rel=1e-5)
 
 

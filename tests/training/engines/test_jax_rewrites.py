@@ -38,7 +38,8 @@ def rewritten_kinds(function, *arrays, derives=True):
     step = Step.of(listing, None)
     got = jax.jit(lambda *given: step.formula(jnp.array(step.constants), [], given))(*arrays)
     for own, stock in zip(got, jax.jit(derived)(*arrays), strict=True):
-        np.testing.assert_allclose(own, stock, rtol=1e-4, atol=1e-5, strict=True)
+        assert (own.shape, own.dtype) == (stock.shape, stock.dtype)
+        np.testing.assert_allclose(own, stock, rtol=1e-4, atol=1e-5)
     actions = (getattr(each.action, "action", each.action) for each in listing.operations)
     return [type(action).__name__ for action in actions]
 

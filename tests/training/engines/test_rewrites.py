@@ -69,7 +69,8 @@ def assert_rewritten(function, *arrays, entirely=True):
     got, wanted, left = both_ways(function, *arrays)
     assert not (entirely and left)
     for own, stock in zip(got, wanted, strict=True):
-        np.testing.assert_allclose(own, stock, rtol=1e-5, atol=1e-5, strict=True)
+        assert (own.shape, own.dtype) == (stock.shape, stock.dtype)
+        np.testing.assert_allclose(own, stock, rtol=1e-5, atol=1e-5)
     return left
 
 

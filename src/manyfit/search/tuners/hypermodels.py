@@ -111,6 +111,7 @@ def fill(model: Any, trial: Trial) -> None:
     """Give a model a trial's weights."""
     if not model.built:
         model.build_from_config(trial._details.build_config)
+        model.built = True  # Older versions of Keras do not mark it.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
         model.load_weights(str(trial.model_path))

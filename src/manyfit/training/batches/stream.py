@@ -20,7 +20,14 @@ from manyfit.training.batches.chunks import Chunk, form_of, layout_of
 from manyfit.training.batches.fast_forward import FastForward
 from manyfit.training.batches.pipeline import BatchReader, DatasetClient, PassRequest
 from manyfit.training.batches.pipeline.messages import EPOCH_BEGIN, EPOCH_END
-from manyfit.training.compat.keras_api import BACKEND, IS_KERAS_2, inputs_in, keras, torch_loader
+from manyfit.training.compat.keras_api import (
+    BACKEND,
+    IS_KERAS_2,
+    KERAS_VERSION,
+    inputs_in,
+    keras,
+    torch_loader,
+)
 from manyfit.training.spec import nest
 
 if not IS_KERAS_2:
@@ -229,7 +236,10 @@ class StreamBatches(Batches):
             batch = nest.map_leaves(_as_floatx, batch)
         if BACKEND == "tensorflow":
             return nest.map_leaves(_sparse_for_tensorflow, batch, lists_as=tuple)
-        return _with_lists(batch) if BACKEND == "torch" and not self.is_torch else batch
+        if BACKEND == "torch":
+            return batch if self.is_torch else _with_lists(batch)
+        is_repacked = self.is_torch and KERAS_VERSION < (3, 16) and isinstance(batch, list)
+        return tuple(batch) if is_repacked else batch
 
     def _signature_of(self, first: list[Any]) -> Any:
         import tensorflow as tf

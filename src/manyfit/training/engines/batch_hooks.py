@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from manyfit.training.compat.keras_api import is_keras_own, keras, pythonified
+from manyfit.training.compat.keras_api import KERAS_VERSION, is_keras_own, keras, pythonified
 from manyfit.training.engines.base import Logs
 from manyfit.training.engines.tracing import Phase
 
@@ -159,6 +159,7 @@ def _hook_of(callback: Any, phase: Phase) -> _Hook | None:
     if isinstance(callback, keras.callbacks.TensorBoard) and not callback._should_trace:
         if callback.update_freq == "epoch":
             return None
-        if not callback.write_steps_per_second:  # That would time each step.
+        # That would time each step, and before 3.16 Keras may write at any.
+        if not callback.write_steps_per_second and KERAS_VERSION >= (3, 16):
             return _Board(callback, phase)
     return _Hook(callback, phase)
