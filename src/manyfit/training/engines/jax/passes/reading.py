@@ -116,7 +116,7 @@ class _Reader:
         faster = rewritten(name, params, inputs, outputs) if self._rewrites else None
         action = faster or Bind(equation.primitive, equation.ctx, _form_of_param(params), params)
         if self._rewrites and isinstance(action, Bind) and has_products(action):
-            action = hoisted(action, listing_of(params["jaxpr"], 0)) or action
+            action = hoisted(action, listing_of(params["jaxpr"], 0), inputs, outputs) or action
         results = add(action, inputs, outputs, described)
         if all(are_known):
             self._known.update(results)
@@ -139,7 +139,8 @@ def _is_counter_based(equation: Any) -> bool:
     """Tell whether each element's bits follow from the key and the element's position alone."""
     key, shape = equation.invars[0].aval, equation.params["shape"]
     is_plain = str(key.dtype) == "key<fry>" and not key.shape and equation.params["bit_width"] == 32
-    return is_plain and equation.ctx.threefry_partitionable and 1 < np.prod(shape) < 2**31
+    with equation.ctx.manager:
+        return is_plain and jax.config.jax_threefry_partitionable and 1 < np.prod(shape) < 2**31
 
 
 def _axes_of(name: str, params: Any, inputs: list[Value], outputs: list[Value]) -> Axes | None:

@@ -30,14 +30,20 @@ _MOST_GROWTH = 8
 
 def has_products(bind: Bind) -> bool:
     """Tell whether this is a scan with matrix products, and without convolutions."""
-    is_scan = bind.primitive is lax.scan_p and {"num_consts", "num_carry"} <= {*bind.params}
+    is_scan = bind.primitive is lax.scan_p
     return is_scan and bind.runs(lax.dot_general_p) and not bind.runs(lax.conv_general_dilated_p)
 
 
-def hoisted(scan: Bind, body: Listing) -> Hoisted | None:
+def hoisted(scan: Bind, body: Listing, inputs: list[Value], outputs: list[Value]) -> Hoisted | None:
     """Return an action that stands for a scan with this body, if a product can leave it."""
-    plan = _Plan(body, scan.params["num_consts"], scan.params["num_carry"])
+    carried = _count_whole(outputs, body.results)
+    plan = _Plan(body, _count_whole(inputs, body.batch) - carried, carried)
     return Hoisted(scan, plan) if plan.pays else None
+
+
+def _count_whole(outside: list[Value], inside: list[Value]) -> int:
+    """Count the values that have no axis of steps. Each version of JAX notes this differently."""
+    return sum(outer.shape == inner.shape for outer, inner in zip(outside, inside, strict=True))
 
 
 @dataclass(frozen=True)
