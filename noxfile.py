@@ -267,7 +267,7 @@ def packages(session: nox.Session) -> None:
 @nox.session(python=OLDEST_PYTHON)
 def old_stack(session: nox.Session) -> None:
     """The pool's jobs and `fit` on Python 3.10 with TensorFlow 2.12 and the oldest dependencies."""
-    install_manyfit(session, f"{TENSORFLOW}==2.12.*", *lowest("", "images"), *PYTEST)
+    install_manyfit(session, f"{TENSORFLOW}==2.12.*", *lowest("", "images", "keras-tuner"), *PYTEST)
     arguments = session.posargs or [*IN_PARALLEL, "-m", "old_stack"]
     session.env["KERAS_BACKEND"] = "tensorflow"
     session.run("pytest", *arguments)

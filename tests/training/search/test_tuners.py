@@ -19,8 +19,9 @@ from kit import (
     fast_engine,
     only_on,
 )
+from manyfit.training.compat.keras_api import IS_KERAS_2
 
-kt = pytest.importorskip("keras_tuner")  # The old stack has none.
+kt = pytest.importorskip("keras_tuner")  # The environment for clusters has none.
 DATA = {"validation_data": VALIDATION, "shuffle": False}
 
 
@@ -308,3 +309,10 @@ def test_workers_import_keras_tuner_only_if_they_need_it():
 
     with manyfit.Pool(1, devices="cpu") as pool:
         assert not pool.apply(use_keras)
+
+
+@pytest.mark.old_stack
+@pytest.mark.skipif(not IS_KERAS_2, reason="Keras 3 is not refused.")
+def test_keras_2_is_refused_by_name():
+    with pytest.raises(ValueError, match="`tune` needs Keras 3"):
+        manyfit.tune(kt.RandomSearch(build, "loss", max_trials=1), X, Y)

@@ -79,6 +79,13 @@ def _check(tuner: Any) -> None:
             "`tune` takes a `keras_tuner.Tuner` first, such as `keras_tuner.RandomSearch(build, "
             f'"val_loss")`, not a {type(tuner).__name__}.'
         )
+    from manyfit.training.compat.keras_api import IS_KERAS_2
+
+    if IS_KERAS_2:
+        raise ValueError(
+            "`tune` needs Keras 3, since KerasTuner keeps other checkpoints on an earlier one. "
+            "Upgrade Keras, or give `manyfit.fit` the points as `params`."
+        )
     for name in _NOT_TO_OVERRIDE:
         if not getattr(getattr(tuner, name), "__module__", "").startswith("keras_tuner."):
             remedy = "a Keras callback" if name.startswith("on_") else "the `fit` of a `HyperModel`"
