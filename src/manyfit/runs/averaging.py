@@ -23,6 +23,7 @@ def average_of(members: Sequence[Any], weights: Sequence[float], compiled: Any, 
         # Members may have the same name, so each goes into a model of another.
         own = _inputs_for(members[0], x)
         scale = keras.layers.Rescaling(weight, name="share", dtype=keras.backend.floatx())
+        scale.supports_masking = True  # Before Keras 3 it would drop the mask.
         scaled = keras.Model(own, tree.map_structure(scale, member(own)), name=f"member_{number}")
         shares.append(scaled(inputs))
 

@@ -10,7 +10,6 @@ import keras
 import numpy as np
 import pandas
 import pytest
-from sklearn.model_selection import GroupKFold
 
 import manyfit
 from kit import VALIDATION, X, Y, classifier, mlp
@@ -127,8 +126,9 @@ def test_a_traceback_has_the_users_frames_and_ours_only_for_a_fault_of_ours(monk
     def points():
         yield from manyfit.grid(units=3)
 
+    splitters = pytest.importorskip("sklearn.model_selection")
     assert functions_in(ValueError, devices=[99]) == ["functions_in", "fit"]
-    for folds in (1, GroupKFold(2), [([0], [99])]):
+    for folds in (1, splitters.GroupKFold(2), [([0], [99])]):
         assert functions_in(ValueError, folds=folds) == ["functions_in", "fit"]
     assert "points" in functions_in(TypeError, params=points())
     monkeypatch.setattr(limits, "check_count", None)  # A fault of manyfit's own keeps its frames.
