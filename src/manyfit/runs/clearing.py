@@ -8,11 +8,10 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from manyfit.runs import attachments, files
+from manyfit.runs import attachments, files, records
 from manyfit.runs.trial import overwritten_at
 
 _OF_THE_RUN = r"manyfit-(mark\.json|lineage\.json|journal\.jsonl|workers\.log)"
-_OF_A_TRIAL = r"trial\.json|model\.(keras|h5|weights\.h5)|checkpoint(-\d+)?\.zip|output\.log"
 #: Keras's `BackupAndRestore` would give the next trial of the same name these weights.
 _OF_A_BACKUP = r"(latest\.weights\.h5|training_metadata\.json)(\.bkp)?"
 _OF_A_KERAS_2_BACKUP = r"checkpoint|ckpt-\d+\..+"
@@ -25,7 +24,7 @@ def clear(run: Path, trials: Iterable[Path]) -> None:
     for folder in trials:
         _remove(folder / "backup" / "chief", _OF_A_KERAS_2_BACKUP)
         _remove(folder / "backup", _OF_A_BACKUP)
-        _remove(folder, _OF_A_TRIAL)
+        _remove(folder, records.TRIAL_FILES)
     _remove(run / attachments.FOLDER, attachments.NAME)
 
 

@@ -15,6 +15,8 @@ from manyfit.runs.spool import Spool
 from manyfit.runs.trial import Trial
 
 RECORD = "trial.json"
+#: A pattern for the names of all the files that manyfit keeps in a trial's folder.
+TRIAL_FILES = r"trial\.json|model\.(keras|h5|weights\.h5)|checkpoint(-\d+)?\.zip|output\.log"
 _FIELDS = [
     field.name
     for field in dataclasses.fields(Trial)

@@ -15,15 +15,14 @@ from typing import Any
 
 from manyfit.cluster.folders import FolderChanges, ScratchFolders, WatchedFolder
 from manyfit.cluster.worker_environment import SCRATCH_VARIABLE
+from manyfit.runs.records import TRIAL_FILES
 from manyfit.scheduler import decisions, events
 from manyfit.training.spec import messages
 
 #: The reports ahead of which a trial's files are sent.
 _SYNC_POINTS = (messages.Checkpoint, events.Paused, events.Ended)
 #: The files that the caller keeps in a trial's folder, and that no worker reads.
-_CALLERS_FILES = re.compile(
-    r"\..*|trial\.json|output\.log|model\.(keras|h5|weights\.h5)|checkpoint(-\d+)?\.zip"
-)
+_CALLERS_FILES = re.compile(rf"\..*|{TRIAL_FILES}")
 
 #: In a remote worker, the scratch folders of each open trial, by the trial's own folder.
 _scratch_folders: dict[Path, ScratchFolders] = {}
