@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
 
 import manyfit
 from kit import LOSS, X, Y, assert_matches, classifier, here, mlp, stock
@@ -168,7 +167,7 @@ def test_the_class_names_of_images_are_kept(tmp_path):
 
     for name in ("cat", "dog"):
         Path("pets", name).mkdir(parents=True)
-        Image.new("RGB", (2, 2)).save(f"pets/{name}/0.png")
+        pytest.importorskip("PIL.Image").new("RGB", (2, 2)).save(f"pets/{name}/0.png")
     (trial,) = here(build, manyfit.images("pets", size=2), directory="run")
     name = json.loads((trial.directory / "trial.json").read_text())["attached"]["classes"]
     assert json.loads(Path("run/manyfit-shared", name).read_text()) == {
