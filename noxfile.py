@@ -88,7 +88,9 @@ def install_benchmarks(session: nox.Session) -> None:
 def install_slurm(session: nox.Session) -> None:
     """Install its libraries, but only unpack its programs, into the session's environment."""
     install_packages(session, "libpmix-dev", "slurm-wlm-basic-plugins")
-    folder, programs = Path(session.create_tmp(), "slurm").resolve(), Path(session.bin).resolve()
+    # Not `create_tmp`, which moves the temporary folder to where Ray's workers refuse to start.
+    programs = Path(session.bin).resolve()
+    folder = programs.with_name("slurm")
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     with session.chdir(folder):
@@ -214,7 +216,7 @@ def clusters(session: nox.Session) -> None:
     install_slurm(session)
     run_on_clusters(session, *session.posargs)
     if not session.posargs:
-        folder = str(Path(session.create_tmp(), "openmpi").resolve())
+        folder = str(Path(session.bin).resolve().with_name("openmpi"))
         create = ["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", "openmpi=5"]
         session.run(*create, external=True)
         session.env["TESTBED_OPEN_MPI"] = folder

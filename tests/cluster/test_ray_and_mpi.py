@@ -1,6 +1,7 @@
 """Pools and fits on real Ray and real MPI."""
 
 import json
+import tempfile
 
 import pytest
 from cluster_jobs import LAUNCHERS, MARKS, OFFLINE, PYTEST, TESTBED, run
@@ -105,6 +106,15 @@ def test_a_local_ray_is_quiet_and_listens_on_the_loopback_with_a_secret(script):
     done = run([*OFFLINE, *command], RAY_ADDRESS="")
     assert done.returncode == 0, done.stderr
     assert {ip.removeprefix("::ffff:") for ip in json.loads(done.stdout)} == {"127.0.0.1"}
+
+
+def test_a_local_ray_starts_with_the_temporary_folder_in_the_virtual_environment(script):
+    command = script("""
+        with manyfit.Pool(1, cluster="ray") as pool:
+            print(pool.apply(os.getenv, ("VIRTUAL_ENV",)))
+    """)
+    done = run([*OFFLINE, *command], RAY_ADDRESS="", VIRTUAL_ENV=tempfile.gettempdir())
+    assert done.stdout.strip() == tempfile.gettempdir(), done.stderr
 
 
 def test_gpus_that_only_ray_counts_are_left_out_with_a_warning(script):

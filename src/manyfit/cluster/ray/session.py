@@ -85,6 +85,7 @@ def _start_own(ray: Any) -> None:
     for_ray = {
         **dict.fromkeys(("HOME", "USERPROFILE"), str(home)),
         "PYTHONUSERBASE": site.getuserbase(),
+        "VIRTUAL_ENV": "",  # If the temporary folder lies in it, Ray's start never ends.
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps to the loopback.
     }
