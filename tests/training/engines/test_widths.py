@@ -102,6 +102,23 @@ def test_a_layer_of_the_users_sees_no_padding(name):
     kit.assert_matches(trial, kit.stock(trial, lambda: build(11)))
 
 
+def test_each_elementwise_activation_is_padded():
+    """A framework's release may compute one by an operation that the padding does not know."""
+    others = {"deserialize", "get", "serialize", "threshold"}
+    others |= {"glu", "log_softmax", "softmax", "sparsemax"}  # These mix the units.
+    names = [name for name in dir(keras.activations) if name[0] != "_" and name not in others]
+
+    def build():
+        def all_of_them(h):
+            return sum(keras.activations.get(name)(h) for name in names) / len(names)
+
+        return network([layers.Dense(11), Apply(all_of_them)])
+
+    (trial,) = here(build, X, Y)
+    assert "padded" in trial.engine_reason
+    kit.assert_matches(trial, kit.stock(trial, build))
+
+
 @pytest.mark.soak
 @pytest.mark.parametrize("optimizer", ["adafactor", "lamb", "ftrl"])
 def test_an_optimizer_that_reduces_over_a_weight_sees_no_padding(optimizer):

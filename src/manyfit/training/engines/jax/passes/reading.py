@@ -33,6 +33,7 @@ _ELEMENTWISE = frozenset(
     exp exp2 expm1 log log1p logistic tanh sin cos tan atan atan2 sinh cosh erf erfc erf_inv lgamma
     digamma floor ceil round is_finite nextafter eq ne lt le gt ge and or xor not select_n copy
     shift_left shift_right_logical shift_right_arithmetic convert_element_type stop_gradient
+    asin acos asinh acosh atanh log2 log2p1 exp2m1 one_minus_square polynomial fma fmuladd
     """.split()  # noqa: SIM905
 )
 _REDUCTIONS = {
